@@ -11,15 +11,14 @@ from vsa_backend.kernels.plan import Plan
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.sweep import (
+    Keys,
     Pair,
     Pooled,
     head_start,
     in_registers,
     logits,
     query_program,
-    sweep,
-    sweep_dense,
-    sweep_pooled,
+    sweep_keys,
 )
 from vsa_backend.kernels.table import TileTable, own_tokens
 from vsa_backend.kernels.tensors import TILE, Strided, channels_at, gather, scatter, strided
@@ -97,14 +96,10 @@ def _query_grads(
 
     own = in_registers(gather(saved.q, place, tokens, DIM)), in_registers(grad), lse, delta
     pair = Pair(saved.k, saved.v, k_boxes, v_boxes, frame_pitch, row_pitch)
-    total = tl.zeros([TILE, DIM], tl.float32)
-    if plan is None:
-        total = sweep_dense(_query_step, total, own, pair, place, tile, length, DIM, ORDER)
-    else:
-        total = sweep(_query_step, total, own, pair, place, plan, row, DIM)
-    if pooled is not None:
-        pooled_boxes = pooled_k_boxes, pooled_v_boxes
-        total = sweep_pooled(_query_step, total, own, pooled, pooled_boxes, place, row, video_tiles, DIM)
+    keys = Keys(
+        pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), place, tile, row, video_tiles, length, ORDER
+    )
+    total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, DIM)
     scatter(grad_q, place, tokens, total * DIM**-0.5)
 
 

@@ -11,19 +11,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from vsa_backend.kernels.plan import Plan
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.sweep import (
-    Pair,
-    Pooled,
-    head_start,
-    in_registers,
-    logits,
-    query_program,
-    sweep,
-    sweep_dense,
-    sweep_pooled,
-)
+from vsa_backend.kernels.softmax import REACH, softmax_sums
+from vsa_backend.kernels.sweep import Keys, Pair, Pooled, head_start, in_registers, query_program
 from vsa_backend.kernels.table import TileTable, own_tokens
-from vsa_backend.kernels.tensors import TILE, Place, Strided, channels_at, gather, scatter, strided
+from vsa_backend.kernels.tensors import Place, Strided, channels_at, gather, scatter, strided
 
 
 class Gated(NamedTuple):
@@ -53,20 +44,6 @@ def read_gated(
     return gate.to(tl.float32), coarse.to(tl.float32)
 
 
-@triton.jit
-def _softmax_step(
-    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
-) -> tl.tuple:
-    """Online softmax: fold 64 keys into each query's highest logit, sum of weights and weighted values."""
-    peak, total, values = state
-    products, scale = logits(q, k, bias)
-    new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
-    weights = tl.exp2(products * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, 1)
-    return new_peak, total, tl.dot(weights.to(v.dtype), v, values * decay[:, None])
-
-
 @triton.jit(do_not_specialize=["video_tiles", "length", "frame_pitch", "row_pitch"])
 def _attend(
     q: Strided,
@@ -88,26 +65,17 @@ def _attend(
     row_pitch: tl.tensor,
     DIM: tl.constexpr,
     ORDER: tl.constexpr,
+    REACH: tl.constexpr,
 ) -> None:
     place, tile, row = query_program()
     tokens = own_tokens(queries, place.batch, tile, length)
-    own = in_registers(gather(q, place, tokens, DIM))
-
-    # A finite first peak keeps a step with no visible key from computing inf - inf.
-    state = (
-        tl.full([TILE], -1e30, tl.float32),
-        tl.zeros([TILE], tl.float32),
-        tl.zeros([TILE, DIM], tl.float32),
-    )
+    own = gather(q, place, tokens, DIM)
+    sample = tl.sum(own.to(tl.float32) * gather(k, place, tokens, DIM), 1)
     pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
-    if plan is None:
-        state = sweep_dense(_softmax_step, state, own, pair, place, tile, length, DIM, ORDER)
-    else:
-        state = sweep(_softmax_step, state, own, pair, place, plan, row, DIM)
-    if pooled is not None:
-        pooled_boxes = pooled_k_boxes, pooled_v_boxes
-        state = sweep_pooled(_softmax_step, state, own, pooled, pooled_boxes, place, row, video_tiles, DIM)
-    peak, total, values = state
+    keys = Keys(
+        pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), place, tile, row, video_tiles, length, ORDER
+    )
+    peak, total, values = softmax_sums(in_registers(own), sample, keys, REACH)
 
     total = tl.where(total == 0, float("inf"), total)  # with no key to see, output and gradients are zero
     result = values * (1 / total)[:, None]
@@ -127,6 +95,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, extras: Extras) 
     launch(
         _attend, (schedule.tiles(length), heads, batch), q.device,
         strided(q), keys, values, schedule.boxes(keys), schedule.boxes(values), strided(out), lse,
-        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch, dim, -schedule.causal,
+        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch, dim, -schedule.causal, REACH[q.dtype],
     )  # fmt: skip
     return out, lse

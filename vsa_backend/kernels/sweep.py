@@ -41,6 +41,21 @@ class Pooled(NamedTuple):
     kept: Tensor  # see `kept_bits`
 
 
+class Keys(NamedTuple):
+    """All that one program's queries attend to. With no plan that is every token, as ORDER allows."""
+
+    pair: Pair
+    plan: Plan
+    pooled: Pooled
+    pooled_boxes: tl.tuple
+    place: Place
+    tile: tl.tensor
+    row: tl.tensor
+    video_tiles: tl.tensor
+    length: tl.tensor
+    ORDER: tl.constexpr
+
+
 def pooled_keys(schedule: SparseSchedule, k_mean: Tensor, v_mean: Tensor) -> Pooled:
     kept = kept_bits(schedule.lists, schedule.tiling.tiles)
     return Pooled(strided(k_mean), strided(v_mean), schedule.queries.sizes.log(), kept)
@@ -175,6 +190,19 @@ def sweep_pooled(
         v = read_whole(pooled.v, pooled_boxes[1], place, start, tiles, DIM)
         bias = pooled_bias(pooled, row, start, tl.num_programs(0), video_tiles, DIM)
         state = STEP(state, own, k, v, tiles, bias[None, :])
+    return state
+
+
+@triton.jit
+def sweep_keys(STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, DIM: tl.constexpr) -> tl.tuple:
+    if keys.plan is None:
+        state = sweep_dense(STEP, state, own, keys.pair, keys.place, keys.tile, keys.length, DIM, keys.ORDER)
+    else:
+        state = sweep(STEP, state, own, keys.pair, keys.place, keys.plan, keys.row, DIM)
+    if keys.pooled is not None:
+        state = sweep_pooled(
+            STEP, state, own, keys.pooled, keys.pooled_boxes, keys.place, keys.row, keys.video_tiles, DIM
+        )
     return state
 
 
