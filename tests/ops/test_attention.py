@@ -233,3 +233,10 @@ def test_one_op_and_an_op_for_each_stage_agree(triton, mode, tensors):
     staged = with_grads(partial(by_stages, **options), inputs, grad)
     assert torch.equal(fused[0], staged[0])
     assert_within(list(map(oracle.relative_error, fused, staged)), triton.tolerance)
+
+
+@pytest.mark.parametrize(("mode", "tensors"), [("vsa", 4), ("pooled", 3)])
+def test_small_tiles_share_a_program_in_twos_threes_and_fours(triton, mode, tensors):
+    grid = (2, 6, 27)  # seven tiles of 32 tokens in a row, and seven of 16
+    inputs = triton.randn(1, math.prod(grid), 2, 64, count=tensors)
+    assert_within(attention_errors(inputs, grid, 5, mode, "triton"), triton.tolerance)

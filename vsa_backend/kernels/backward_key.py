@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.backward_query import Saved, weights_of
+from vsa_backend.kernels.lists import kept_words
 from vsa_backend.kernels.plan import Plan
 from vsa_backend.kernels.schedule import Schedule, SparseSchedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.sweep import Pair, Pooled, head_start, pooled_bias, sweep, sweep_dense
-from vsa_backend.kernels.table import TileTable, own_tokens, tile_tokens
+from vsa_backend.kernels.table import TileTable, run_of_tokens, tile_tokens
 from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, scatter, strided
 from vsa_backend.kernels.work import WorkList
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
@@ -74,7 +75,7 @@ def _key_grads(
     if row < 0:
         return
     place, tile = _locate(row, heads, tiles)
-    tokens = own_tokens(keys, place.batch, tile, length)
+    tokens = run_of_tokens(tile * TILE, length) if keys is None else tile_tokens(keys, place.batch, tile)
     k, v = gather(saved.k, place, tokens, DIM), gather(saved.v, place, tokens, DIM)
     own = k, v, saved.lse_and_delta + 2 * head_start(place, heads, length)
     pair = Pair(saved.q, saved.grad, q_boxes, grad_boxes, frame_pitch, row_pitch)
@@ -82,7 +83,7 @@ def _key_grads(
     if plan is None:
         total_k, total_v = sweep_dense(_key_step, state, own, pair, place, tile, length, DIM, ORDER)
     else:
-        total_k, total_v = sweep(_key_step, state, own, pair, place, plan, program, DIM, HIDE_PADDING=False)
+        total_k, total_v = sweep(_key_step, state, own, pair, place, plan, program, None, DIM)
     total_k *= DIM**-0.5
     if program < tl.num_programs(0) - rows:
         tl.store(_spill_at(spills, program, 0, DIM), total_k)
@@ -162,9 +163,10 @@ def _pooled_key_grads(
     for tile in range(share, video_tiles, POOLED_SHARES):
         tokens = upcoming_tokens
         upcoming_tokens = tile_tokens(queries, place.batch, tl.minimum(tile + POOLED_SHARES, tiles - 1))
-        bias = pooled_bias(pooled, head_start(place, heads, tiles) + tile, first, tiles, video_tiles, DIM)
+        words = kept_words(pooled.kept, head_start(place, heads, tiles) + tile, tiles)
+        bias = pooled_bias(pooled, words, first)
         q, grad = gather(saved.q, place, tokens, DIM), gather(saved.grad, place, tokens, DIM)
-        state = _key_step(state, own, q, grad, tokens, bias[:, None])
+        state = _key_step(state, own, q, grad, tokens, tl.broadcast_to(bias[:, None], TILE, TILE))
     output = Place(tl.program_id(1), place.head)
     scatter(grad_keys, output, block, state[0] * DIM**-0.5)
     scatter(grad_values, output, block, state[1])

@@ -8,19 +8,11 @@ from torch import Tensor
 
 from vsa_backend.kernels.forward import Extras, Gated, read_gated
 from vsa_backend.kernels.plan import Plan
+from vsa_backend.kernels.queries import Bundle, find_bundle
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.sweep import (
-    Keys,
-    Pair,
-    Pooled,
-    head_start,
-    in_registers,
-    logits,
-    query_program,
-    sweep_keys,
-)
-from vsa_backend.kernels.table import TileTable, own_tokens
+from vsa_backend.kernels.sweep import Keys, Pair, Pooled, head_start, in_registers, logits, sweep_keys
+from vsa_backend.kernels.table import TileTable
 from vsa_backend.kernels.tensors import TILE, Strided, channels_at, gather, scatter, strided
 
 
@@ -44,8 +36,8 @@ def saved_of(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, lse: Tensor) -> Save
 @triton.jit
 def weights_of(rows: tl.tensor, columns: tl.tensor, lse: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """The softmax weights again, from the denominators that the forward saved."""
-    products, scale = logits(rows, columns, bias)
-    return tl.exp2(products * scale - lse)
+    products, scale, shift = logits(rows, columns, bias)
+    return tl.exp2(products * scale - (lse - shift))
 
 
 @triton.jit
@@ -55,6 +47,13 @@ def _query_step(
     q, grad, lse, delta = own
     grad_logits = weights_of(q, k, lse[:, None], bias) * (tl.dot(grad, v.T) - delta[:, None])
     return tl.dot(grad_logits.to(k.dtype), k, grad_q)
+
+
+@triton.jit
+def _store_tile_sums(sums: Strided, bundle: Bundle, rows: tl.tensor, video_tiles: tl.tensor) -> None:
+    for member in range(bundle.size if bundle.tile < video_tiles else 0):
+        total = tl.sum(tl.where(bundle.members[:, None] == member, rows, 0.0), 0, keep_dims=True)
+        tl.store(channels_at(sums, bundle.place, bundle.tile + member, rows.shape[1]), total)
 
 
 @triton.jit(do_not_specialize=["video_tiles", "length", "frame_pitch", "row_pitch"])
@@ -78,16 +77,17 @@ def _query_grads(
     DIM: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> None:
-    place, tile, row = query_program()
-    tokens = own_tokens(queries, place.batch, tile, length)
+    bundle = find_bundle(queries, length)
+    if bundle.size == 0:
+        return
+    place, tokens = bundle.place, bundle.tokens
     grad = gather(saved.grad, place, tokens, DIM)
     attended = gather(out, place, tokens, DIM).to(tl.float32)
     if gated is not None:
-        gate, coarse = read_gated(gated, place, tile, tokens, video_tiles, DIM)
+        gate, coarse = read_gated(gated, bundle, video_tiles, DIM)
         attended -= gate * coarse
         scatter(grad_gated.gate, place, tokens, grad * coarse)
-        grad_coarse = tl.sum(grad * gate, 0, keep_dims=True).to(grad.dtype)
-        tl.store(channels_at(grad_gated.coarse, place, tile, DIM), grad_coarse, mask=tile < video_tiles)
+        _store_tile_sums(grad_gated.coarse, bundle, grad * gate, video_tiles)
     delta = tl.sum(grad * attended, 1)
     at = head_start(place, tl.num_programs(1), length) + tokens
     lse = tl.load(saved.lse + at, mask=tokens >= 0, other=float("inf"))
@@ -96,10 +96,8 @@ def _query_grads(
 
     own = in_registers(gather(saved.q, place, tokens, DIM)), in_registers(grad), lse, delta
     pair = Pair(saved.k, saved.v, k_boxes, v_boxes, frame_pitch, row_pitch)
-    keys = Keys(
-        pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), place, tile, row, video_tiles, length, ORDER
-    )
-    total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, DIM)
+    keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length, ORDER)
+    total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, bundle, DIM)
     scatter(grad_q, place, tokens, total * DIM**-0.5)
 
 

@@ -9,12 +9,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vsa_backend.kernels.plan import Plan
+from vsa_backend.kernels.queries import Bundle, find_bundle
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.softmax import REACH, softmax_sums
-from vsa_backend.kernels.sweep import Keys, Pair, Pooled, head_start, in_registers, query_program
-from vsa_backend.kernels.table import TileTable, own_tokens
-from vsa_backend.kernels.tensors import Place, Strided, channels_at, gather, scatter, strided
+from vsa_backend.kernels.sweep import Keys, Pair, Pooled, head_start
+from vsa_backend.kernels.table import TileTable
+from vsa_backend.kernels.tensors import Strided, gather, scatter, strided
 
 
 class Gated(NamedTuple):
@@ -35,12 +36,11 @@ class Extras(NamedTuple):
 
 
 @triton.jit
-def read_gated(
-    gated: Gated, place: Place, tile: tl.tensor, tokens: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
-) -> tl.tuple:
-    """A tile's gate [64, DIM] and coarse term [1, DIM] in fp32. Both are zero for text."""
-    gate = gather(gated.gate, place, tl.where(tile < video_tiles, tokens, -1), DIM)
-    coarse = tl.load(channels_at(gated.coarse, place, tile, DIM), mask=tile < video_tiles, other=0.0)
+def read_gated(gated: Gated, bundle: Bundle, video_tiles: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """Each query's gate and coarse term, [64, DIM] in fp32. Both are zero for text."""
+    is_video = bundle.tile < video_tiles
+    gate = gather(gated.gate, bundle.place, tl.where(is_video, bundle.tokens, -1), DIM)
+    coarse = gather(gated.coarse, bundle.place, tl.where(is_video, bundle.tile + bundle.members, -1), DIM)
     return gate.to(tl.float32), coarse.to(tl.float32)
 
 
@@ -67,24 +67,21 @@ def _attend(
     ORDER: tl.constexpr,
     REACH: tl.constexpr,
 ) -> None:
-    place, tile, row = query_program()
-    tokens = own_tokens(queries, place.batch, tile, length)
-    own = gather(q, place, tokens, DIM)
-    sample = tl.sum(own.to(tl.float32) * gather(k, place, tokens, DIM), 1)
+    bundle = find_bundle(queries, length)
+    if bundle.size == 0:
+        return
     pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
-    keys = Keys(
-        pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), place, tile, row, video_tiles, length, ORDER
-    )
-    peak, total, values = softmax_sums(in_registers(own), sample, keys, REACH)
+    keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length, ORDER)
+    peak, total, values = softmax_sums(q, keys, bundle, DIM, REACH)
 
     total = tl.where(total == 0, float("inf"), total)  # with no key to see, output and gradients are zero
-    result = values * (1 / total)[:, None]
+    result = values * (1 / total)
     if gated is not None:
-        gate, coarse = read_gated(gated, place, tile, tokens, video_tiles, DIM)
+        gate, coarse = read_gated(gated, bundle, video_tiles, DIM)
         result += gate * coarse
-    scatter(out, place, tokens, result)
-    lse += head_start(place, tl.num_programs(1), length)
-    tl.store(lse + tokens, peak + tl.log2(total), mask=tokens >= 0)
+    scatter(out, bundle.place, bundle.tokens, result)
+    lse += head_start(bundle.place, tl.num_programs(1), length)
+    tl.store(lse + bundle.tokens[:, None], peak + tl.log2(total), mask=bundle.tokens[:, None] >= 0)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, extras: Extras) -> tuple[Tensor, Tensor]:

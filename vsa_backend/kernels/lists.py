@@ -50,7 +50,7 @@ def lists_with_text(selection: Selection, tiling: Tiling) -> TileLists:
 def find_list(lists: TileLists, width: tl.tensor, row: tl.tensor) -> tl.tuple:
     """Where a list starts in `lists.tiles`, and its length."""
     start = row.to(tl.int64) * width if lists.starts is None else tl.load(lists.starts + row)
-    return start, tl.minimum(tl.load(lists.counts + row), width).to(tl.int32)
+    return start, tl.minimum(tl.maximum(tl.load(lists.counts + row), 0), width).to(tl.int32)
 
 
 @triton.jit
@@ -98,6 +98,12 @@ def _list_marked(bits: tl.tensor, index: ReverseIndex, words: tl.tensor) -> None
         marked = (word >> (column % WORD)) & 1
         tl.store(entries + tl.cumsum(marked) - 1, column, mask=marked != 0)
         entries += tl.sum(marked)
+
+
+@triton.jit
+def kept_words(kept: tl.tensor, row: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """A pointer to a row of `kept_bits`."""
+    return kept + row.to(tl.int64) * 2 * tl.cdiv(tiles, 2 * WORD)
 
 
 def kept_bits(lists: TileLists, tiles: int) -> Tensor:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.sweep import logits, query_program
+from vsa_backend.kernels.sweep import head_start, logits
 from vsa_backend.kernels.table import TileTable, tile_table, tile_tokens
 from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, strided
 from vsa_backend.tiles import Tiling
@@ -16,7 +16,7 @@ from vsa_backend.tiles import Tiling
 def _tile_logits(q: tl.tensor, k: Strided, place: Place, table: TileTable, tile: tl.tensor) -> tl.tensor:
     tokens = tile_tokens(table, place.batch, tile)
     hidden = tl.where(tokens[None, :] >= 0, 0.0, -float("inf"))
-    products, scale = logits(q, gather(k, place, tokens, q.shape[1]), hidden)
+    products, scale, _ = logits(q, gather(k, place, tokens, q.shape[1]), hidden)
     return products * scale
 
 
@@ -24,7 +24,7 @@ def _tile_logits(q: tl.tensor, k: Strided, place: Place, table: TileTable, tile:
 def _mass(
     q: Strided, k: Strided, mass: tl.tensor, table: TileTable, tiles: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    place, tile, row = query_program()
+    place, tile = Place(tl.program_id(2), tl.program_id(1)), tl.program_id(0)
     tokens = tile_tokens(table, place.batch, tile)
     own = gather(q, place, tokens, DIM)
     peak, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
@@ -37,9 +37,10 @@ def _mass(
     real = (tokens >= 0).to(tl.float32)
     share = real / (total * tl.sum(real))
     video_tiles = tl.num_programs(0)
+    mass += (head_start(place, tl.num_programs(1), video_tiles) + tile) * video_tiles
     for key_tile in range(video_tiles):
         weights = tl.exp2(_tile_logits(own, k, place, table, key_tile) - peak[:, None])
-        tl.store(mass + row.to(tl.int64) * video_tiles + key_tile, tl.sum(tl.sum(weights, 1) * share))
+        tl.store(mass + key_tile, tl.sum(tl.sum(weights, 1) * share))
 
 
 def tile_mass(q: Tensor, k: Tensor, tiling: Tiling, text_mask: Tensor | None) -> Tensor:

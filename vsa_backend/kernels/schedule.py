@@ -1,11 +1,13 @@
 """Who visits whom: what the attention kernels need to know about a sparse or a dense layer."""
 
+from functools import cached_property
+
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vsa_backend.kernels.lists import lists_with_text, reverse
+from vsa_backend.kernels.lists import kept_bits, lists_with_text, reverse
 from vsa_backend.kernels.plan import Plan, pack
-from vsa_backend.kernels.table import tile_table
+from vsa_backend.kernels.table import has_bundles, tile_table
 from vsa_backend.kernels.tensors import Strided, boxes
 from vsa_backend.kernels.work import WorkList, work_list
 from vsa_backend.selection import Selection
@@ -22,6 +24,10 @@ class SparseSchedule:
         self.queries = tile_table(tiling, selection.indices.device)
         self.keys = self.queries if text_mask is None else tile_table(tiling, text_mask.device, text_mask)
 
+    @cached_property
+    def kept(self) -> Tensor:
+        return kept_bits(self.lists, self.tiling.tiles)
+
     def tiles(self, tokens: int) -> int:
         return self.tiling.tiles
 
@@ -29,7 +35,8 @@ class SparseSchedule:
         return boxes(x, self.pitch)
 
     def by_query(self) -> Plan:
-        return pack(self.lists, self.keys, self.tiling)
+        unread = self.keys.bundles  # None would compile a second kernel
+        return pack(self.lists, self.keys, self.tiling, self.kept if has_bundles(self.tiling) else unread)
 
     def by_key(self) -> tuple[Plan, WorkList]:
         work, pieces = work_list(reverse(self.lists, self.tiling.tiles, self.tiling.tiles))

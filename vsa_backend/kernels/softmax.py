@@ -10,8 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
-from vsa_backend.kernels.sweep import LOG2_E, Keys, logits, sweep_keys
-from vsa_backend.kernels.tensors import TILE
+from vsa_backend.kernels.queries import Bundle
+from vsa_backend.kernels.sweep import LOG2_E, Keys, in_registers, logits, sweep_keys
+from vsa_backend.kernels.tensors import TILE, Strided, gather
 
 # Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
 REACH = {torch.bfloat16: 96, torch.float16: 0}
@@ -24,8 +25,8 @@ def _direct_step(
 ) -> tl.tuple:
     """Weights are summed as rounded, so that a key which takes all the weight gives exactly its value."""
     totals, values = state
-    products, scale = logits(q, k, bias)
-    weights = tl.exp2(products * scale).to(v.dtype)
+    products, scale, shift = logits(q, k, bias)
+    weights = tl.exp2(products * scale + shift).to(v.dtype)
     return tl.dot(weights, tl.full([TILE, NARROWEST], 1, v.dtype), totals), tl.dot(weights, v, values)
 
 
@@ -34,30 +35,29 @@ def _online_step(
     state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
     peak, total, values = state
-    products, scale = logits(q, k, bias)
-    new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
-    weights = tl.exp2(products * scale - new_peak[:, None])
+    products, scale, shift = logits(q, k, bias)
+    new_peak = tl.maximum(peak, tl.max(products, 1, keep_dims=True) * scale + shift)
+    weights = tl.exp2(products * scale - (new_peak - shift))
     decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, 1)
-    return new_peak, total, tl.dot(weights.to(v.dtype), v, values * decay[:, None])
+    total = total * decay + tl.sum(weights, 1, keep_dims=True)
+    return new_peak, total, tl.dot(weights.to(v.dtype), v, values * decay)
 
 
 @triton.jit
-def softmax_sums(q: tl.tensor, sample: tl.tensor, keys: Keys, REACH: tl.constexpr) -> tl.tuple:
-    """For each query: what was subtracted from its logits, the sum of its weights, and that of its weighted values.
-
-    `sample` is a product q.k for each query. It foretells most extreme logits, so few programs run both ways.
-    """
-    DIM: tl.constexpr = q.shape[1]
-    peak, total = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
+def softmax_sums(q: Strided, keys: Keys, bundle: Bundle, DIM: tl.constexpr, REACH: tl.constexpr) -> tl.tuple:
+    """For each query: what was subtracted from its logits, the sum of its weights, and that of its weighted values."""
+    rows = gather(q, bundle.place, bundle.tokens, DIM)
+    # The logit of each query with its own key foretells most extreme ones, so few programs run both ways.
+    own_products = tl.sum(rows.to(tl.float32) * gather(keys.pair.first, bundle.place, bundle.tokens, DIM), 1)
+    own = in_registers(rows)
+    peak, total = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, 1], tl.float32)
     values = tl.zeros([TILE, DIM], tl.float32)
-    if REACH > 0 and tl.max(tl.abs(sample)) * LOG2_E * DIM**-0.5 < REACH / 2:
-        totals, values = sweep_keys(
-            _direct_step, (tl.zeros([TILE, NARROWEST], tl.float32), values), q, keys, DIM
-        )
-        total = tl.max(totals, 1)
+    if REACH > 0 and tl.max(tl.abs(own_products)) * LOG2_E * DIM**-0.5 < REACH / 2:
+        state = tl.zeros([TILE, NARROWEST], tl.float32), values
+        totals, values = sweep_keys(_direct_step, state, own, keys, bundle, DIM)
+        total = tl.max(totals, 1, keep_dims=True)
     if REACH == 0 or tl.min(((total > 2.0**-REACH) & (total < 2.0**REACH)).to(tl.int32)) == 0:
         # A finite first peak keeps a step with no visible key from computing inf - inf.
-        state = tl.full([TILE], -1e30, tl.float32), tl.zeros_like(total), tl.zeros_like(values)
-        peak, total, values = sweep_keys(_online_step, state, q, keys, DIM)
+        restart = tl.full([TILE, 1], -1e30, tl.float32), tl.zeros_like(total), tl.zeros_like(values)
+        peak, total, values = sweep_keys(_online_step, restart, own, keys, bundle, DIM)
     return peak, total, values

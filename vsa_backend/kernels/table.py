@@ -9,12 +9,13 @@ from torch import Tensor
 
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.tensors import EDGE, TILE
-from vsa_backend.tiles import TILE_TOKENS, Tiling
+from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling
 
 
 class TileTable(NamedTuple):
     tokens: Tensor  # int32 [samples, tiles, 64]: a tile's tokens in ascending order, then -1
     sizes: Tensor  # int32 [samples, tiles]
+    bundles: Tensor  # int32 [tiles]: how many tiles share the program of this one; 0 if an earlier one has it
     sample_stride: int  # of `tokens`; 0 when one sample stands for the whole batch
 
 
@@ -31,6 +32,24 @@ def video_tile_tokens(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, wid
 
 
 @triton.jit
+def _bundle_size(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Small tiles side by side are bundled in twos or fours, as many as fill 64 slots."""
+    down, across = tl.cdiv(height, EDGE), tl.cdiv(width, EDGE)
+    deep, high = frames - tile // (down * across) * EDGE, height - tile // across % down * EDGE
+    lines = tl.minimum(deep, EDGE) * tl.minimum(high, EDGE)
+    most = tl.where(lines <= EDGE, 4, tl.where(lines <= 2 * EDGE, 2, 1))
+    return tl.where(tile % across % most == 0, tl.minimum(most, across - tile % across), 0)
+
+
+def has_bundles(tiling: Tiling) -> bool:
+    frames, height, width = tiling.grid
+    return (
+        width > TILE_EDGE
+        and (frames % TILE_EDGE or TILE_EDGE) * (height % TILE_EDGE or TILE_EDGE) <= 2 * TILE_EDGE
+    )
+
+
+@triton.jit
 def tile_tokens(table: TileTable, batch: tl.tensor, tile: tl.tensor) -> tl.tensor:
     return tl.load(table.tokens + batch * table.sample_stride + tile * TILE + tl.arange(0, TILE))
 
@@ -39,12 +58,6 @@ def tile_tokens(table: TileTable, batch: tl.tensor, tile: tl.tensor) -> tl.tenso
 def run_of_tokens(first: tl.tensor, length: tl.tensor) -> tl.tensor:
     tokens = first + tl.arange(0, TILE)
     return tl.where(tokens < length, tokens, -1)
-
-
-@triton.jit
-def own_tokens(table: TileTable, batch: tl.tensor, tile: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """With no table, a tile is a run of 64 of the `length` tokens."""
-    return run_of_tokens(tile * TILE, length) if table is None else tile_tokens(table, batch, tile)
 
 
 @triton.jit
@@ -70,12 +83,14 @@ def _fill_table(
         tokens = video_tile_tokens(tile, frames, height, width)
         valid = tokens >= 0
         tokens += video_start
+        bundle = _bundle_size(tile, frames, height, width)
     else:
         tokens = (tile - video_tiles) * TILE + slot
         valid = tokens < text_tokens
         if text_mask is not None:
             valid &= tl.load(text_mask + sample * text_tokens + tokens, mask=valid, other=0) != 0
         tokens += text_start
+        bundle = 1
 
     size = tl.sum(valid.to(tl.int32))
     valid_so_far = tl.cumsum(valid.to(tl.int32))
@@ -83,13 +98,15 @@ def _fill_table(
     row = sample * tl.num_programs(0) + tile
     tl.store(table.tokens + row * TILE + position, tl.where(valid, tokens, -1))
     tl.store(table.sizes + row, size)
+    tl.store(table.bundles + tile, bundle)
 
 
 def tile_table(tiling: Tiling, device: torch.device, text_mask: Tensor | None = None) -> TileTable:
     """With a mask there is one sample for each of its rows, and masked text is in no tile."""
     samples, tiles = 1 if text_mask is None else len(text_mask), tiling.tiles
     tokens = torch.empty(samples, tiles, TILE_TOKENS, dtype=torch.int32, device=device)
-    table = TileTable(tokens, tokens.new_empty(samples, tiles), 0 if samples == 1 else tiles * TILE_TOKENS)
+    sizes, bundles = tokens.new_empty(samples, tiles), tokens.new_empty(tiles)
+    table = TileTable(tokens, sizes, bundles, 0 if samples == 1 else tiles * TILE_TOKENS)
     launch(
         _fill_table, (tiles, samples), device,
         table, None if text_mask is None else text_mask.contiguous(),
