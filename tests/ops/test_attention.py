@@ -198,6 +198,17 @@ def test_autocast_casts_as_sdpa_does(run):
     assert torch.equal(out, ours(*(x.to(dtype) for x in inputs)))
 
 
+def test_the_default_dtype_changes_nothing(run):
+    inputs = inputs_for(run, (4, 5, 7), "pooled")
+    ours, _ = attention_pair(inputs, (4, 5, 7), 2, "pooled", run.backend)
+    want = ours(*inputs)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(ours(*inputs), want)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_checkpointing_with_two_grids_before_one_backward(run):
     def layer(x, grid, sparsity, mode):
         gate = x if mode == "vsa" else None

@@ -5,8 +5,8 @@ from torch import Tensor
 from vsa_backend.kernels.backward_key import key_grads, pooled_key_grads
 from vsa_backend.kernels.backward_query import query_grads, saved_of
 from vsa_backend.kernels.forward import Extras, Gated, attend
+from vsa_backend.kernels.pooled import pooled_keys
 from vsa_backend.kernels.schedule import DenseSchedule, SparseSchedule
-from vsa_backend.kernels.sweep import pooled_keys
 from vsa_backend.kernels.tensors import boxes, strided
 from vsa_backend.problem import SparseProblem
 

@@ -8,11 +8,12 @@ from torch import Tensor
 from vsa_backend.kernels.backward_query import Saved, weights_of
 from vsa_backend.kernels.lists import kept_words
 from vsa_backend.kernels.plan import Plan
+from vsa_backend.kernels.pooled import Pooled, pooled_bias
 from vsa_backend.kernels.schedule import Schedule, SparseSchedule
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.sweep import Pair, Pooled, head_start, pooled_bias, sweep, sweep_dense
+from vsa_backend.kernels.sweep import Pair, sweep, sweep_dense
 from vsa_backend.kernels.table import TileTable, run_of_tokens, tile_tokens
-from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, scatter, strided
+from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, scatter, strided
 from vsa_backend.kernels.work import WorkList
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from vsa_backend.kernels.forward import Extras, Gated, read_gated
 from vsa_backend.kernels.plan import Plan
+from vsa_backend.kernels.pooled import Pooled
+from vsa_backend.kernels.products import in_registers, logits
 from vsa_backend.kernels.queries import Bundle, find_bundle
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.sweep import Keys, Pair, Pooled, head_start, in_registers, logits, sweep_keys
+from vsa_backend.kernels.sweep import Keys, Pair, sweep_keys
 from vsa_backend.kernels.table import TileTable
-from vsa_backend.kernels.tensors import TILE, Strided, channels_at, gather, scatter, strided
+from vsa_backend.kernels.tensors import TILE, Strided, channels_at, gather, head_start, scatter, strided
 
 
 class Saved(NamedTuple):
@@ -96,8 +98,8 @@ def _query_grads(
 
     own = in_registers(gather(saved.q, place, tokens, DIM)), in_registers(grad), lse, delta
     pair = Pair(saved.k, saved.v, k_boxes, v_boxes, frame_pitch, row_pitch)
-    keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length, ORDER)
-    total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, bundle, DIM)
+    keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length)
+    total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, bundle, DIM, ORDER)
     scatter(grad_q, place, tokens, total * DIM**-0.5)
 
 
@@ -111,6 +113,6 @@ def query_grads(saved: Saved, out: Tensor, schedule: Schedule, extras: Extras) -
         _query_grads, (schedule.tiles(length), heads, batch), out.device,
         saved, schedule.boxes(saved.k), schedule.boxes(saved.v), strided(out),
         grad_q, Gated(*grad_gated) if grad_gated else None,
-        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch, dim, -schedule.causal,
+        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch, DIM=dim, ORDER=-schedule.causal,
     )  # fmt: skip
     return grads

@@ -9,13 +9,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vsa_backend.kernels.plan import Plan
+from vsa_backend.kernels.pooled import Pooled
 from vsa_backend.kernels.queries import Bundle, find_bundle
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.softmax import REACH, softmax_sums
-from vsa_backend.kernels.sweep import Keys, Pair, Pooled, head_start
+from vsa_backend.kernels.sweep import Keys, Pair
 from vsa_backend.kernels.table import TileTable
-from vsa_backend.kernels.tensors import Strided, gather, scatter, strided
+from vsa_backend.kernels.tensors import Strided, gather, head_start, scatter, strided
 
 
 class Gated(NamedTuple):
@@ -71,8 +72,8 @@ def _attend(
     if bundle.size == 0:
         return
     pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
-    keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length, ORDER)
-    peak, total, values = softmax_sums(q, keys, bundle, DIM, REACH)
+    keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length)
+    peak, total, values = softmax_sums(q, keys, bundle, DIM, ORDER, REACH)
 
     total = tl.where(total == 0, float("inf"), total)  # with no key to see, output and gradients are zero
     result = values * (1 / total)
@@ -92,6 +93,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, extras: Extras) 
     launch(
         _attend, (schedule.tiles(length), heads, batch), q.device,
         strided(q), keys, values, schedule.boxes(keys), schedule.boxes(values), strided(out), lse,
-        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch, dim, -schedule.causal, REACH[q.dtype],
+        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch,
+        DIM=dim, ORDER=-schedule.causal, REACH=REACH[q.dtype],
     )  # fmt: skip
     return out, lse

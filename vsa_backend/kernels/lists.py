@@ -54,10 +54,15 @@ def find_list(lists: TileLists, width: tl.tensor, row: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def read_list(entries: tl.tensor, count: tl.tensor, first: tl.tensor, tiles: tl.tensor) -> tl.tuple:
-    """BLOCK of a list's entries from its `first` on, and which of them name one of `tiles` tiles."""
+def read_list(
+    entries: tl.tensor, count: tl.tensor, first: tl.tensor, tiles: tl.tensor, turn: tl.tensor = 0
+) -> tl.tuple:
+    """BLOCK of a list's entries from its `first` on, and which of them name one of `tiles` tiles.
+
+    The list is read as if its first `turn` entries stood at its end.
+    """
     at = first + tl.arange(0, BLOCK)
-    tile = tl.load(entries + at, mask=at < count, other=-1)
+    tile = tl.load(entries + at + tl.where(at + turn < count, turn, turn - count), mask=at < count, other=-1)
     return tile, (tile >= 0) & (tile < tiles)
 
 

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vsa_backend.kernels.products import logits
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.sweep import head_start, logits
 from vsa_backend.kernels.table import TileTable, tile_table, tile_tokens
-from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, strided
+from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, strided
 from vsa_backend.tiles import Tiling
 
 

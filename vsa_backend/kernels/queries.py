@@ -29,11 +29,8 @@ def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
     row = (place.batch * tl.num_programs(1) + place.head) * tl.num_programs(0) + tile
     slot = tl.arange(0, TILE)
     if table is None:
-        size, members, tokens = (
-            tl.full([], 1, tl.int32),
-            tl.zeros_like(slot),
-            run_of_tokens(tile * TILE, length),
-        )
+        size, members = tl.full([], 1, tl.int32), tl.zeros_like(slot)
+        tokens = run_of_tokens(tile * TILE, length)
     else:
         size = tl.load(table.bundles + tile)
         quarters_each = 4 // tl.maximum(size, 1)

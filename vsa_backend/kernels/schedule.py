@@ -6,7 +6,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vsa_backend.kernels.lists import kept_bits, lists_with_text, reverse
-from vsa_backend.kernels.plan import Plan, pack
+from vsa_backend.kernels.pack import pack
+from vsa_backend.kernels.plan import Plan
 from vsa_backend.kernels.table import has_bundles, tile_table
 from vsa_backend.kernels.tensors import Strided, boxes
 from vsa_backend.kernels.work import WorkList, work_list
@@ -35,8 +36,9 @@ class SparseSchedule:
         return boxes(x, self.pitch)
 
     def by_query(self) -> Plan:
-        unread = self.keys.bundles  # None would compile a second kernel
-        return pack(self.lists, self.keys, self.tiling, self.kept if has_bundles(self.tiling) else unread)
+        # Only bundles read the bits. Without any, a stand-in saves making them, and None would change the kernel.
+        kept = self.kept if has_bundles(self.tiling) else self.keys.bundles
+        return pack(self.lists, self.keys, self.tiling, kept)
 
     def by_key(self) -> tuple[Plan, WorkList]:
         work, pieces = work_list(reverse(self.lists, self.tiling.tiles, self.tiling.tiles))

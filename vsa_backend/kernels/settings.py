@@ -21,6 +21,8 @@ HOPPER = {
     "_key_grads": Settings(4, 2),
     "_pooled_key_grads": Settings(4, 2),
 }
+# At head_dim 64, a few registers fewer let a third program run on each multiprocessor.
+HOPPER_NARROW = HOPPER | {"_attend": Settings(4, 3, 168), "_query_grads": Settings(4, 3, 168)}
 # Without Hopper's matrix instructions the operands live in registers too, so the backward needs eight warps.
 OTHER_CARDS = {
     "_attend": Settings(4, 2),
@@ -52,8 +54,8 @@ def has_tma(device: torch.device) -> bool:
 
 
 @cache
-def _options(name: str, card: int) -> dict[str, Any]:
-    table = HOPPER if card == 90 else OTHER_CARDS
+def _options(name: str, card: int, dim: int | None) -> dict[str, Any]:
+    table = OTHER_CARDS if card != 90 else HOPPER_NARROW if dim == 64 else HOPPER
     return (table.get(name) or EVERY_CARD.get(name, Settings()))._asdict()
 
 
@@ -61,7 +63,7 @@ def launch(
     kernel: JITFunction, programs: tuple[int, ...], device: torch.device, *args: Any, **kw: Any
 ) -> None:
     """Run `kernel` on `device`, which need not be the current one, with its settings from the table."""
-    options = _options(kernel.fn.__name__, architecture(device))
+    options = _options(kernel.fn.__name__, architecture(device), kw.get("DIM"))
     elsewhere = device.type == "cuda" and device.index != torch.accelerator.current_device_index()
     with torch.cuda.device(device) if elsewhere else nullcontext():
         kernel.run(*args, grid=programs, warmup=False, **options | kw)

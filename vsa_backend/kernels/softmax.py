@@ -10,13 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
+from vsa_backend.kernels.products import LOG2_E, in_registers, logits
 from vsa_backend.kernels.queries import Bundle
-from vsa_backend.kernels.sweep import LOG2_E, Keys, in_registers, logits, sweep_keys
+from vsa_backend.kernels.sweep import Keys, sweep_keys
 from vsa_backend.kernels.tensors import TILE, Strided, gather
 
 # Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
 REACH = {torch.bfloat16: 96, torch.float16: 0}
-NARROWEST = tl.constexpr(16)  # operand of a product
+ONES = tl.constexpr(16)  # columns of ones that sum the weights: the fewest that a product takes
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def _direct_step(
     totals, values = state
     products, scale, shift = logits(q, k, bias)
     weights = tl.exp2(products * scale + shift).to(v.dtype)
-    return tl.dot(weights, tl.full([TILE, NARROWEST], 1, v.dtype), totals), tl.dot(weights, v, values)
+    return tl.dot(weights, tl.full([TILE, ONES], 1, v.dtype), totals), tl.dot(weights, v, values)
 
 
 @triton.jit
@@ -44,7 +45,9 @@ def _online_step(
 
 
 @triton.jit
-def softmax_sums(q: Strided, keys: Keys, bundle: Bundle, DIM: tl.constexpr, REACH: tl.constexpr) -> tl.tuple:
+def softmax_sums(
+    q: Strided, keys: Keys, bundle: Bundle, DIM: tl.constexpr, ORDER: tl.constexpr, REACH: tl.constexpr
+) -> tl.tuple:
     """For each query: what was subtracted from its logits, the sum of its weights, and that of its weighted values."""
     rows = gather(q, bundle.place, bundle.tokens, DIM)
     # The logit of each query with its own key foretells most extreme ones, so few programs run both ways.
@@ -53,11 +56,11 @@ def softmax_sums(q: Strided, keys: Keys, bundle: Bundle, DIM: tl.constexpr, REAC
     peak, total = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, 1], tl.float32)
     values = tl.zeros([TILE, DIM], tl.float32)
     if REACH > 0 and tl.max(tl.abs(own_products)) * LOG2_E * DIM**-0.5 < REACH / 2:
-        state = tl.zeros([TILE, NARROWEST], tl.float32), values
-        totals, values = sweep_keys(_direct_step, state, own, keys, bundle, DIM)
+        state = tl.zeros([TILE, ONES], tl.float32), values
+        totals, values = sweep_keys(_direct_step, state, own, keys, bundle, DIM, ORDER)
         total = tl.max(totals, 1, keep_dims=True)
     if REACH == 0 or tl.min(((total > 2.0**-REACH) & (total < 2.0**REACH)).to(tl.int32)) == 0:
         # A finite first peak keeps a step with no visible key from computing inf - inf.
         restart = tl.full([TILE, 1], -1e30, tl.float32), tl.zeros_like(total), tl.zeros_like(values)
-        peak, total, values = sweep_keys(_online_step, restart, own, keys, bundle, DIM)
+        peak, total, values = sweep_keys(_online_step, restart, own, keys, bundle, DIM, ORDER)
     return peak, total, values

@@ -5,15 +5,12 @@ A step is `state = STEP(state, own, first, second, tokens, bias)`: `own` is what
 (in the hot loop, None or one number for each row).
 """
 
-import math
 from typing import NamedTuple
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from vsa_backend.kernels.lists import WORD, kept_words
+from vsa_backend.kernels.lists import kept_words
 from vsa_backend.kernels.plan import (
     MEMBER_BITS,
     Plan,
@@ -23,12 +20,10 @@ from vsa_backend.kernels.plan import (
     packed_tokens,
     read_span,
 )
+from vsa_backend.kernels.pooled import Pooled, pooled_bias
 from vsa_backend.kernels.queries import Bundle
-from vsa_backend.kernels.schedule import SparseSchedule
 from vsa_backend.kernels.table import run_of_tokens
-from vsa_backend.kernels.tensors import EDGE, TILE, Place, Strided, gather, read_whole, strided
-
-LOG2_E = tl.constexpr(math.log2(math.e))
+from vsa_backend.kernels.tensors import EDGE, TILE, Place, Strided, gather, read_whole
 
 
 class Pair(NamedTuple):
@@ -42,17 +37,8 @@ class Pair(NamedTuple):
     row_pitch: tl.tensor
 
 
-class Pooled(NamedTuple):
-    """One key and value for each video tile, which stand in for it wherever it is dropped."""
-
-    k: Strided
-    v: Strided
-    bias: Tensor  # the log of the tile's size in units of q.k, padded to whole steps with -inf
-    kept: Tensor  # see `kept_bits`
-
-
 class Keys(NamedTuple):
-    """All that a query-major kernel attends to. With no plan that is every token, as ORDER allows."""
+    """All that a query-major kernel attends to. With no plan that is all `length` tokens."""
 
     pair: Pair
     plan: Plan
@@ -60,36 +46,6 @@ class Keys(NamedTuple):
     pooled_boxes: tl.tuple
     video_tiles: tl.tensor
     length: tl.tensor
-    ORDER: tl.constexpr
-
-
-def pooled_keys(schedule: SparseSchedule, k_mean: Tensor, v_mean: Tensor) -> Pooled:
-    _, tiles, _, dim = k_mean.shape
-    bias = F.pad(schedule.queries.sizes[0, :tiles], (0, -tiles % TILE.value)).log().mul_(dim**0.5)
-    return Pooled(strided(k_mean), strided(v_mean), bias, schedule.kept)
-
-
-@triton.jit
-def in_registers(rows: tl.tensor) -> tl.tensor:
-    """`rows`, as the result of a product. Triton keeps that in registers, and a loaded operand in shared memory."""
-    slot = tl.arange(0, TILE)
-    return tl.dot((slot[:, None] == slot[None, :]).to(rows.dtype), rows).to(rows.dtype)
-
-
-@triton.jit
-def logits(rows: tl.tensor, columns: tl.tensor, bias: tl.tensor) -> tl.tuple:
-    """(products, scale, shift), of which the base-2 logits with `bias` are products * scale + shift.
-
-    Scaling q or k instead would round it a second time. A bias for whole rows is the shift, which costs less.
-    """
-    scale: tl.constexpr = LOG2_E * rows.shape[1] ** -0.5
-    if bias is None:
-        start, shift = None, 0.0
-    elif bias.shape[1] == 1:
-        start, shift = None, bias * scale
-    else:
-        start, shift = tl.broadcast_to(bias, TILE, TILE), 0.0
-    return tl.dot(rows, columns.T, start), scale, shift
 
 
 @triton.jit
@@ -162,17 +118,6 @@ def sweep(
 
 
 @triton.jit
-def pooled_bias(pooled: Pooled, words: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """For 64 tiles from `start`: a dropped one weighs as much as its tokens, and one that is kept nothing.
-
-    `words` points to a row of `pooled.kept`, or is a column of such pointers.
-    """
-    slot = tl.arange(0, TILE)
-    word = tl.where(slot < WORD, tl.load(words + start // WORD), tl.load(words + start // WORD + 1))
-    return tl.where(word & (1 << (slot % WORD)) != 0, -float("inf"), tl.load(pooled.bias + start + slot))
-
-
-@triton.jit
 def _sweep_pooled(
     STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr
 ) -> tl.tuple:
@@ -187,21 +132,19 @@ def _sweep_pooled(
 
 @triton.jit
 def sweep_keys(
-    STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    own: tl.tuple,
+    keys: Keys,
+    bundle: Bundle,
+    DIM: tl.constexpr,
+    ORDER: tl.constexpr,
 ) -> tl.tuple:
     """Take all of a bundle's steps."""
     if keys.plan is None:
-        state = sweep_dense(
-            STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.length, DIM, keys.ORDER
-        )
+        state = sweep_dense(STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.length, DIM, ORDER)
     else:
         state = sweep(STEP, state, own, keys.pair, bundle.place, keys.plan, bundle.row, bundle.members, DIM)
     if keys.pooled is not None:
         state = _sweep_pooled(STEP, state, own, keys, bundle, DIM)
     return state
-
-
-@triton.jit
-def head_start(place: Place, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """The offset of a head in a dense [batch, heads, tokens] tensor."""
-    return (place.batch * heads + place.head).to(tl.int64) * tokens

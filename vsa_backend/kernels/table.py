@@ -42,11 +42,10 @@ def _bundle_size(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: t
 
 
 def has_bundles(tiling: Tiling) -> bool:
+    """Whether `_bundle_size` is above one anywhere on the grid."""
     frames, height, width = tiling.grid
-    return (
-        width > TILE_EDGE
-        and (frames % TILE_EDGE or TILE_EDGE) * (height % TILE_EDGE or TILE_EDGE) <= 2 * TILE_EDGE
-    )
+    fewest_lines = (frames % TILE_EDGE or TILE_EDGE) * (height % TILE_EDGE or TILE_EDGE)
+    return width > TILE_EDGE and fewest_lines <= 2 * TILE_EDGE
 
 
 @triton.jit

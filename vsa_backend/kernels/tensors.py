@@ -68,6 +68,12 @@ def channels_at(x: Strided, place: Place, token: tl.tensor, DIM: tl.constexpr) -
 
 
 @triton.jit
+def head_start(place: Place, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """The offset of a head in a dense [batch, heads, tokens] tensor."""
+    return (place.batch * heads + place.head).to(tl.int64) * tokens
+
+
+@triton.jit
 def gather(x: Strided, place: Place, tokens: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """[64, DIM]: the rows of `tokens`, and zeros where a token is -1."""
     return tl.load(channels_at(x, place, tokens[:, None], DIM), mask=tokens[:, None] >= 0, other=0.0)

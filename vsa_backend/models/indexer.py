@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vsa_backend.ops.backend import without_autocast
 from vsa_backend.ops.indexer import indexer_scores, indexer_topk
 from vsa_backend.ops.mean import tile_sizes
 from vsa_backend.selection import Selection
@@ -58,7 +59,7 @@ class Indexer(nn.Module):
 
     def scores(self, q_mean: Tensor, k_mean: Tensor, grid: Grid) -> Tensor:
         """What `forward` takes the best of, with gradients: fp32 [batch, heads, query tiles, key tiles]."""
-        with torch.autocast(q_mean.device.type, enabled=False):
+        with without_autocast(q_mean.device):
             return indexer_scores(*self._operands(q_mean, k_mean, grid, 0)).unflatten(0, (len(q_mean), -1))
 
     def _operands(
@@ -72,7 +73,7 @@ class Indexer(nn.Module):
         q, k = (torch.cat([mean.transpose(1, 2).float(), extra], -1) for mean in (q_mean, k_mean))
         # Centred keys leave every query some positive products, so no relu can die.
         k = k[..., :-1] - k[..., :-1].mean(2, keepdim=True)
-        with torch.autocast(q.device.type, enabled=False):
+        with without_autocast(q.device):
             learned_queries = q @ self.to_queries[own].float()
             learned_keys = k @ self.to_keys[own].float()
             weights = q @ self.to_weights[own].float() * dim**-0.5  # unscaled, they overshoot in training

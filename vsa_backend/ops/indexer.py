@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import choose_backend
+from vsa_backend.ops.backend import choose_backend, without_autocast
 from vsa_backend.ops.checks import check_alike, check_shape, describe
 from vsa_backend.ops.topk import best_indices
 from vsa_backend.selection import Selection
@@ -100,7 +100,7 @@ def _index(
     step = max(1, _CHUNK_ELEMENTS // (len(keys) * len(key) * queries.shape[2]))
     for first in range(0, len(starts), step):
         rows = slice(first, first + step)
-        with torch.autocast(keys.device.type, enabled=False):
+        with without_autocast(keys.device):
             scores = indexer_scores(queries[:, rows].float(), keys.float(), weights[:, rows])
         # Count keys from each row's start, so that those it may not choose come last, and lose every tie.
         shifted = key + starts[rows, None]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import choose_backend
+from vsa_backend.ops.backend import choose_backend, without_autocast
 from vsa_backend.ops.checks import check_alike, checked_tiling
 from vsa_backend.ops.chunked import Rows
 from vsa_backend.ops.mean import tile_sums
@@ -51,7 +51,7 @@ def _mass(
         return mass.tile_mass(q, k, tiling, text_mask)
     keys = k.float().permute(0, 2, 3, 1) * k.shape[-1] ** -0.5
     rows = []
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q.device):
         for tokens in tile_table(tiling, q.device)[0, : tiling.video_tiles]:
             logits = (
                 Rows(tokens[None, None, None]).read(q)[:, :, 0].float() @ keys

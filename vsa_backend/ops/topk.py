@@ -50,10 +50,10 @@ _top_k = torch.library.custom_op("vsa::top_k", best_indices, mutates_args=())
 
 
 def _log_sizes(tiling: Tiling, like: Tensor, backend: str) -> Tensor:
-    if backend == "triton":  # one launch, where PyTorch takes eight
+    if backend == "triton":  # fewer launches than PyTorch takes
         from vsa_backend.kernels.table import tile_table
 
-        return tile_table(tiling, like.device).sizes.log()
+        return tile_table(tiling, like.device).sizes.to(like.dtype).log_()
     return tile_sizes(tiling, like.device).log().to(like.dtype)
 
 

@@ -13,7 +13,7 @@ from vsa_pipelines.errors import UserError
 Row = dict[str, Any]
 
 _MILLISECONDS_A_CASE = 250
-_FEWEST_CALLS, _MOST_CALLS = 3, 100
+_FEWEST_CALLS, _MOST_CALLS = 5, 100
 
 
 @dataclass(frozen=True)
