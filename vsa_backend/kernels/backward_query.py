@@ -100,7 +100,7 @@ def _query_grads(
     pair = Pair(saved.k, saved.v, k_boxes, v_boxes, frame_pitch, row_pitch)
     keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length)
     total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, bundle, DIM, ORDER)
-    scatter(grad_q, place, tokens, total * DIM**-0.5)
+    scatter(grad_q, place, find_bundle(queries, length).tokens, total * DIM**-0.5)
 
 
 def query_grads(saved: Saved, out: Tensor, schedule: Schedule, extras: Extras) -> list[Tensor]:

@@ -75,6 +75,7 @@ def _attend(
     keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length)
     peak, total, values = softmax_sums(q, keys, bundle, DIM, ORDER, REACH)
 
+    bundle = find_bundle(queries, length)
     total = tl.where(total == 0, float("inf"), total)  # with no key to see, output and gradients are zero
     result = values * (1 / total)
     if gated is not None:

@@ -23,7 +23,11 @@ class Bundle(NamedTuple):
 
 @triton.jit
 def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
-    """For a program of a (tiles, heads, batch) grid. With no table, a tile is a run of 64 of the `length` tokens."""
+    """For a program of a (tiles, heads, batch) grid. With no table, a tile is a run of 64 of the `length` tokens.
+
+    Kernels call this again after their loops, which have no registers to spare for the tokens. The load is volatile
+    so that the compiler does not merge the two calls.
+    """
     place = Place(tl.program_id(2), tl.program_id(1))
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # last tiles first: they take longest
     row = (place.batch * tl.num_programs(1) + place.head) * tl.num_programs(0) + tile
@@ -36,5 +40,5 @@ def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
         quarters_each = 4 // tl.maximum(size, 1)
         members = tl.minimum(slot // QUARTER // quarters_each, size - 1)
         at = (tile + members) * TILE + slot - members * quarters_each * QUARTER
-        tokens = tl.load(table.tokens + at, mask=size > 0, other=-1)
+        tokens = tl.load(table.tokens + at, mask=size > 0, other=-1, volatile=True)
     return Bundle(place, tile, row, size, members, tokens)
