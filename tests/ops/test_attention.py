@@ -136,17 +136,20 @@ def test_big_logits(run, mode):
 
 
 @modes
-@pytest.mark.parametrize("logits", ["moderate", "all high", "all low", "one high key"])
-def test_logits_within_and_beyond_the_reach_of_direct_powers(triton, monkeypatch, mode, logits):
-    """The one high key is a surprise to the other tiles, whose programs have to start again."""
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"),
+    [(0, 0, 0), (slice(None), slice(None), 64), (slice(None), 1, 64), (1, slice(None), -64)],
+    ids=["moderate", "all high", "one high key", "one low query"],
+)
+def test_logits_within_and_beyond_the_reach_of_direct_powers(triton, monkeypatch, mode, queries, keys, size):
+    """Token 1 is not among those sampled, so the programs that meet it have to start again."""
     from vsa_backend.kernels.softmax import REACH
 
     monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
     grid = (4, 5, 9)
     q, k, *_ = inputs = inputs_for(triton, grid, mode)
-    q[..., 0], k[..., 0] = 16, {"all high": 64, "all low": -64}.get(logits, 0)
-    if logits == "one high key":
-        k[:, 0, :, 0] = 64
+    q[..., 0] = k[..., 0] = 0
+    q[:, queries, :, 0], k[:, keys, :, 0] = size, 16
     ours, reference = attention_pair(inputs, grid, 3, mode, "triton")
     assert oracle.relative_error(ours(*inputs), reference(*(x.double() for x in inputs))) < triton.tolerance
 

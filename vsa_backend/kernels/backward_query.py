@@ -10,7 +10,7 @@ from vsa_backend.kernels.forward import Extras, Gated, read_gated
 from vsa_backend.kernels.plan import Plan
 from vsa_backend.kernels.pooled import Pooled
 from vsa_backend.kernels.products import in_registers, logits
-from vsa_backend.kernels.queries import Bundle, find_bundle
+from vsa_backend.kernels.queries import Bundle, find_bundle, tokens_again
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.sweep import Keys, Pair, sweep_keys
@@ -86,7 +86,7 @@ def _query_grads(
     grad = gather(saved.grad, place, tokens, DIM)
     attended = gather(out, place, tokens, DIM).to(tl.float32)
     if gated is not None:
-        gate, coarse = read_gated(gated, bundle, video_tiles, DIM)
+        gate, coarse = read_gated(gated, bundle, tokens, video_tiles, DIM)
         attended -= gate * coarse
         scatter(grad_gated.gate, place, tokens, grad * coarse)
         _store_tile_sums(grad_gated.coarse, bundle, grad * gate, video_tiles)
@@ -100,7 +100,7 @@ def _query_grads(
     pair = Pair(saved.k, saved.v, k_boxes, v_boxes, frame_pitch, row_pitch)
     keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length)
     total = sweep_keys(_query_step, tl.zeros([TILE, DIM], tl.float32), own, keys, bundle, DIM, ORDER)
-    scatter(grad_q, place, find_bundle(queries, length).tokens, total * DIM**-0.5)
+    scatter(grad_q, place, tokens_again(bundle, queries), total * DIM**-0.5)
 
 
 def query_grads(saved: Saved, out: Tensor, schedule: Schedule, extras: Extras) -> list[Tensor]:

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vsa_backend.kernels.plan import Plan
 from vsa_backend.kernels.pooled import Pooled
-from vsa_backend.kernels.queries import Bundle, find_bundle
+from vsa_backend.kernels.queries import Bundle, find_bundle, tokens_again
 from vsa_backend.kernels.schedule import Schedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.softmax import REACH, softmax_sums
@@ -37,10 +37,12 @@ class Extras(NamedTuple):
 
 
 @triton.jit
-def read_gated(gated: Gated, bundle: Bundle, video_tiles: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+def read_gated(
+    gated: Gated, bundle: Bundle, tokens: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
+) -> tl.tuple:
     """Each query's gate and coarse term, [64, DIM] in fp32. Both are zero for text."""
     is_video = bundle.tile < video_tiles
-    gate = gather(gated.gate, bundle.place, tl.where(is_video, bundle.tokens, -1), DIM)
+    gate = gather(gated.gate, bundle.place, tl.where(is_video, tokens, -1), DIM)
     coarse = gather(gated.coarse, bundle.place, tl.where(is_video, bundle.tile + bundle.members, -1), DIM)
     return gate.to(tl.float32), coarse.to(tl.float32)
 
@@ -75,15 +77,15 @@ def _attend(
     keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, length)
     peak, total, values = softmax_sums(q, keys, bundle, DIM, ORDER, REACH)
 
-    bundle = find_bundle(queries, length)
+    tokens = tokens_again(bundle, queries)
     total = tl.where(total == 0, float("inf"), total)  # with no key to see, output and gradients are zero
     result = values * (1 / total)
     if gated is not None:
-        gate, coarse = read_gated(gated, bundle, video_tiles, DIM)
+        gate, coarse = read_gated(gated, bundle, tokens, video_tiles, DIM)
         result += gate * coarse
-    scatter(out, bundle.place, bundle.tokens, result)
+    scatter(out, bundle.place, tokens, result)
     lse += head_start(bundle.place, tl.num_programs(1), length)
-    tl.store(lse + bundle.tokens[:, None], peak + tl.log2(total), mask=bundle.tokens[:, None] >= 0)
+    tl.store(lse + tokens[:, None], peak + tl.log2(total), mask=tokens[:, None] >= 0)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, extras: Extras) -> tuple[Tensor, Tensor]:

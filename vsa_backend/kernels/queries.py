@@ -22,12 +22,13 @@ class Bundle(NamedTuple):
 
 
 @triton.jit
-def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
-    """For a program of a (tiles, heads, batch) grid. With no table, a tile is a run of 64 of the `length` tokens.
+def _tokens_at(table: TileTable, tile: tl.tensor, members: tl.tensor, quarters_each: tl.tensor) -> tl.tensor:
+    return table.tokens + (tile + members) * TILE + (tl.arange(0, TILE) - members * quarters_each * QUARTER)
 
-    Kernels call this again after their loops, which have no registers to spare for the tokens. The load is volatile
-    so that the compiler does not merge the two calls.
-    """
+
+@triton.jit
+def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
+    """For a program of a (tiles, heads, batch) grid. With no table, a tile is a run of 64 of the `length` tokens."""
     place = Place(tl.program_id(2), tl.program_id(1))
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # last tiles first: they take longest
     row = (place.batch * tl.num_programs(1) + place.head) * tl.num_programs(0) + tile
@@ -39,6 +40,15 @@ def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
         size = tl.load(table.bundles + tile)
         quarters_each = 4 // tl.maximum(size, 1)
         members = tl.minimum(slot // QUARTER // quarters_each, size - 1)
-        at = (tile + members) * TILE + slot - members * quarters_each * QUARTER
-        tokens = tl.load(table.tokens + at, mask=size > 0, other=-1, volatile=True)
+        tokens = tl.load(_tokens_at(table, tile, members, quarters_each), mask=size > 0, other=-1)
     return Bundle(place, tile, row, size, members, tokens)
+
+
+@triton.jit
+def tokens_again(bundle: Bundle, table: TileTable) -> tl.tensor:
+    """`bundle.tokens`, for use after the loops, which have no registers to spare for them."""
+    if table is None:
+        tokens = bundle.tokens
+    else:
+        tokens = tl.load(_tokens_at(table, bundle.tile, bundle.members, 4 // bundle.size))
+    return tokens

@@ -17,6 +17,7 @@ from vsa_backend.kernels.tensors import TILE, Strided, gather
 
 # Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
 REACH = {torch.bfloat16: 96, torch.float16: 0}
+SAMPLES = tl.constexpr(8)
 ONES = tl.constexpr(16)  # columns of ones that sum the weights: the fewest that a product takes
 
 
@@ -49,13 +50,16 @@ def softmax_sums(
     q: Strided, keys: Keys, bundle: Bundle, DIM: tl.constexpr, ORDER: tl.constexpr, REACH: tl.constexpr
 ) -> tl.tuple:
     """For each query: what was subtracted from its logits, the sum of its weights, and that of its weighted values."""
-    rows = gather(q, bundle.place, bundle.tokens, DIM)
-    # The logit of each query with its own key foretells most extreme ones, so few programs run both ways.
-    own_products = tl.sum(rows.to(tl.float32) * gather(keys.pair.first, bundle.place, bundle.tokens, DIM), 1)
-    own = in_registers(rows)
+    # A few of the head's queries, each with its own key, foretell most extreme logits. So few programs run both ways.
+    sampled = tl.arange(0, SAMPLES) * (keys.length // SAMPLES)
+    sample_q = gather(q, bundle.place, sampled, DIM)
+    sample_k = gather(keys.pair.first, bundle.place, sampled, DIM)
+    own = in_registers(gather(q, bundle.place, bundle.tokens, DIM))
+    sample = tl.sum(sample_q.to(tl.float32) * sample_k, 1) * (LOG2_E * DIM**-0.5)
+
     peak, total = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, 1], tl.float32)
     values = tl.zeros([TILE, DIM], tl.float32)
-    if REACH > 0 and tl.max(tl.abs(own_products)) * LOG2_E * DIM**-0.5 < REACH / 2:
+    if REACH > 0 and tl.max(tl.abs(sample)) < REACH / 3:
         state = tl.zeros([TILE, ONES], tl.float32), values
         totals, values = sweep_keys(_direct_step, state, own, keys, bundle, DIM, ORDER)
         total = tl.max(totals, 1, keep_dims=True)
