@@ -113,6 +113,6 @@ def query_grads(saved: Saved, out: Tensor, schedule: Schedule, extras: Extras) -
         _query_grads, (schedule.tiles(length), heads, batch), out.device,
         saved, schedule.boxes(saved.k), schedule.boxes(saved.v), strided(out),
         grad_q, Gated(*grad_gated) if grad_gated else None,
-        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch, DIM=dim, ORDER=-schedule.causal,
+        *extras, schedule.queries, schedule.by_query, length, *schedule.pitch, DIM=dim, ORDER=-schedule.causal,
     )  # fmt: skip
     return grads

@@ -96,7 +96,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, extras: Extras) 
     launch(
         _attend, (schedule.tiles(length), heads, batch), q.device,
         strided(q), keys, values, schedule.boxes(keys), schedule.boxes(values), strided(out), lse,
-        *extras, schedule.queries, schedule.by_query(), length, *schedule.pitch,
+        *extras, schedule.queries, schedule.by_query, length, *schedule.pitch,
         DIM=dim, ORDER=-schedule.causal, REACH=REACH[q.dtype],
     )  # fmt: skip
     return out, lse

@@ -66,6 +66,12 @@ def read_list(
     return tile, (tile >= 0) & (tile < tiles)
 
 
+@triton.jit
+def set_bits(words: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> None:
+    """Integer atomics commute, so the result does not depend on the order in which threads run."""
+    tl.atomic_or(words + columns // WORD, 1 << (columns % WORD), mask=mask, sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["width", "query_tiles", "key_tiles", "words"])
 def _mark(
     lists: TileLists,
@@ -76,21 +82,15 @@ def _mark(
     key_tiles: tl.tensor,
     words: tl.tensor,
 ) -> None:
-    """Set one bit for each kept pair: in a row for each query tile or, with a histogram, for each key tile.
-
-    Integer atomics commute, so the result does not depend on the order in which programs run.
-    """
+    """Count the query tiles that keep each key tile, and set a bit for each in the key tile's row."""
     row = tl.program_id(0)
     head, query_tile = (row // query_tiles).to(tl.int64), row % query_tiles
     start, count = find_list(lists, width, row)
     for first in range(0, count, BLOCK):
         key_tile, valid = read_list(lists.tiles + start, count, first, key_tiles)
-        if histogram is None:
-            bit_row, column = row.to(tl.int64), key_tile
-        else:
-            bit_row, column = head * key_tiles + key_tile, query_tile
-            tl.atomic_add(histogram + 1 + bit_row, 1, mask=valid, sem="relaxed")
-        tl.atomic_or(bits + bit_row * words + column // WORD, 1 << (column % WORD), mask=valid, sem="relaxed")
+        key_row = head * key_tiles + key_tile
+        tl.atomic_add(histogram + 1 + key_row, 1, mask=valid, sem="relaxed")
+        set_bits(bits + key_row * words, query_tile, valid)
 
 
 @triton.jit(do_not_specialize=["words"])
@@ -105,17 +105,20 @@ def _list_marked(bits: tl.tensor, index: ReverseIndex, words: tl.tensor) -> None
         entries += tl.sum(marked)
 
 
+def blank_bits(lists: TileLists, tiles: int) -> Tensor:
+    """int32 [lists, words], not yet written: bit j of a row is for tile j. Rows are padded to 64 bits."""
+    return lists.tiles.new_empty(lists.counts.numel(), 2 * ceil_div(tiles, 2 * WORD.value))
+
+
+@triton.jit
+def words_a_row(tiles: tl.tensor) -> tl.tensor:
+    return 2 * tl.cdiv(tiles, 2 * WORD)
+
+
 @triton.jit
 def kept_words(kept: tl.tensor, row: tl.tensor, tiles: tl.tensor) -> tl.tensor:
-    """A pointer to a row of `kept_bits`."""
-    return kept + row.to(tl.int64) * 2 * tl.cdiv(tiles, 2 * WORD)
-
-
-def kept_bits(lists: TileLists, tiles: int) -> Tensor:
-    """int32 [lists, words], with bit j of a row set if it keeps tile j. Rows are padded to 64 bits."""
-    bits = lists.tiles.new_zeros(lists.counts.numel(), 2 * ceil_div(tiles, 64))
-    launch(_mark, (len(bits),), bits.device, lists, lists.width, bits, None, tiles, tiles, bits.shape[1])
-    return bits
+    """A pointer to a row of such bits."""
+    return kept + row.to(tl.int64) * words_a_row(tiles)
 
 
 def reverse(lists: TileLists, query_tiles: int, key_tiles: int) -> ReverseIndex:

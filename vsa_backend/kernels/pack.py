@@ -9,7 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.lists import BLOCK, WORD, TileLists, find_list, kept_words, read_list
+from vsa_backend.kernels.lists import (
+    BLOCK,
+    WORD,
+    TileLists,
+    find_list,
+    kept_words,
+    read_list,
+    set_bits,
+    words_a_row,
+)
 from vsa_backend.kernels.plan import MEMBER_BITS, QUARTER, SIZE_BITS, Plan, write_span
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.table import TileTable, tile_sizes
@@ -23,13 +32,34 @@ LAP = tl.constexpr(240)
 
 
 @triton.jit
+def _note_kept(
+    lists: TileLists, width: tl.tensor, kept: tl.tensor, row: tl.tensor, size: tl.tensor, tiles: tl.tensor
+) -> None:
+    """Fill a bundle's rows of `kept`, which no other program touches."""
+    words = size * words_a_row(tiles)
+    for first in range(0, words, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        tl.store(kept_words(kept, row, tiles) + at, 0, mask=at < words)
+    tl.debug_barrier()
+    for member in range(size):
+        start, count = find_list(lists, width, row + member)
+        for first in range(0, count, BLOCK):
+            tile, valid = read_list(lists.tiles + start, count, first, tiles)
+            set_bits(kept_words(kept, row + member, tiles), tile, valid)
+    tl.debug_barrier()
+
+
+@triton.jit
 def _dropped_by(
     kept: tl.tensor, row: tl.tensor, size: tl.tensor, tile: tl.tensor, valid: tl.tensor, tiles: tl.tensor
 ) -> tl.tensor:
     """For each `tile`, a bit for each member of the bundle that does not keep it."""
     dropped = tl.zeros_like(tile)
     for member in range(size if size > 1 else 0):
-        word = tl.load(kept_words(kept, row + member, tiles) + tile // WORD, mask=valid, other=0)
+        words = kept_words(kept, row + member, tiles)
+        word = tl.load(
+            words + tile // WORD, mask=valid, other=0, cache_modifier=".cg"
+        )  # where the atomics went
         dropped |= (~word >> (tile % WORD) & 1) << member
     return dropped
 
@@ -47,14 +77,18 @@ def _pack(
     """Lists own `room` entries a tile, filled with whole tiles from the front and quarters from the back."""
     batch = tl.program_id(1)
     row = batch * tl.num_programs(0) + tl.program_id(0)
-    members = 1 if kept is None else tl.load(plan.table.bundles + row % tiles)
+    if kept is None:
+        members, into_lap = 1, 0
+    else:
+        members = tl.load(plan.table.bundles + row % tiles)
+        into_lap = (tiles - 1 - row % tiles) % LAP  # a head's last tile starts first
+        _note_kept(lists, width, kept, row, members, tiles)
     last, last_count = find_list(lists, width, row + tl.maximum(members - 1, 0))
     front, back = find_list(lists, width, row)[0] * room, (last + last_count) * room
-    started_before = tiles - 1 - row % tiles  # in this head; see `find_bundle`
     wholes, quarters = 0, 0
     for member in range(members):
         start, count = find_list(lists, width, row + member)
-        turn = 0 if kept is None else started_before % LAP * count // LAP
+        turn = into_lap * count // LAP
         for first in range(0, count, BLOCK):
             tile, valid = read_list(lists.tiles + start, count, first, tiles, turn)
             dropped = 0 if kept is None else _dropped_by(kept, row, members, tile, valid, tiles)
@@ -87,7 +121,7 @@ def _most_quarters(tiling: Tiling) -> int:
 
 
 def pack(lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None = None) -> Plan:
-    """One program for each list or, given their `kept_bits`, for each bundle of the table.
+    """One program for each list or, given `blank_bits` to note the kept tiles in, for each bundle of the table.
 
     With a table of several samples, the lists are grouped by sample.
     """

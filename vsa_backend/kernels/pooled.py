@@ -18,7 +18,7 @@ class Pooled(NamedTuple):
     k: Strided
     v: Strided
     bias: Tensor  # the log of the tile's size in units of q.k, padded to whole steps with -inf
-    kept: Tensor  # see `kept_bits`
+    kept: Tensor  # a row of bits for each query tile, set for the tiles that it keeps
 
 
 def pooled_keys(schedule: SparseSchedule, k_mean: Tensor, v_mean: Tensor) -> Pooled:

@@ -1,14 +1,12 @@
 """Who visits whom: what the attention kernels need to know about a sparse or a dense layer."""
 
-from functools import cached_property
-
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vsa_backend.kernels.lists import kept_bits, lists_with_text, reverse
+from vsa_backend.kernels.lists import blank_bits, lists_with_text, reverse
 from vsa_backend.kernels.pack import pack
 from vsa_backend.kernels.plan import Plan
-from vsa_backend.kernels.table import has_bundles, tile_table
+from vsa_backend.kernels.table import tile_table
 from vsa_backend.kernels.tensors import Strided, boxes
 from vsa_backend.kernels.work import WorkList, work_list
 from vsa_backend.selection import Selection
@@ -24,21 +22,14 @@ class SparseSchedule:
         self.pitch = height * width, width  # tokens from a frame of a tile to the next, and from a row
         self.queries = tile_table(tiling, selection.indices.device)
         self.keys = self.queries if text_mask is None else tile_table(tiling, text_mask.device, text_mask)
-
-    @cached_property
-    def kept(self) -> Tensor:
-        return kept_bits(self.lists, self.tiling.tiles)
+        self.kept = blank_bits(self.lists, tiling.tiles)
+        self.by_query = pack(self.lists, self.keys, tiling, self.kept)
 
     def tiles(self, tokens: int) -> int:
         return self.tiling.tiles
 
     def boxes(self, x: Strided) -> TensorDescriptor | None:
         return boxes(x, self.pitch)
-
-    def by_query(self) -> Plan:
-        # Only bundles read the bits. Without any, a stand-in saves making them, and None would change the kernel.
-        kept = self.kept if has_bundles(self.tiling) else self.keys.bundles
-        return pack(self.lists, self.keys, self.tiling, kept)
 
     def by_key(self) -> tuple[Plan, WorkList]:
         work, pieces = work_list(reverse(self.lists, self.tiling.tiles, self.tiling.tiles))
@@ -48,7 +39,7 @@ class SparseSchedule:
 class DenseSchedule:
     """Every run of 64 tokens visits every other, which takes no table, plan or descriptor."""
 
-    queries = keys = None
+    queries = keys = by_query = None
     pitch = None, None
 
     def __init__(self, causal: bool) -> None:
@@ -58,9 +49,6 @@ class DenseSchedule:
         return ceil_div(tokens, TILE_TOKENS)
 
     def boxes(self, x: Strided) -> None:
-        return None
-
-    def by_query(self) -> None:
         return None
 
     def by_key(self) -> tuple[None, None]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.tensors import EDGE, TILE
-from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling
+from vsa_backend.tiles import TILE_TOKENS, Tiling
 
 
 class TileTable(NamedTuple):
@@ -39,13 +39,6 @@ def _bundle_size(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: t
     lines = tl.minimum(deep, EDGE) * tl.minimum(high, EDGE)
     most = tl.where(lines <= EDGE, 4, tl.where(lines <= 2 * EDGE, 2, 1))
     return tl.where(tile % across % most == 0, tl.minimum(most, across - tile % across), 0)
-
-
-def has_bundles(tiling: Tiling) -> bool:
-    """Whether `_bundle_size` is above one anywhere on the grid."""
-    frames, height, width = tiling.grid
-    fewest_lines = (frames % TILE_EDGE or TILE_EDGE) * (height % TILE_EDGE or TILE_EDGE)
-    return width > TILE_EDGE and fewest_lines <= 2 * TILE_EDGE
 
 
 @triton.jit
