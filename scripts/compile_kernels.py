@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vsa_backend import kernels
-from vsa_backend.kernels import attention, indexer, mass, mean, norm_rope, settings, tokens, topk
+from vsa_backend.kernels import attention, coarse, indexer, mass, mean, norm_rope, settings, tokens, topk
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
 from vsa_backend.tiles import Tiling
@@ -40,7 +40,9 @@ def launch_everything(dim: int) -> None:
     )
     attention.sparse_backward(x, *attention.sparse(problem), problem)
     attention.dense_backward(x, *attention.dense(x, x, x, causal=True), x, x, x, causal=True)
-    mean.add_gradients([x, x, x], mean.block_means([x, x, x], tiling), tiling)
+    joined = mean.block_means([x, x, x], tiling)
+    mean.add_gradients([x, x, x], joined, tiling)
+    coarse.tile_scores(joined, joined, tiling.grid, True, range(5), coarse.blank_term(joined, x.dtype))
     topk.top_k(torch.zeros(4, 9), 3)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)

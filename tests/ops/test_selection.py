@@ -106,6 +106,21 @@ def test_scores_made_in_chunks():
     )
 
 
+@pytest.mark.parametrize("mode", ["vsa", "pooled"])
+def test_the_kernel_scores_a_chunk_as_fp32_would_and_writes_its_coarse_term(triton, mode):
+    from vsa_backend.kernels.coarse import blank_term, tile_scores
+
+    grid, rows = (2, 21, 47), range(3, 69)  # of 72 tiles
+    q, k, v = triton.randn(2, math.prod(grid), 2, 64, count=3)
+    q_mean, k_mean, v_mean = (block_mean(x, grid, backend="torch") for x in (q, k, v))
+    term = blank_term(v_mean, triton.dtype)
+    got = tile_scores(q_mean, k_mean, grid, mode == "pooled", rows, term)
+    assert oracle.relative_error(got, oracle.tile_scores(q, k, grid, mode)[:, :, 3:69]) < 1e-5
+    coarse = torch.einsum("bhij,bjhd->bihd", oracle.tile_scores(q, k, grid).softmax(-1), v_mean.double())
+    assert oracle.relative_error(term.out.base[:, 3:69], coarse[:, 3:69]) < triton.tolerance
+    assert term.out.base[:, [2, 69]].isnan().all()
+
+
 def random_selection(leading, query_tiles, key_tiles, device):
     """Rows of unequal length in no order, and the same as lists."""
     indices = torch.rand(*leading, query_tiles, key_tiles).argsort().int()

@@ -93,10 +93,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, schedule: Schedule, extras: Extras) 
     batch, length, heads, dim = q.shape
     out, lse = q.new_empty(q.shape), q.new_empty((batch, heads, length), dtype=torch.float32)
     keys, values = strided(k), strided(v)
+    # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
+    reach = 0 if schedule.by_query is None else REACH[q.dtype]
     launch(
         _attend, (schedule.tiles(length), heads, batch), q.device,
         strided(q), keys, values, schedule.boxes(keys), schedule.boxes(values), strided(out), lse,
         *extras, schedule.queries, schedule.by_query, length, *schedule.pitch,
-        DIM=dim, ORDER=-schedule.causal, REACH=REACH[q.dtype],
+        DIM=dim, ORDER=-schedule.causal, REACH=reach,
     )  # fmt: skip
     return out, lse

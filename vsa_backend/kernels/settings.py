@@ -17,6 +17,7 @@ class Settings(NamedTuple):
 
 HOPPER = {
     "_attend": Settings(4, 3),
+    "_score": Settings(4, 2),
     "_query_grads": Settings(4, 3),
     "_key_grads": Settings(4, 2),
     "_pooled_key_grads": Settings(4, 2),
@@ -32,6 +33,7 @@ OTHER_CARDS = {
 }
 EVERY_CARD = {
     "_mean": Settings(2),
+    "_score": Settings(4, 1),
     "_top_k": Settings(1),
     "_index": Settings(1, 1),
     "_fill_table": Settings(1),

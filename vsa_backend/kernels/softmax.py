@@ -33,7 +33,14 @@ def _direct_step(
 
 
 @triton.jit
-def _online_step(
+def online_start(DIM: tl.constexpr) -> tl.tuple:
+    """A finite first peak keeps a step with no visible key from computing inf - inf."""
+    peak = tl.full([TILE, 1], -1e30, tl.float32)
+    return peak, tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+
+
+@triton.jit
+def online_step(
     state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
     peak, total, values = state
@@ -64,7 +71,5 @@ def softmax_sums(
         totals, values = sweep_keys(_direct_step, state, own, keys, bundle, DIM, ORDER)
         total = tl.max(totals, 1, keep_dims=True)
     if REACH == 0 or tl.min(((total > 2.0**-REACH) & (total < 2.0**REACH)).to(tl.int32)) == 0:
-        # A finite first peak keeps a step with no visible key from computing inf - inf.
-        restart = tl.full([TILE, 1], -1e30, tl.float32), tl.zeros_like(total), tl.zeros_like(values)
-        peak, total, values = sweep_keys(_online_step, restart, own, keys, bundle, DIM, ORDER)
+        peak, total, values = sweep_keys(online_step, online_start(DIM), own, keys, bundle, DIM, ORDER)
     return peak, total, values

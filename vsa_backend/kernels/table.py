@@ -32,11 +32,19 @@ def video_tile_tokens(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, wid
 
 
 @triton.jit
+def video_tile_extents(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+    """The frames, rows and columns of a video tile that lie inside the grid."""
+    down, across = tl.cdiv(height, EDGE), tl.cdiv(width, EDGE)
+    deep = tl.minimum(frames - tile // (down * across) * EDGE, EDGE)
+    high = tl.minimum(height - tile // across % down * EDGE, EDGE)
+    return deep, high, tl.minimum(width - tile % across * EDGE, EDGE)
+
+
+@triton.jit
 def _bundle_size(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Small tiles side by side are bundled in twos or fours, as many as fill 64 slots."""
-    down, across = tl.cdiv(height, EDGE), tl.cdiv(width, EDGE)
-    deep, high = frames - tile // (down * across) * EDGE, height - tile // across % down * EDGE
-    lines = tl.minimum(deep, EDGE) * tl.minimum(high, EDGE)
+    deep, high, _ = video_tile_extents(tile, frames, height, width)
+    lines, across = deep * high, tl.cdiv(width, EDGE)
     most = tl.where(lines <= EDGE, 4, tl.where(lines <= 2 * EDGE, 2, 1))
     return tl.where(tile % across % most == 0, tl.minimum(most, across - tile % across), 0)
 

@@ -1,9 +1,11 @@
 """All the stages as one op, on the kernels.
 
 The stages of a short video take the host longer to launch than the GPU to run, and each op adds to that. Here
-the tokens are also read once for all the means, whose gradients are then added in place.
+the tokens are also read once for all the means, whose gradients are then added in place, and the kernel that
+scores the tiles gives the coarse term too.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ _INPUTS = (
     "SymInt[] grid, SymInt text_tokens, bool text_first, SymInt kept, bool pooled"
 )
 _DIFFERENTIABLE, _TENSORS = 4, 5
-# The means are those of q, k and, if it is needed, v, joined along the batch. With no gate the last two are empty.
+# The fp32 means are those of q, k and, if it is needed, v, joined along the batch. With no gate the last two are empty.
 _OUTPUTS = "Tensor out, Tensor lse, Tensor indices, Tensor means, Tensor coarse, Tensor coarse_lse"
 
 
@@ -50,26 +52,27 @@ def _averaged(inputs: tuple) -> tuple[Tensor, ...]:
     return (q, k, v) if pooled or gate is not None else (q, k)
 
 
-def _problem(inputs: tuple, indices: Tensor, means: Tensor, coarse: Tensor) -> SparseProblem:
+def _problem(inputs: tuple, tiling: Tiling, indices: Tensor, means: Tensor, coarse: Tensor) -> SparseProblem:
     q, k, v, gate, text_mask, *_, pooled = inputs
-    _, k_mean, v_mean = means.chunk(3) if pooled else (None, None, None)
+    _, k_mean, v_mean = means.to(q.dtype).chunk(3) if pooled else (None, None, None)
     selection, coarse_term = equal_rows(indices), None if gate is None else coarse
-    return SparseProblem(_tiling(inputs), selection, text_mask, q, k, v, gate, coarse_term, k_mean, v_mean)
+    return SparseProblem(tiling, selection, text_mask, q, k, v, gate, coarse_term, k_mean, v_mean)
 
 
 @torch.library.custom_op("vsa::attention", mutates_args=(), schema=f"({_INPUTS}) -> ({_OUTPUTS})")
 def _fused(*inputs: Any) -> tuple[Tensor, ...]:
-    from vsa_backend.kernels import attention, mean
+    from vsa_backend.kernels import attention, coarse, mean
 
     q, _, _, gate, *_, kept, pooled = inputs
     tiling, averaged = _tiling(inputs), _averaged(inputs)
     means = mean.block_means(averaged, tiling)
-    q_mean, k_mean, *_ = means.chunk(len(averaged))
-    indices = best_tiles(q_mean, k_mean, tiling.grid, kept, pooled, "triton")
-    means = means.to(q.dtype)
     q_mean, k_mean, *v_mean = means.chunk(len(averaged))
-    coarse = (q.new_empty(0), q.new_empty(0)) if gate is None else attention.dense(q_mean, k_mean, v_mean[0])
-    return *attention.sparse(_problem(inputs, indices, means, coarse[0])), indices, means, *coarse
+    term = None if gate is None else coarse.blank_term(v_mean[0], q.dtype)
+    score = partial(coarse.tile_scores, q_mean, k_mean, tiling.grid, pooled, term=term)
+    indices = best_tiles(score, q_mean, kept, "triton")
+    coarse_out, coarse_lse = (term.out.base, term.lse) if term else (q.new_empty(0), q.new_empty(0))
+    out, lse = attention.sparse(_problem(inputs, tiling, indices, means, coarse_out))
+    return out, lse, indices, means, coarse_out, coarse_lse
 
 
 @torch.library.custom_op(
@@ -79,10 +82,10 @@ def _fused_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
     from vsa_backend.kernels import attention, mean
 
     (out, lse, indices, means, coarse, coarse_lse), inputs = arguments[:6], arguments[6:]
-    problem = _problem(inputs, indices, means, coarse)
+    problem = _problem(inputs, _tiling(inputs), indices, means, coarse)
     grads = attention.sparse_backward(grad, out, lse, problem)
     if problem.gate is not None:
-        q_mean, k_mean, v_mean = means.chunk(3)
+        q_mean, k_mean, v_mean = means.to(out.dtype).chunk(3)
         mean_grads = attention.dense_backward(grads.pop(), coarse, coarse_lse, q_mean, k_mean, v_mean)
         mean.add_gradients(grads[:3], torch.cat(mean_grads), problem.tiling)
     elif problem.k_mean is not None:
@@ -96,8 +99,8 @@ def _(*inputs: Any) -> tuple[Tensor, ...]:
     q, _, _, gate, *_, kept, _ = inputs
     (batch, _, heads, dim), tiles = q.shape, _tiling(inputs).video_tiles
     indices = q.new_empty((batch, heads, tiles, kept), dtype=torch.int32)
-    means = q.new_empty((len(_averaged(inputs)) * batch, tiles, heads, dim))
-    coarse = (q.new_empty(0), q.new_empty(0)) if gate is None else fake_outputs(means[:batch])
+    means = q.new_empty((len(_averaged(inputs)) * batch, tiles, heads, dim), dtype=torch.float32)
+    coarse = (q.new_empty(0), q.new_empty(0)) if gate is None else fake_outputs(means[:batch].to(q.dtype))
     return *fake_outputs(q), indices, means, *coarse
 
 

@@ -1,7 +1,8 @@
 """Choosing tiles: exactly k a row, ties to the lower index, with no gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -49,32 +50,32 @@ def best_indices(scores: Tensor, k: int, backend: str) -> Tensor:
 _top_k = torch.library.custom_op("vsa::top_k", best_indices, mutates_args=())
 
 
-def _log_sizes(tiling: Tiling, like: Tensor, backend: str) -> Tensor:
-    if backend == "triton":  # fewer launches than PyTorch takes
-        from vsa_backend.kernels.table import tile_table
+def best_tiles(score: Callable[[range], Tensor], q_mean: Tensor, kept: int, backend: str) -> Tensor:
+    """The top-k of every query tile, given a function that scores a range of them."""
+    _, tiles, _, dim = q_mean.shape
+    # The scores of this many query tiles take at most the memory of the output, which does not exist yet.
+    step = 16 * dim
+    parts = [best_indices(score(range(tiles)[at : at + step]), kept, backend) for at in range(0, tiles, step)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
-        return tile_table(tiling, like.device).sizes.to(like.dtype).log_()
-    return tile_sizes(tiling, like.device).log().to(like.dtype)
+
+def _tile_scores(q_mean: Tensor, k_mean: Tensor, grid: Grid, by_size: bool, rows: range) -> Tensor:
+    with without_autocast(q_mean.device):
+        scores = q_mean[:, rows.start : rows.stop].transpose(1, 2) @ k_mean.permute(0, 2, 3, 1)
+    scores *= q_mean.shape[-1] ** -0.5
+    return scores.add_(tile_sizes(Tiling(grid), scores.device).log()) if by_size else scores
 
 
-def best_tiles(
+@torch.library.custom_op("vsa::select_tiles", mutates_args=())
+def _select(
     q_mean: Tensor, k_mean: Tensor, grid: Sequence[int], kept: int, by_size: bool, backend: str
 ) -> Tensor:
-    batch, tiles, heads, dim = q_mean.shape
-    queries, keys = q_mean.transpose(1, 2).flatten(0, 1), k_mean.permute(0, 2, 3, 1).flatten(0, 1)
-    bias = _log_sizes(Tiling(as_grid(grid)), keys, backend) if by_size else keys.new_empty(())
-    # The scores of this many query tiles take at most the memory of the output, which does not exist yet.
-    rows = 16 * dim
-    parts = []
-    with without_autocast(keys.device):
-        for chunk in queries.split(rows, 1) if tiles > rows else [queries]:
-            scores = torch.baddbmm(bias, chunk, keys, beta=by_size, alpha=dim**-0.5)
-            parts.append(best_indices(scores, kept, backend))
-            del scores
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).view(batch, heads, tiles, kept)
+    score: Callable[..., Tensor] = _tile_scores
+    if backend == "triton":
+        from vsa_backend.kernels import coarse
 
-
-_select = torch.library.custom_op("vsa::select_tiles", best_tiles, mutates_args=())
+        score = coarse.tile_scores
+    return best_tiles(partial(score, q_mean, k_mean, as_grid(grid), by_size), q_mean, kept, backend)
 
 
 @_top_k.register_fake

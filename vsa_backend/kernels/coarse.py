@@ -1,0 +1,112 @@
+"""One kernel on the tile means: the scores that choose the tiles and, for a gate, the coarse term."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vsa_backend.kernels.settings import launch
+from vsa_backend.kernels.softmax import online_start, online_step
+from vsa_backend.kernels.table import run_of_tokens, video_tile_extents
+from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, scatter, strided
+from vsa_backend.tiles import TILE_TOKENS, Grid, ceil_div
+
+SLICE = tl.constexpr(32)  # channels of one product in fp32; more would not fit the registers
+
+
+class CoarseTerm(NamedTuple):
+    """Attention between the means, rounded to the dtype of `out`, as `attention.dense` would give it."""
+
+    v_mean: Strided
+    out: Strided
+    lse: Tensor
+
+
+def blank_term(v_mean: Tensor, dtype: torch.dtype) -> CoarseTerm:
+    batch, tiles, heads, _ = v_mean.shape
+    out = v_mean.new_empty(v_mean.shape, dtype=dtype)
+    return CoarseTerm(strided(v_mean), strided(out), v_mean.new_empty(batch, heads, tiles))
+
+
+@triton.jit
+def _from_channel(x: Strided, channel: tl.tensor) -> Strided:
+    return Strided(x.base + channel, x.batch_stride, x.token_stride, x.head_stride)
+
+
+@triton.jit
+def _products(
+    q_mean: Strided, k_mean: Strided, place: Place, own: tl.tensor, block: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """With fp32's accuracy, which takes the matrix units three passes."""
+    products = tl.zeros([TILE, TILE], tl.float32)
+    for channel in range(0, DIM, SLICE):
+        q = gather(_from_channel(q_mean, channel), place, own, SLICE)
+        k = gather(_from_channel(k_mean, channel), place, block, SLICE)
+        products = tl.dot(q, k.T, products, input_precision="tf32x3")
+    return products
+
+
+@triton.jit
+def _write_term(
+    q_mean: Strided,
+    k_mean: Strided,
+    term: tl.tuple,
+    place: Place,
+    own: tl.tensor,
+    tiles: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    dtype = term.out.base.dtype.element_ty
+    q, state = gather(q_mean, place, own, DIM).to(dtype), online_start(DIM)
+    for start in range(0, tiles, TILE):
+        block = run_of_tokens(start, tiles)
+        k, v = gather(k_mean, place, block, DIM).to(dtype), gather(term.v_mean, place, block, DIM).to(dtype)
+        state = online_step(state, q, k, v, block, tl.where(block[None, :] >= 0, 0.0, -float("inf")))
+    peak, total, values = state
+    scatter(term.out, place, own, values * (1 / total))
+    lse = term.lse + head_start(place, tl.num_programs(1), tiles) + own[:, None]
+    tl.store(lse, peak + tl.log2(total), mask=own[:, None] >= 0)
+
+
+@triton.jit(do_not_specialize=["first", "rows", "tiles", "frames", "height", "width"])
+def _score(
+    q_mean: Strided,
+    k_mean: Strided,
+    scores: tl.tensor,
+    term: CoarseTerm,
+    first: tl.tensor,
+    rows: tl.tensor,
+    tiles: tl.tensor,
+    frames: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    DIM: tl.constexpr,
+    BY_SIZE: tl.constexpr,
+) -> None:
+    place, heads = Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1)
+    own = run_of_tokens(first + tl.program_id(0) * TILE, first + rows)
+    scores += (head_start(place, heads, rows) + own[:, None] - first) * tiles
+    for start in range(0, tiles, TILE):
+        block = run_of_tokens(start, tiles)
+        score = _products(q_mean, k_mean, place, own, block, DIM) * DIM**-0.5
+        if BY_SIZE:
+            deep, high, wide = video_tile_extents(block, frames, height, width)
+            score += tl.log((deep * high * wide).to(tl.float32))[None, :]
+        tl.store(scores + start + tl.arange(0, TILE), score, mask=(own[:, None] >= 0) & (block >= 0))
+    if term is not None:
+        _write_term(q_mean, k_mean, term, place, own, tiles, DIM)
+
+
+def tile_scores(
+    q_mean: Tensor, k_mean: Tensor, grid: Grid, by_size: bool, rows: range, term: CoarseTerm | None = None
+) -> Tensor:
+    """fp32 [batch, heads, rows, tiles]. Also writes the same query tiles' rows of `term`."""
+    batch, tiles, heads, dim = q_mean.shape
+    scores = q_mean.new_empty(batch, heads, len(rows), tiles)
+    launch(
+        _score, (ceil_div(len(rows), TILE_TOKENS), heads, batch), q_mean.device,
+        strided(q_mean), strided(k_mean), scores, term, rows.start, len(rows), tiles, *grid, dim, by_size,
+    )  # fmt: skip
+    return scores
