@@ -85,17 +85,20 @@ def _score(
     DIM: tl.constexpr,
     BY_SIZE: tl.constexpr,
 ) -> None:
-    place, heads = Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1)
-    own = run_of_tokens(first + tl.program_id(0) * TILE, first + rows)
-    scores += (head_start(place, heads, rows) + own[:, None] - first) * tiles
-    for start in range(0, tiles, TILE):
+    """A program has 64 query tiles, and scores them against 64 key tiles. Before those come any for the term."""
+    place, row_blocks = Place(tl.program_id(2), tl.program_id(1)), tl.cdiv(rows, TILE)
+    own = run_of_tokens(first + tl.program_id(0) % row_blocks * TILE, first + rows)
+    start = (tl.program_id(0) // row_blocks - (0 if term is None else 1)) * TILE
+    if start >= 0:
         block = run_of_tokens(start, tiles)
         score = _products(q_mean, k_mean, place, own, block, DIM) * DIM**-0.5
         if BY_SIZE:
             deep, high, wide = video_tile_extents(block, frames, height, width)
             score += tl.log((deep * high * wide).to(tl.float32))[None, :]
-        tl.store(scores + start + tl.arange(0, TILE), score, mask=(own[:, None] >= 0) & (block >= 0))
-    if term is not None:
+        scores += (head_start(place, tl.num_programs(1), rows) - first) * tiles + start
+        at = own[:, None].to(tl.int64) * tiles + tl.arange(0, TILE)
+        tl.store(scores + at, score, mask=(own[:, None] >= 0) & (block >= 0))
+    elif term is not None:
         _write_term(q_mean, k_mean, term, place, own, tiles, DIM)
 
 
@@ -105,8 +108,9 @@ def tile_scores(
     """fp32 [batch, heads, rows, tiles]. Also writes the same query tiles' rows of `term`."""
     batch, tiles, heads, dim = q_mean.shape
     scores = q_mean.new_empty(batch, heads, len(rows), tiles)
+    programs = ceil_div(len(rows), TILE_TOKENS) * (ceil_div(tiles, TILE_TOKENS) + (term is not None))
     launch(
-        _score, (ceil_div(len(rows), TILE_TOKENS), heads, batch), q_mean.device,
+        _score, (programs, heads, batch), q_mean.device,
         strided(q_mean), strided(k_mean), scores, term, rows.start, len(rows), tiles, *grid, dim, by_size,
     )  # fmt: skip
     return scores

@@ -17,7 +17,6 @@ class Settings(NamedTuple):
 
 HOPPER = {
     "_attend": Settings(4, 3),
-    "_score": Settings(4, 2),
     "_query_grads": Settings(4, 3),
     "_key_grads": Settings(4, 2),
     "_pooled_key_grads": Settings(4, 2),
