@@ -38,7 +38,7 @@ def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProbl
     return [grad_q, grad_k, grad_v, *gated_grads, *pooled_grads]
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> tuple[Tensor, Tensor]:
+def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
     return attend(q, k, v, DenseSchedule(causal), Extras())
 
 

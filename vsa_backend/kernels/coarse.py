@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vsa_backend.kernels.products import hiding_bias
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.softmax import online_start, online_step
 from vsa_backend.kernels.table import run_of_tokens, video_tile_extents
@@ -63,7 +64,7 @@ def _write_term(
     for start in range(0, tiles, TILE):
         block = run_of_tokens(start, tiles)
         k, v = gather(k_mean, place, block, DIM).to(dtype), gather(term.v_mean, place, block, DIM).to(dtype)
-        state = online_step(state, q, k, v, block, tl.where(block[None, :] >= 0, 0.0, -float("inf")))
+        state = online_step(state, q, k, v, block, hiding_bias(block[None, :] >= 0))
     peak, total, values = state
     scatter(term.out, place, own, values * (1 / total))
     lse = term.lse + head_start(place, tl.num_programs(1), tiles) + own[:, None]

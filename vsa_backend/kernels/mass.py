@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.products import logits
+from vsa_backend.kernels.products import hiding_bias, logits
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.table import TileTable, tile_table, tile_tokens
 from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, strided
@@ -15,7 +15,7 @@ from vsa_backend.tiles import Tiling
 @triton.jit
 def _tile_logits(q: tl.tensor, k: Strided, place: Place, table: TileTable, tile: tl.tensor) -> tl.tensor:
     tokens = tile_tokens(table, place.batch, tile)
-    hidden = tl.where(tokens[None, :] >= 0, 0.0, -float("inf"))
+    hidden = hiding_bias(tokens[None, :] >= 0)
     products, scale, _ = logits(q, gather(k, place, tokens, q.shape[1]), hidden)
     return products * scale
 

@@ -57,9 +57,8 @@ def _dropped_by(
     dropped = tl.zeros_like(tile)
     for member in range(size if size > 1 else 0):
         words = kept_words(kept, row + member, tiles)
-        word = tl.load(
-            words + tile // WORD, mask=valid, other=0, cache_modifier=".cg"
-        )  # where the atomics went
+        # Read past the first-level cache, which the atomics bypassed.
+        word = tl.load(words + tile // WORD, mask=valid, other=0, cache_modifier=".cg")
         dropped |= (~word >> (tile % WORD) & 1) << member
     return dropped
 

@@ -18,6 +18,12 @@ def in_registers(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def hiding_bias(visible: tl.tensor) -> tl.tensor:
+    """The bias that leaves weight only where `visible` is true."""
+    return tl.where(visible, 0.0, -float("inf"))
+
+
+@triton.jit
 def logits(rows: tl.tensor, columns: tl.tensor, bias: tl.tensor) -> tl.tuple:
     """(products, scale, shift), of which the base-2 logits with `bias` are products * scale + shift.
 

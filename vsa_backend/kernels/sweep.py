@@ -21,6 +21,7 @@ from vsa_backend.kernels.plan import (
     read_span,
 )
 from vsa_backend.kernels.pooled import Pooled, pooled_bias
+from vsa_backend.kernels.products import hiding_bias
 from vsa_backend.kernels.queries import Bundle
 from vsa_backend.kernels.table import run_of_tokens
 from vsa_backend.kernels.tensors import EDGE, TILE, Place, Strided, gather, read_whole
@@ -49,11 +50,6 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def _bias(visible: tl.tensor) -> tl.tensor:
-    return tl.where(visible, 0.0, -float("inf"))
-
-
-@triton.jit
 def sweep_dense(
     STEP: tl.constexpr,
     state: tl.tuple,
@@ -73,7 +69,7 @@ def sweep_dense(
         if ORDER != 0:
             visible &= (tokens[None, :] - own_tokens[:, None]) * ORDER >= 0
         first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
-        state = STEP(state, own, first, second, tokens, _bias(visible))
+        state = STEP(state, own, first, second, tokens, hiding_bias(visible))
     return state
 
 
@@ -101,7 +97,7 @@ def sweep(
         upcoming = tl.load(entries + step, mask=step < wholes, other=0)
         first = read_whole(pair.first, pair.first_boxes, place, origin, origin + box, DIM)
         second = read_whole(pair.second, pair.second_boxes, place, origin, origin + box, DIM)
-        bias = None if members is None else _bias(is_kept(entry, members))
+        bias = None if members is None else hiding_bias(is_kept(entry, members))
         state = STEP(state, own, first, second, origin + box, bias)
 
     table = plan.table.tokens + place.batch * plan.table.sample_stride
@@ -112,7 +108,9 @@ def sweep(
         upcoming_slots = packed_entries(quarters, step)
         upcoming_tokens = packed_tokens(table, upcoming_slots)
         first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
-        bias = None if members is None else _bias(is_filled(tl.where(is_kept(slots, members), slots, 0)))
+        bias = (
+            None if members is None else hiding_bias(is_filled(tl.where(is_kept(slots, members), slots, 0)))
+        )
         state = STEP(state, own, first, second, tokens, bias)
     return state
 
