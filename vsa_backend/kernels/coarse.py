@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.products import hiding_bias
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.softmax import online_start, online_step
+from vsa_backend.kernels.sweep import Pair, sweep_dense
 from vsa_backend.kernels.table import run_of_tokens, video_tile_extents
 from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, scatter, strided
 from vsa_backend.tiles import TILE_TOKENS, Grid, ceil_div
@@ -50,6 +50,13 @@ def _products(
 
 
 @triton.jit
+def _rounded_step(
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tiles: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    return online_step(state, q, k.to(q.dtype), v.to(q.dtype), tiles, bias)
+
+
+@triton.jit
 def _write_term(
     q_mean: Strided,
     k_mean: Strided,
@@ -59,13 +66,9 @@ def _write_term(
     tiles: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    dtype = term.out.base.dtype.element_ty
-    q, state = gather(q_mean, place, own, DIM).to(dtype), online_start(DIM)
-    for start in range(0, tiles, TILE):
-        block = run_of_tokens(start, tiles)
-        k, v = gather(k_mean, place, block, DIM).to(dtype), gather(term.v_mean, place, block, DIM).to(dtype)
-        state = online_step(state, q, k, v, block, hiding_bias(block[None, :] >= 0))
-    peak, total, values = state
+    q = gather(q_mean, place, own, DIM).to(term.out.base.dtype.element_ty)
+    pair = Pair(k_mean, term.v_mean, None, None, None, None)
+    peak, total, values = sweep_dense(_rounded_step, online_start(DIM), q, pair, place, 0, tiles, DIM, 0)
     scatter(term.out, place, own, values * (1 / total))
     lse = term.lse + head_start(place, tl.num_programs(1), tiles) + own[:, None]
     tl.store(lse, peak + tl.log2(total), mask=own[:, None] >= 0)
