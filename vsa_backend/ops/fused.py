@@ -54,7 +54,7 @@ def _averaged(inputs: tuple) -> tuple[Tensor, ...]:
 
 def _problem(inputs: tuple, tiling: Tiling, indices: Tensor, means: Tensor, coarse: Tensor) -> SparseProblem:
     q, k, v, gate, text_mask, *_, pooled = inputs
-    _, k_mean, v_mean = means.to(q.dtype).chunk(3) if pooled else (None, None, None)
+    k_mean, v_mean = means[len(q) :].to(q.dtype).chunk(2) if pooled else (None, None)
     selection, coarse_term = equal_rows(indices), None if gate is None else coarse
     return SparseProblem(tiling, selection, text_mask, q, k, v, gate, coarse_term, k_mean, v_mean)
 
