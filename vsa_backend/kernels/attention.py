@@ -11,7 +11,7 @@ from vsa_backend.kernels.tensors import boxes, strided
 from vsa_backend.problem import SparseProblem
 
 
-def _prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
+def prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
     schedule = SparseSchedule(problem.tiling, problem.selection, problem.text_mask)
     gated = pooled = None
     if problem.gate is not None and problem.coarse is not None:
@@ -23,11 +23,11 @@ def _prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
 
 
 def sparse(problem: SparseProblem) -> tuple[Tensor, Tensor]:
-    return attend(problem.q, problem.k, problem.v, *_prepare(problem))
+    return attend(problem.q, problem.k, problem.v, *prepare(problem))
 
 
 def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProblem) -> list[Tensor]:
-    schedule, extras = _prepare(problem)
+    schedule, extras = prepare(problem)
     saved = saved_of(problem.q, problem.k, problem.v, grad, lse)
     grad_q, *gated_grads = query_grads(saved, out, schedule, extras)
     pooled_grads = pooled_key_grads(saved, extras.pooled, schedule) if extras.pooled else []

@@ -51,7 +51,9 @@ class OpBenchmark:
             if find_spec("fastvideo_kernel"):
                 yield from fastvideo_cases(workload, inputs, selection)
         if workload.tiling.tokens <= _DENSE_UP_TO and not workload.hot_tiles:
-            yield Case("dense", _dense, (q, k, v), backward=self.full or workload.tiling.tokens < 20_000)
+            yield Case(
+                "dense", dense_attention, (q, k, v), backward=self.full or workload.tiling.tokens < 20_000
+            )
 
     def _whole_op(self, mode: str, inputs: Sequence[Tensor]) -> Case:
         """Checked on its last head, gradients too, against the torch backend in fp32."""
@@ -72,7 +74,7 @@ class OpBenchmark:
         return Case(mode, partial(op, sparsity=workload.sparsity), inputs, backward=True, notes=notes | sizes)
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """cuDNN where the card has it: on Hopper it is PyTorch's fastest."""
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         return sdpa(q, k, v)

@@ -1,0 +1,173 @@
+"""Count the work of the forward kernel, time it beside its limits, and print a Markdown table.
+
+Needs a CUDA card. docs/performance.md explains the rows.
+"""
+
+import argparse
+import math
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vsa_backend.kernels.attention import prepare
+from vsa_backend.kernels.forward import Extras, attend
+from vsa_backend.kernels.plan import Plan
+from vsa_backend.kernels.pooled import Pooled
+from vsa_backend.kernels.queries import find_bundle
+from vsa_backend.kernels.schedule import SparseSchedule
+from vsa_backend.kernels.softmax import REACH
+from vsa_backend.kernels.sweep import Keys, Pair, sweep_keys
+from vsa_backend.kernels.table import TileTable
+from vsa_backend.kernels.tensors import TILE, strided
+from vsa_backend.ops import block_mean
+from vsa_backend.ops.mean import tile_sizes
+from vsa_backend.ops.topk import select_tiles
+from vsa_backend.problem import SparseProblem
+from vsa_backend.tiles import TILE_TOKENS, ceil_div
+from vsa_pipelines.bench.op import dense_attention
+from vsa_pipelines.bench.workloads import WAN_480P, WAN_720P, Workload
+
+COLUMNS = tl.constexpr(8)  # of the products that use up the loads: an eighth of a real step's arithmetic
+
+
+def problem_of(workload: Workload, pooled: bool, device: torch.device) -> SparseProblem:
+    q, k, v, gate = workload.inputs(device)
+    q_mean, k_mean, v_mean = (block_mean(x, workload.grid) for x in (q, k, v))
+    selection = select_tiles(q_mean, k_mean, workload.grid, workload.kept, pooled, "torch")
+    means = k_mean.to(q.dtype), v_mean.to(q.dtype)
+    extras = (
+        (None, None, *means) if pooled else (gate, means[1], None, None)
+    )  # any coarse term costs the same
+    return SparseProblem(workload.tiling, selection, None, q, k, v, *extras)
+
+
+def keys_a_query(problem: SparseProblem) -> float:
+    """How many keys the formulas have a query see, on average. This does not depend on the kernel."""
+    sizes = tile_sizes(problem.tiling, problem.q.device)
+    keys = torch.where(problem.selection.to_mask(), sizes, 0 if problem.k_mean is None else 1).sum(-1)
+    return ((keys * sizes).sum(-1).mean() / sizes.sum()).item()
+
+
+def steps(schedule: SparseSchedule, extras: Extras) -> int:
+    """Of all the programs together."""
+    spans = schedule.by_query.spans.view(-1, schedule.tiling.tiles, 4)
+    _, wholes, _, quarters = spans[:, schedule.queries.bundles > 0].unbind(-1)
+    pooled = ceil_div(extras.video_tiles, TILE_TOKENS) if extras.pooled else 0
+    return int((wholes + (quarters + 3) // 4 + pooled).sum())
+
+
+@triton.jit
+def _sum_step(
+    sums: tl.tensor, ones: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tensor:
+    """Sums by products, because Triton reads ahead only for those."""
+    return tl.dot(v, ones, tl.dot(k, ones, sums))
+
+
+@triton.jit
+def _load(
+    sums: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
+    k_boxes: tl.tensor_descriptor,
+    v_boxes: tl.tensor_descriptor,
+    pooled: Pooled,
+    pooled_k_boxes: tl.tensor_descriptor,
+    pooled_v_boxes: tl.tensor_descriptor,
+    video_tiles: tl.tensor,
+    queries: TileTable,
+    plan: Plan,
+    frame_pitch: tl.tensor,
+    row_pitch: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    bundle = find_bundle(queries, 0)
+    if bundle.size > 0:
+        pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
+        keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, 0)
+        ones, zeros = (
+            tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty),
+            tl.zeros([TILE, COLUMNS], tl.float32),
+        )
+        tl.store(
+            sums + bundle.row, tl.sum(sweep_keys(_sum_step, zeros, ones, keys, bundle, DIM, 0)) / COLUMNS
+        )
+
+
+def loads_alone(problem: SparseProblem, schedule: SparseSchedule, extras: Extras) -> Tensor:
+    """Load the keys and values as the forward does. [batch, heads, tiles]: the sum of what each program loaded."""
+    k, v = strided(problem.k), strided(problem.v)
+    sums = torch.zeros_like(problem.selection.counts, dtype=torch.float32)
+    _load[sums.shape[::-1]](
+        sums, k, v, schedule.boxes(k), schedule.boxes(v), *extras[1:],
+        schedule.queries, schedule.by_query, *schedule.pitch, problem.q.shape[-1],
+    )  # fmt: skip
+    return sums
+
+
+def sustained_ms(call: Callable[[], object]) -> float:
+    """The warm-up is long enough for the clock to settle at the power limit."""
+    return triton.testing.do_bench(call, warmup=500, rep=1000, return_mode="median")
+
+
+def clock_mhz(call: Callable[[], object], milliseconds: float) -> int:
+    """Read while a second's worth of calls is queued."""
+    for _ in range(math.ceil(1000 / milliseconds)):
+        call()
+    card = f"--id=GPU-{torch.cuda.get_device_properties().uuid}"
+    return int(
+        subprocess.check_output(
+            ["nvidia-smi", card, "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"]
+        )
+    )
+
+
+def profile(workload: Workload, pooled: bool) -> dict[str, str]:
+    problem = problem_of(workload, pooled, torch.device("cuda"))
+    schedule, extras = prepare(problem)
+    q, k, v = problem.q, problem.k, problem.v
+    kernel = partial(attend, q, k, v, schedule, extras)
+    keys, rows = keys_a_query(problem), steps(schedule, extras) * TILE_TOKENS
+    direct = sustained_ms(kernel)
+    clock = clock_mhz(kernel, direct)
+    with mock.patch.dict(REACH, {q.dtype: 0}):
+        online = sustained_ms(kernel)
+    loads = sustained_ms(partial(loads_alone, problem, schedule, extras))
+    dense = sustained_ms(partial(dense_attention, q, k, v))
+    return {
+        "keys that a query sees": f"{keys:,.0f}",
+        "kernel, ms": f"{direct:.3g}",
+        "with the online softmax, ms": f"{online:.3g}",
+        "its loads alone, ms": f"{loads:.3g}",
+        "GB loaded": f"{2 * rows * workload.dim * q.itemsize / 1e9:.3g}",
+        "TFLOP/s": f"{4 * rows * TILE_TOKENS * workload.dim / direct / 1e9:.0f}",
+        "TFLOP/s on pairs that count": f"{4 * keys * q.numel() / direct / 1e9:.0f}",
+        "TFLOP/s of dense attention": f"{4 * workload.tiling.tokens * q.numel() / dense / 1e9:.0f}",
+        "clock, MHz": f"{clock:,}",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA card")
+    columns = {
+        f"{workload.name} `{mode}`": profile(workload, mode == "pooled")
+        for workload in (WAN_480P, WAN_720P)
+        for mode in ("vsa", "pooled")
+    }
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n")
+    print(f"| | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+    for row in next(iter(columns.values())):
+        print(f"| {row} | {' | '.join(column[row] for column in columns.values())} |")
+
+
+if __name__ == "__main__":
+    main()
