@@ -142,9 +142,9 @@ def profile(workload: Workload, pooled: bool) -> dict[str, str]:
     dense = sustained_ms(partial(dense_attention, q, k, v))
     return {
         "keys that a query sees": f"{keys:,.0f}",
-        "kernel, ms": f"{direct:.3g}",
-        "with the online softmax, ms": f"{online:.3g}",
-        "its loads alone, ms": f"{loads:.3g}",
+        "kernel, ms": f"{direct:#.3g}",
+        "with the online softmax, ms": f"{online:#.3g}",
+        "its loads alone, ms": f"{loads:#.3g}",
         "GB loaded": f"{2 * rows * workload.dim * q.itemsize / 1e9:.3g}",
         "TFLOP/s": f"{4 * rows * TILE_TOKENS * workload.dim / direct / 1e9:.0f}",
         "TFLOP/s on pairs that count": f"{4 * keys * q.numel() / direct / 1e9:.0f}",
