@@ -40,10 +40,9 @@ def problem_of(workload: Workload, pooled: bool, device: torch.device) -> Sparse
     q, k, v, gate = workload.inputs(device)
     q_mean, k_mean, v_mean = (block_mean(x, workload.grid) for x in (q, k, v))
     selection = select_tiles(q_mean, k_mean, workload.grid, workload.kept, pooled, "torch")
-    means = k_mean.to(q.dtype), v_mean.to(q.dtype)
-    extras = (
-        (None, None, *means) if pooled else (gate, means[1], None, None)
-    )  # any coarse term costs the same
+    k_mean, v_mean = k_mean.to(q.dtype), v_mean.to(q.dtype)
+    # Any coarse term costs the same, so the means of v stand in for it.
+    extras = (None, None, k_mean, v_mean) if pooled else (gate, v_mean, None, None)
     return SparseProblem(workload.tiling, selection, None, q, k, v, *extras)
 
 
@@ -91,13 +90,9 @@ def _load(
     if bundle.size > 0:
         pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
         keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, 0)
-        ones, zeros = (
-            tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty),
-            tl.zeros([TILE, COLUMNS], tl.float32),
-        )
-        tl.store(
-            sums + bundle.row, tl.sum(sweep_keys(_sum_step, zeros, ones, keys, bundle, DIM, 0)) / COLUMNS
-        )
+        ones = tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty)
+        totals = sweep_keys(_sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, 0)
+        tl.store(sums + bundle.row, tl.sum(totals) / COLUMNS)
 
 
 def loads_alone(problem: SparseProblem, schedule: SparseSchedule, extras: Extras) -> Tensor:
@@ -121,11 +116,8 @@ def clock_mhz(call: Callable[[], object], milliseconds: float) -> int:
     for _ in range(math.ceil(1000 / milliseconds)):
         call()
     card = f"--id=GPU-{torch.cuda.get_device_properties().uuid}"
-    return int(
-        subprocess.check_output(
-            ["nvidia-smi", card, "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"]
-        )
-    )
+    query = ["nvidia-smi", card, "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))
 
 
 def profile(workload: Workload, pooled: bool) -> dict[str, str]:
