@@ -55,11 +55,12 @@ def _dropped_by(
 ) -> tl.tensor:
     """For each `tile`, a bit for each member of the bundle that does not keep it."""
     dropped = tl.zeros_like(tile)
-    for member in range(size if size > 1 else 0):
-        words = kept_words(kept, row + member, tiles)
-        # Read past the first-level cache, which the atomics bypassed.
-        word = tl.load(words + tile // WORD, mask=valid, other=0, cache_modifier=".cg")
-        dropped |= (~word >> (tile % WORD) & 1) << member
+    if kept is not None:
+        for member in range(size if size > 1 else 0):
+            words = kept_words(kept, row + member, tiles)
+            # Read past the first-level cache, which the atomics bypassed.
+            word = tl.load(words + tile // WORD, mask=valid, other=0, cache_modifier=".cg")
+            dropped |= (~word >> (tile % WORD) & 1) << member
     return dropped
 
 
@@ -90,7 +91,7 @@ def _pack(
         turn = into_lap * count // LAP
         for first in range(0, count, BLOCK):
             tile, valid = read_list(lists.tiles + start, count, first, tiles, turn)
-            dropped = 0 if kept is None else _dropped_by(kept, row, members, tile, valid, tiles)
+            dropped = _dropped_by(kept, row, members, tile, valid, tiles)
             valid &= ~dropped & ((1 << member) - 1) == 0  # or an earlier member has entered it
             size = tile_sizes(plan.table, batch, tile, valid)
 

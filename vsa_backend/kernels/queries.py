@@ -39,8 +39,8 @@ def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
     else:
         size = tl.load(table.bundles + tile)
         quarters_each = 4 // tl.maximum(size, 1)
-        members = tl.minimum(slot // QUARTER // quarters_each, size - 1)
-        tokens = tl.load(_tokens_at(table, tile, members, quarters_each), mask=size > 0, other=-1)
+        members = tl.minimum(slot // QUARTER // quarters_each, size - 1)  # -1 in an idle program
+        tokens = tl.load(_tokens_at(table, tile, members, quarters_each), mask=members >= 0, other=-1)
     return Bundle(place, tile, row, size, members, tokens)
 
 
