@@ -20,7 +20,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vsa_backend import kernels
-from vsa_backend.kernels import attention, coarse, indexer, mass, mean, norm_rope, settings, tokens, topk
+from vsa_backend.kernels import (
+    attention,
+    coarse,
+    grouping,
+    indexer,
+    mass,
+    mean,
+    norm_rope,
+    settings,
+    tokens,
+    topk,
+)
+from vsa_backend.ops import grouped
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
 from vsa_backend.tiles import Tiling
@@ -43,6 +55,10 @@ def launch_everything(dim: int) -> None:
     joined = mean.block_means([x, x, x], tiling)
     mean.add_gradients([x, x, x], joined, tiling)
     coarse.tile_scores(joined, joined, tiling.grid, True, range(5), coarse.blank_term(joined, x.dtype))
+    long = torch.zeros(1, 2 * grouping.LARGE_GROUP, 2, dim, dtype=x.dtype)
+    inputs = long, long, long, grouping.group_tokens(long, long), None
+    outputs = grouped._grouped(*inputs, 0, False, 3, "triton")
+    grouped._grouped_backward(long, *outputs, *inputs, 0, False, "triton")
     topk.top_k(torch.zeros(4, 9), 3)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)

@@ -1,4 +1,4 @@
-"""Measure the demo model's prompt accuracy, and its PSNR against dense attention, at sparsity 0.875.
+"""Measure the demo model's prompt accuracy, and its PSNR against dense attention, with 6 tiles kept.
 
 The output folder gets evaluation.json and a contact sheet, evaluation.png.
 """

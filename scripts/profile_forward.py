@@ -22,7 +22,7 @@ from vsa_backend.kernels.pooled import Pooled
 from vsa_backend.kernels.queries import find_bundle
 from vsa_backend.kernels.schedule import SparseSchedule
 from vsa_backend.kernels.softmax import REACH
-from vsa_backend.kernels.sweep import Keys, Pair, sweep_keys
+from vsa_backend.kernels.sweep import Keys, Pair, sweep_pooled, sweep_tokens
 from vsa_backend.kernels.table import TileTable
 from vsa_backend.kernels.tensors import TILE, strided
 from vsa_backend.ops import block_mean
@@ -89,9 +89,10 @@ def _load(
     bundle = find_bundle(queries, 0)
     if bundle.size > 0:
         pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
-        keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), video_tiles, 0)
+        keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), None, video_tiles, 0)
         ones = tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty)
-        totals = sweep_keys(_sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, 0)
+        totals = sweep_tokens(_sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, 0)
+        totals = sweep_pooled(_sum_step, totals, ones, keys, bundle, DIM)
         tl.store(sums + bundle.row, tl.sum(totals) / COLUMNS)
 
 
@@ -100,7 +101,7 @@ def loads_alone(problem: SparseProblem, schedule: SparseSchedule, extras: Extras
     k, v = strided(problem.k), strided(problem.v)
     sums = torch.zeros_like(problem.selection.counts, dtype=torch.float32)
     _load[sums.shape[::-1]](
-        sums, k, v, schedule.boxes(k), schedule.boxes(v), *extras[1:],
+        sums, k, v, schedule.boxes(k), schedule.boxes(v), *extras[1:-1],
         schedule.queries, schedule.by_query, *schedule.pitch, problem.q.shape[-1],
     )  # fmt: skip
     return sums

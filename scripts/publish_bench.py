@@ -21,7 +21,7 @@ Cases = dict[str, dict[str, Any]]
 Suite = dict[str, Cases]  # by workload
 
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
-COLOURS = {"dense": "#9aa0a6", "FastVideo": "#e8a33d", "vsa": "#1a73e8"}
+COLOURS = {"dense": "#9aa0a6", "FastVideo": "#e8a33d", "vsa": "#1a73e8", "grouped": "#34a853"}
 
 
 def suites_of(rows: Iterable[dict[str, Any]]) -> dict[str, Suite]:
@@ -56,11 +56,11 @@ def block_table(suites: dict[str, Suite]) -> str:
     rows = []
     for suite, label in ("block", "Wan {}"), ("compiled", "Wan {}, compiled"), ("families", "{}"):
         for workload, cases in suites.get(suite, {}).items():
-            stock, *ours = (cases[name]["forward_ms"] for name in ("stock", "pooled", "vsa"))
+            stock, *ours = (cases[name]["forward_ms"] for name in ("stock", "grouped", "pooled", "vsa"))
             rows.append(
                 [label.format(workload), number(stock), *(f"{number(t)} ({stock / t:.2f}x)" for t in ours)]
             )
-    return markdown(["block", "stock", "`pooled`", "`vsa`"], rows)
+    return markdown(["block", "stock", "`grouped`", "`pooled`", "`vsa`"], rows)
 
 
 def size_table(suite: Suite) -> str:
@@ -72,6 +72,19 @@ def size_table(suite: Suite) -> str:
         rows.append([workload, *map(number, [ours["tokens"], *times, per_pair, ours["with_backward_mib"]])])
     header = ["grid", "tokens", "forward", "dense", "with backward", "dense", "ns a kept pair", "MiB"]
     return markdown(header, rows)
+
+
+def grouped_size_table(suite: Suite) -> str:
+    columns = ["grouped", "grouping alone", "dense"]
+    rows = [
+        [
+            workload,
+            *(number(cases.get(name, {}).get("forward_ms")) for name in columns),
+            number(cases["grouped"]["forward_mib"]),
+        ]
+        for workload, cases in suite.items()
+    ]
+    return markdown(["grid", *columns, "MiB"], rows)
 
 
 def stage_table(suite: Suite) -> str:
@@ -88,19 +101,23 @@ def tables_of(suites: dict[str, Suite]) -> dict[str, str]:
     return {key: op_table(suites["op"], key) for key in keys} | {
         "blocks": block_table(suites),
         "scaling": size_table(suites["scaling"]),
+        "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),
         "stages": stage_table(suites["stages"]),
     }
 
 
 def draw(suite: Suite, card: str) -> Figure:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     figure.suptitle(f"Attention of one Wan layer, in ms ({card}, bf16)")
     panels = [(workload, part) for workload in ("480p", "720p") for part in PASSES]
     for axes, (workload, part) in zip(figure.subplots(2, 2).flat, panels, strict=True):
         names = [name for name in COLOURS if name in suite[workload]]
         times = [suite[workload][name][f"{part}_ms"] for name in names]
-        labels = [{"dense": "dense (cuDNN)", "vsa": "vsa-backend"}.get(name, name) for name in names]
+        labels = [
+            {"dense": "dense (cuDNN)", "vsa": "vsa mode", "grouped": "grouped mode"}.get(name, name)
+            for name in names
+        ]
         bars = axes.barh(labels, times, color=[COLOURS[name] for name in names])
         axes.bar_label(bars, list(map(number, times)), padding=3)
         axes.set_title(f"{workload}, {PASSES[part]}", loc="left", fontsize=10)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 
 
 def relative_error(got, want):
@@ -14,7 +15,7 @@ def membership(grid, device="cpu"):
     """[tiles, tokens], 1 where the token lies in the tile."""
     corners = torch.cartesian_prod(*(torch.arange(size) // 4 for size in grid))
     tile = corners.unique(dim=0, return_inverse=True)[1]
-    return torch.nn.functional.one_hot(tile).T.double().to(device)
+    return F.one_hot(tile).T.double().to(device)
 
 
 def tile_means(x, grid):
@@ -71,3 +72,40 @@ def attention(
         coarse[:, video] = torch.einsum("bhij,bjhd->bihd", coarse_weights, v_mean)[:, tile]
         out = out + gate.to(dtype) * coarse
     return out
+
+
+def grouped_scores(q, k, order):
+    """[batch, heads, tiles, tiles] for video tokens: the log-sum-exp of each mean query's logits on each tile."""
+    member = F.one_hot(order.argsort() // 64).mT.to(q.dtype)  # [batch, heads, tiles, tokens]
+    q_mean = member @ q.transpose(1, 2) / member.sum(-1, keepdim=True)
+    logits = q_mean @ k.permute(0, 2, 3, 1) / math.sqrt(q.shape[-1])
+    return (logits[:, :, :, None] + member.log()[:, :, None]).logsumexp(-1)
+
+
+def grouped_attention(q, k, v, order, kept, *, text_first=False, text_mask=None, dtype=torch.float64):
+    """Tiles are runs of 64 in `order` [batch, heads, video tokens]. The other tokens are text."""
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    tokens, length, scale = q.shape[1], order.shape[-1], q.shape[-1] ** -0.5
+    video, text = (
+        (slice(tokens - length, None), slice(tokens - length))
+        if text_first
+        else (slice(length), slice(length, None))
+    )
+    scores = grouped_scores(q[:, video], k[:, video], order)
+    member = F.one_hot(order.argsort() // 64).to(dtype)  # [batch, heads, tokens, tiles]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    q_mean, k_mean, v_mean = (member.mT @ x[:, :, video] / member.sum(2)[..., None] for x in (q, k, v))
+    is_kept = member @ (top_tiles(scores, kept) if isinstance(kept, int) else kept).to(dtype)  # by each token
+
+    hidden = q.new_zeros(*q.shape[:3], tokens, dtype=torch.bool)
+    hidden[:, :, video, video] = is_kept @ member.mT == 0
+    if text_mask is not None:
+        hidden[..., text] = ~text_mask[:, None, None]
+    pooled = q.new_full((*q.shape[:3], member.shape[-1]), -math.inf)
+    estimate = member @ scores + scale * (q[:, :, video] - member @ q_mean) @ k_mean.mT
+    pooled[:, :, video] = estimate.masked_fill(is_kept > 0, -math.inf)
+    weights = torch.cat([(scale * q @ k.mT).masked_fill(hidden, -math.inf), pooled], -1).softmax(-1)
+
+    covariance = (k[:, :, video] - member @ k_mean).mT @ (v[:, :, video] - member @ v_mean) / length
+    first_order = weights[..., tokens:].sum(-1, keepdim=True) * scale * q @ covariance
+    return (weights @ torch.cat([v, v_mean], 2) + first_order).transpose(1, 2)

@@ -11,15 +11,17 @@ from vsa_backend.ops.backend import check_backend, choose_backend
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
 from vsa_backend.ops.dense import sdpa
 from vsa_backend.ops.fused import fused_attention
+from vsa_backend.ops.grouped import grouped_attention
+from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mean import spread
 from vsa_backend.ops.topk import select_tiles
 from vsa_backend.selection import Selection
 from vsa_backend.sparsity import DEFAULT_SPARSITY, kept_tiles
-from vsa_backend.tiles import Grid, Tiling
+from vsa_backend.tiles import Shape, Tiling, as_grid
 
-MODES = ("vsa", "pooled")
+MODES = ("vsa", "grouped", "pooled")
 
-Selector = Callable[[Tensor, Tensor, Grid, int, bool, str], Selection]  # as `select_tiles`
+Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
 
 # Tokens. Below this, launching the stages takes longer than dense attention does (docs/performance.md).
 DENSE_WINS_BELOW = 8192
@@ -29,7 +31,7 @@ def video_sparse_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    grid: Sequence[int],
+    grid: Sequence[int] | None = None,
     *,
     sparsity: float | None = None,
     top_k: int | None = None,
@@ -40,16 +42,17 @@ def video_sparse_attention(
     text_first: bool = False,
     text_mask: Tensor | None = None,
 ) -> Tensor:
-    """Attention in which each 4x4x4 tile of queries sees only the tiles of keys that score best.
+    """Attention in which each tile of 64 queries sees only the tiles of keys that score best.
 
     Args:
         q, k, v: [batch, tokens, heads, head_dim], video tokens in raster order. Views are read in place.
-        grid: the video's (frames, height, width) in tokens.
+        grid: the video's (frames, height, width) in tokens. "grouped" needs none, and takes tokens in any order.
         sparsity: the share of tiles dropped, 0.875 by default.
         top_k: the number of tiles kept, in place of `sparsity`.
         gate: shaped like q; scales the coarse term, attention between the tile means. None means no such term.
-        mode: "vsa" for weights trained with VSA. "pooled" for stock weights: each dropped tile stays in the
-            softmax as one key, its mean.
+        mode: "vsa" for weights trained with VSA, whose tiles are 4x4x4 boxes. "grouped" for stock weights: a tile
+            holds tokens that are alike, and each dropped tile stays in the softmax as one corrected mean key.
+            "pooled" keeps such keys, uncorrected, for boxes.
         backend: "triton", "torch", or "auto" for Triton on a GPU.
         text_tokens: how many of the tokens are text. They see, and are seen by, every token.
         text_first: whether the text comes before the video.
@@ -68,7 +71,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    grid: Sequence[int],
+    grid: Sequence[int] | None,
     *,
     sparsity: float | None,
     top_k: int | None = None,
@@ -87,12 +90,15 @@ def attend(
     check_alike(q=q, k=k, v=v, gate=gate)
     _check_mode(mode, gate)
     check_backend(backend)
-    tiling = checked_tiling(q, grid, text_tokens, text_first, text_mask)
+    shape = _video_shape(grid, mode, q.shape[1], text_tokens)
+    tiling = checked_tiling(q, shape, text_tokens, text_first, text_mask).in_mode(mode)
     kept = _kept(sparsity, top_k, tiling.video_tiles)
     if kept == tiling.video_tiles and gate is None:
         return _dense(q, k, v, tiling, text_mask)
 
     backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
+    if mode == "grouped":
+        return grouped_attention(q, k, v, order_of(q, k, tiling, backend), text_mask, tiling, kept, backend)
     if backend == "triton" and select is select_tiles and kept < tiling.video_tiles:
         return fused_attention(q, k, v, gate, text_mask, tiling, kept, mode == "pooled")
 
@@ -113,11 +119,23 @@ def attend(
     )  # fmt: skip
 
 
+def _video_shape(grid: Sequence[int] | None, mode: str, tokens: int, text_tokens: int) -> Shape:
+    if grid is not None:
+        return as_grid(grid)
+    if mode != "grouped":
+        raise ValueError(
+            f"mode={mode!r} needs grid=(frames, height, width) in tokens. Only mode='grouped' needs none"
+        )
+    if text_tokens >= tokens:
+        raise ValueError(f"text_tokens={text_tokens} leaves no video among the input's {tokens} tokens")
+    return (tokens - text_tokens,)
+
+
 def _check_mode(mode: str, gate: Tensor | None) -> None:
     if mode not in MODES:
-        raise ValueError(f"mode must be 'vsa' or 'pooled', got {mode!r}")
-    if mode == "pooled" and gate is not None:
-        raise ValueError("mode='pooled' takes no gate: leave it out, or use mode='vsa'")
+        raise ValueError(f"mode must be 'grouped', 'vsa' or 'pooled', got {mode!r}")
+    if mode != "vsa" and gate is not None:
+        raise ValueError(f"mode={mode!r} takes no gate: leave it out, or use mode='vsa'")
 
 
 def _kept(sparsity: float | None, top_k: int | None, tiles: int) -> int:

@@ -9,11 +9,11 @@ from typing import Any
 
 from vsa_backend.sparsity import DEFAULT_SPARSITY, check_sparsity
 
-MODES = ("auto", "vsa", "pooled")
+MODES = ("auto", "vsa", "grouped", "pooled")
 
 # Weights that never saw sparse attention need the first steps and the first layer dense.
-POOLED_DENSE_FRACTION = 0.2
-POOLED_DENSE_LAYERS = 1
+STOCK_DENSE_FRACTION = 0.2
+STOCK_DENSE_LAYERS = 1
 
 
 @dataclass(frozen=True)
@@ -65,24 +65,24 @@ class Choices:
     def over(self, earlier: "Choices") -> "Choices":
         return replace(earlier, **self.given())
 
-    def resolve(self, *, gated: bool, stepped: bool) -> Settings:
-        """Fill in the defaults for a model with or without gates, in a pipeline (`stepped`) or bare."""
-        mode = resolve_mode(self.mode or "auto", gated=gated)
+    def resolve(self, *, gated: bool, indexed: bool, stepped: bool) -> Settings:
+        """Fill in the defaults for a model with or without gates and indexers, in a pipeline (`stepped`) or bare."""
+        mode = resolve_mode(self.mode or "auto", gated=gated, indexed=indexed)
         settings = Settings(
             sparsity=DEFAULT_SPARSITY,
             mode=mode,
-            dense_fraction=POOLED_DENSE_FRACTION if mode == "pooled" else 0.0,
-            dense_layers=POOLED_DENSE_LAYERS if mode == "pooled" else 0,
+            dense_fraction=0.0 if mode == "vsa" else STOCK_DENSE_FRACTION,
+            dense_layers=0 if mode == "vsa" else STOCK_DENSE_LAYERS,
             backend="auto",
         )
         settings = replace(settings, **replace(self, mode=mode).given())
         return settings if stepped else replace(settings, dense_fraction=0.0)
 
 
-def resolve_mode(mode: str, *, gated: bool) -> str:
+def resolve_mode(mode: str, *, gated: bool, indexed: bool) -> str:
     if mode != "auto":
         return mode
-    return "vsa" if gated else "pooled"
+    return "vsa" if gated else "pooled" if indexed else "grouped"  # an indexer was trained on boxes
 
 
 def read_mode(value: Any) -> str:

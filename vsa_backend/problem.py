@@ -8,6 +8,16 @@ from vsa_backend.selection import Selection
 from vsa_backend.tiles import Tiling
 
 
+class Corrections(NamedTuple):
+    """What `grouped` mode adds to the pooled keys."""
+
+    bias: Tensor  # [batch, heads, video tiles, video tiles]: added to a pooled key's logit, in place of its log size
+    slope: Tensor  # [batch, heads, dim, dim]: q @ slope is added to every pooled value
+    dropped: (
+        Tensor  # [batch, heads, tokens]: the forward writes each query's weight on pooled keys. No gradient
+    )
+
+
 class SparseProblem(NamedTuple):
     """A backward returns the gradients of q and of the fields after it that are not None, in this order."""
 
@@ -21,3 +31,4 @@ class SparseProblem(NamedTuple):
     coarse: Tensor | None  # [batch, video tiles, heads, dim], as are the means
     k_mean: Tensor | None
     v_mean: Tensor | None
+    corrections: Corrections | None = None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 Grid = tuple[int, int, int]
+Shape = tuple[int, ...]  # a grid, or (tokens,) for a flat sequence
 
 TILE_EDGE = 4
 TILE_TOKENS = TILE_EDGE**3
@@ -26,18 +27,41 @@ def as_grid(grid: Sequence[int]) -> Grid:
     return frames, height, width
 
 
+def as_shape(grid: Sequence[int] | int) -> Shape:
+    """A grid, or the length of a flat sequence."""
+    sizes = (grid,) if isinstance(grid, int) else grid
+    if isinstance(sizes, Sequence) and len(sizes) == 1 and sizes[0] > 0:
+        return (sizes[0],)
+    return as_grid(sizes)
+
+
 @dataclass(frozen=True)
 class Tiling:
-    """Video tiles are 4x4x4 and numbered in raster order; text tiles are runs of 64 and numbered after them."""
+    """Video tiles are 4x4x4 on a grid, in raster order, and runs of 64 in a flat sequence.
 
-    grid: Grid
+    Text tiles are runs of 64, numbered after the video's.
+    """
+
+    grid: Shape
     text_tokens: int = 0
     text_first: bool = False
 
     @property
-    def tiles_per_axis(self) -> Grid:
-        frames, height, width = self.grid
-        return ceil_div(frames, TILE_EDGE), ceil_div(height, TILE_EDGE), ceil_div(width, TILE_EDGE)
+    def is_flat(self) -> bool:
+        return len(self.grid) == 1
+
+    def in_mode(self, mode: str) -> "Tiling":
+        """`grouped` mode reorders the video's tokens, so there they are a flat sequence."""
+        return Tiling((self.video_tokens,), self.text_tokens, self.text_first) if mode == "grouped" else self
+
+    @property
+    def edge(self) -> int:
+        """A whole video tile's length along each axis."""
+        return TILE_TOKENS if self.is_flat else TILE_EDGE
+
+    @property
+    def tiles_per_axis(self) -> Shape:
+        return tuple([ceil_div(size, self.edge) for size in self.grid])
 
     @property
     def video_tiles(self) -> int:

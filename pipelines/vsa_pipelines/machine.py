@@ -8,7 +8,7 @@ import torch
 
 from vsa_backend.ops.backend import device_obstacle
 
-_PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel")
+_PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel", "comfy-kitchen")
 
 
 def versions() -> dict[str, str | None]:

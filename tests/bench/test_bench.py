@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vsa_pipelines import cli
-from vsa_pipelines.bench import blocks, op, report
+from vsa_pipelines.bench import blocks, op, report, spark
 from vsa_pipelines.bench.stages import StageBenchmark
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.commands import bench
@@ -28,8 +28,16 @@ def test_the_command_offers_every_suite():
 
 
 def test_op_cases(monkeypatch):
-    monkeypatch.setattr(op, "find_spec", lambda name: None)
-    assert list(run_cases(op.OpBenchmark(TOY, full=True))) == ["vsa", "pooled", "vsa, kernel alone", "dense"]
+    for module in op, spark:
+        monkeypatch.setattr(module, "find_spec", lambda name: None)
+    assert list(run_cases(op.OpBenchmark(TOY, full=True))) == [
+        "vsa",
+        "grouped",
+        "grouping alone",
+        "pooled",
+        "vsa, kernel alone",
+        "dense",
+    ]
 
 
 def test_hot_tiles_are_kept_by_every_query_tile():
@@ -60,8 +68,10 @@ def test_each_stage_is_paired_with_its_torch_form():
 )
 def test_block_cases(benchmark_):
     narrow = {"num_attention_heads": 1} | ({"cross_attention_dim": 64} if "LTX" in benchmark_.name else {})
-    results = run_cases(dataclasses.replace(benchmark_, grid=(2, 5, 6), config=benchmark_.config | narrow))
-    stock, pooled, vsa = (out[0] if isinstance(out, tuple) else out for out in results.values())
+    results = run_cases(dataclasses.replace(benchmark_, grid=(2, 5, 7), config=benchmark_.config | narrow))
+    stock, grouped, pooled, vsa = (out[0] if isinstance(out, tuple) else out for out in results.values())
+    assert not torch.equal(stock, grouped)
+    assert not torch.equal(grouped, pooled)
     assert not torch.equal(stock, pooled)
     assert not torch.equal(pooled, vsa)
 

@@ -15,7 +15,7 @@ from vsa_pipelines.finetune.mass_loss import layer_loss
 
 def test_the_loss_and_its_gradient_are_those_of_kl_to_dense_attention():
     model, inputs = cases.make("hunyuan")
-    apply_vsa(model)
+    apply_vsa(model, mode="pooled")
     cases.train_indexers(model)
     views = []
     with watch_layers(model, lambda _, view: views.append(view)):

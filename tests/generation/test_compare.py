@@ -13,6 +13,7 @@ from tests.generation.helpers import TINY, decode, save
 from tests.models.cases import train_indexers
 from vsa_backend import attention
 from vsa_backend.config import Settings
+from vsa_backend.ops import grouped
 from vsa_pipelines.cli import build_parser
 from vsa_pipelines.comparison.montage import montage
 from vsa_pipelines.comparison.observing import MassRecorder
@@ -29,10 +30,12 @@ def planned(*options):
     return plan(args, args.sparsity, "cpu")
 
 
-def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path):
-    options = ["--model", wan, "--num-frames", 5, "--dense-layers", 0]
+@pytest.mark.parametrize(("mode", "tiles"), [("auto", 2), ("pooled", 4)])
+def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, tiles):
+    options = ["--model", wan, "--num-frames", 13, "--mode", mode, "--dense-layers", 0]
     finished = vsa("compare", "a $cat$", "--output", "out", *options, "--sparsity", 0.75, 0, "0,0.5")
     report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["tiles"] == tiles
     sparse, dense, per_layer = report["runs"]
     assert [run["sparsity"] for run in report["runs"]] == [0.75, 0, [0, 0.5]]
     assert all(report[name] == sparse[name] for name in ("psnr", "ssim", "speedup"))
@@ -42,7 +45,7 @@ def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path):
     assert sparse["mass_kept"] < per_layer["mass_kept"] < dense["mass_kept"] == 1
     assert per_layer["mass_kept_by_layer_and_step"][0] == [1, 1]
     assert f"{sparse['psnr']:.1f} dB" in finished.out
-    assert decode(tmp_path / "out/comparison.mp4").shape == (5, 2 * (80 + 16), 2 * 96 + 4, 3)
+    assert decode(tmp_path / "out/comparison.mp4").shape == (13, 2 * (80 + 16), 2 * 96 + 4, 3)
     for name in ("mass", "quality", "tiles"):
         with Image.open(tmp_path / f"out/{name}.png") as plot:
             assert np.asarray(plot).std() > 10
@@ -57,7 +60,7 @@ def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compare_runs_in_half_precision_over_two_transformers(vsa, tmp_path, device):
     model = save(tiny.tiny_wan_pipeline(attention_head_dim=64, boundary_ratio=0.9), tmp_path / "model")
-    options = ["--model", model, "--num-frames", 1, "--device", device, "--dtype", "bfloat16"]
+    options = ["--model", model, "--num-frames", 9, "--device", device, "--dtype", "bfloat16"]
     vsa("compare", "a cat", "-o", "out", *options)
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert report["machine"]["backend"] == ("triton" if device == "cuda" else "torch")
@@ -101,6 +104,28 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
         job.run(pipe, "a cat", "latent")
     expected = np.reshape([shares[call] for call in calls_of_the_prompt], (2, 2)).T
     np.testing.assert_allclose(recorder.mass_kept[0], expected, atol=1e-5)
+
+
+def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkeypatch):
+    model = save(tiny.tiny_cogvideox_pipeline(), tmp_path, replace(TINY, text_length=None))
+    job = planned("--model", model, "--sparsity", 0.5, "--dense-layers", 0, "--dense-fraction", 0)
+    shares, tiles, stock = [], [], grouped._grouped
+
+    def spy(q, k, v, order, text_mask, text_tokens, *settings):
+        results = stock(q, k, v, order, text_mask, text_tokens, *settings)
+        tiles.append(order[-1, :, text_tokens:].argsort() // 64)
+        member = torch.nn.functional.one_hot(tiles[-1]).double()
+        kept = member @ torch.nn.functional.one_hot(results[-1][-1].long(), 3).sum(2).double() @ member.mT
+        logits = torch.einsum("qhd,khd->hqk", q[-1, text_tokens:], k[-1]) / q.shape[-1] ** 0.5
+        shares.append(1 - (logits.softmax(-1)[..., text_tokens:] * (1 - kept)).sum(-1).mean().item())
+        return results
+
+    monkeypatch.setattr(grouped, "_grouped", spy)
+    pipe, recorder = job.load(), MassRecorder(job, [(0.5, 0.5)])
+    with recorder.watching(pipe):
+        job.run(pipe, "a cat", "latent")
+    np.testing.assert_allclose(recorder.mass_kept[0], np.reshape(shares, (2, 2)).T, atol=1e-5)
+    assert recorder.snapshot.tile_of_token.tolist() == tiles[3][0].tolist()
 
 
 def share_on_kept_tokens(q, k, grid, kept, *, text_tokens, text_first, text_mask, **_):

@@ -1,5 +1,6 @@
 """The trained model and adapter that ship in the package."""
 
+import pytest
 import torch
 
 from tests.generation.helpers import decode
@@ -8,11 +9,14 @@ from vsa_pipelines.demo.judge import read_clip
 from vsa_pipelines.demo.prompts import Prompt
 
 
-def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "attention"), [([], "mode vsa, 6 of 48"), (["--model", "demo"], "mode grouped, 5 of 36")]
+)
+def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path, options, attention):
     prompts = [Prompt("red", "circle", "right"), Prompt("yellow", "square", "up")]
     (tmp_path / "prompts.txt").write_text("\n".join(prompt.caption for prompt in prompts))
-    finished = vsa("generate", "--prompt-file", "prompts.txt", "--steps", 8)
-    assert finished.out.count("mode vsa, 6 of 48 tiles kept") == 2
+    finished = vsa("generate", "--prompt-file", "prompts.txt", "--steps", 8, *options)
+    assert finished.out.count(f"{attention} tiles kept") == 2
     assert "that it knows" not in finished.err
     videos = [torch.from_numpy(decode(path)) for path in sorted(tmp_path.glob("*.mp4"))]
     assert [read_clip(video.movedim(-1, 0) / 127.5 - 1) for video in videos] == prompts

@@ -17,9 +17,9 @@ from vsa_pipelines.generation.conditions import conditions, read_image
 from vsa_pipelines.generation.model import choose_model
 from vsa_pipelines.video import write_video
 
-# Each makes the grid 3x2x5 or, with two latent frames to a token, 2x2x5.
-SMALL = Defaults(height=32, width=80, num_frames=9, steps=2)
-IMAGE = ["--image", "first.png", "--height", 32]
+# Each makes the grid 3x7x5 or, with two latent frames to a token, 2x7x5: two tiles.
+SMALL = Defaults(height=112, width=80, num_frames=9, steps=2)
+IMAGE = ["--image", "first.png", "--height", 112]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ IMAGE = ["--image", "first.png", "--height", 32]
         (tiny.tiny_hunyuan15_pipeline, SMALL, []),
         (tiny.tiny_cogvideox_pipeline, SMALL, []),
         (partial(tiny.tiny_cogvideox_pipeline, patch_size_t=2), SMALL, []),
-        (tiny.tiny_ltx_pipeline, replace(SMALL, height=64, width=160, num_frames=17), []),
+        (tiny.tiny_ltx_pipeline, replace(SMALL, height=224, width=160, num_frames=17), []),
     ],
     ids=["i2v", "ti2v", "a14b", "vace", "hunyuan", "hunyuan15", "cogvideox", "cogvideox15", "ltx"],
 )
@@ -76,7 +76,7 @@ def test_cosmos_runs_through_its_guardrail(vsa, tmp_path, monkeypatch):
     pipe.safety_checker = None
     options = ["--model", save(pipe, tmp_path / "model", SMALL), "--sparsity", 0.5, "-o", "out.mp4"]
     assert "1 of 2 tiles kept" in vsa("generate", "a cat", *options).out
-    assert decode(tmp_path / "out.mp4").shape == (9, 32, 80, 3)
+    assert decode(tmp_path / "out.mp4").shape == (9, 112, 80, 3)
     assert "Guardrail detected" in vsa("generate", "refused", *options, status=1).err
 
 

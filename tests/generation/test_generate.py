@@ -42,7 +42,7 @@ def test_the_command_writes_what_the_one_liner_makes_and_says_what_it_did(vsa, w
     assert "height 80, width 96, 17 frames at 8 fps; 2 steps, guidance 4, seed 3; on cpu" in finished.err
     assert "2/2" in finished.err  # the progress bar
     assert re.fullmatch(
-        r"Wrote new.cat.mp4: mode pooled, 3 of 8 tiles kept \(first 1 step and 1 layer dense\), "
+        r"Wrote new.cat.mp4: mode grouped, 1 of 3 tiles kept \(first 1 step and 1 layer dense\), "
         r"backend torch, [\d.]+ s, peak memory [\d.]+ GiB\n",
         finished.out,
     )
@@ -94,6 +94,7 @@ def test_an_adapter_for_another_model_is_refused(vsa, adapted, tmp_path):
         ([], "mode vsa, 2 of 4"),
         (["--sparsity", 0.25], "mode vsa, 3 of 4"),
         (["--mode", "pooled"], "mode pooled, 1 of 8"),
+        (["--mode", "grouped"], "mode grouped, 1 of 3"),
     ],
 )
 def test_with_no_model_the_demo_and_its_adapter_run(vsa, wan, adapted, monkeypatch, options, kept):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import oracle
+from vsa_backend.ops import group_tokens
 
 VIDEO_LAYER = re.compile(r"(blocks|vace_blocks|(single_)?transformer_blocks)\.\d+\.attn1?")
 
@@ -33,9 +34,12 @@ def oracle_attention(model, grid, kept, mode, gates=None):
             )
             gate = F.pad(gate, (0, 0, text, 0) if text_first else (0, 0, 0, text)).view_as(q)
         mask = None if attn_mask is None else attn_mask[:, 0, 0, -text:]
-        out = oracle.attention(
-            q, k, v, grid, kept[name], gate=gate, mode=mode, text_first=text_first, text_mask=mask
-        )
+        options = {"text_first": text_first, "text_mask": mask}
+        if mode == "grouped":
+            order = group_tokens(*(x.narrow(1, text if text_first else 0, math.prod(grid)) for x in (q, k)))
+            out = oracle.grouped_attention(q, k, v, order, kept[name], **options)
+        else:
+            out = oracle.attention(q, k, v, grid, kept[name], gate=gate, mode=mode, **options)
         return out.to(query.dtype).transpose(1, 2)
 
     with contextlib.ExitStack() as stack:

@@ -64,14 +64,15 @@ def test_a_pipeline_with_two_transformers(tmp_path):
         load_vsa(tiny_wan_pipeline(), tmp_path)
 
 
-def test_a_pooled_adapter_from_a_bare_transformer_gets_a_pipelines_dense_steps(tmp_path):
+@pytest.mark.parametrize(("mode", "stored"), [("auto", "grouped"), ("pooled", "pooled")])
+def test_an_adapter_from_a_bare_transformer_keeps_its_mode_and_gets_dense_steps(tmp_path, mode, stored):
     model, _ = make()
-    apply_vsa(model, sparsity=0.5, backend="torch")
+    apply_vsa(model, mode=mode, sparsity=0.5, backend="torch")
     save_vsa(model, tmp_path)
     pipe = tiny_wan_pipeline()
     load_vsa(pipe, FIXTURE)
     load_vsa(pipe, tmp_path)
-    assert settings_of(pipe) == Settings(0.5, "pooled", 0.2, 1, "auto")
+    assert settings_of(pipe) == Settings(0.5, stored, 0.2, 1, "auto")
     assert not any("lora" in name for name in pipe.transformer.state_dict())
 
 

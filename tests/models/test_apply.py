@@ -19,7 +19,7 @@ from vsa_backend.models import dense_baseline, gate_parameters, settings_of
 def test_defaults_follow_the_mode_and_earlier_choices_stay():
     pipe = tiny_wan_pipeline()
     apply_vsa(pipe)
-    assert settings_of(pipe) == Settings(0.875, "pooled", 0.2, 1, "auto")
+    assert settings_of(pipe) == Settings(0.875, "grouped", 0.2, 1, "auto")
     apply_vsa(pipe, mode="vsa", backend="torch")
     assert settings_of(pipe) == Settings(0.875, "vsa", 0, 0, "torch")
     apply_vsa(pipe, dense_fraction=0.5)
@@ -62,7 +62,7 @@ def test_a_bad_setting_changes_nothing(options, message):
 )
 def test_dense_layers_and_a_sparsity_per_layer(options, kept):
     (model, inputs), (stock, _) = make(num_layers=3), make(num_layers=3)
-    apply_vsa(model, **options)
+    apply_vsa(model, mode="pooled", **options)
     with oracle_attention(stock, GRID, kept, "pooled"):
         want = run(stock, inputs)
     assert relative_error(run(model, inputs), want) < 1e-5
@@ -103,14 +103,15 @@ def test_gates_start_at_zero_and_draw_no_random_numbers():
     )
 
 
-def test_pooled_ignores_gates_and_keeps_them_and_removal_warns():
+@pytest.mark.parametrize("mode", ["grouped", "pooled"])
+def test_stock_modes_ignore_gates_and_keep_them_and_removal_warns(mode):
     (model, inputs), (ungated, _) = make(), make()
     apply_vsa(model, mode="vsa")
     cases.train_gates(model)
     gated = run(model, inputs)
 
-    apply_vsa(model, mode="pooled")
-    apply_vsa(ungated)
+    apply_vsa(model, mode=mode)
+    apply_vsa(ungated, mode=mode)
     assert torch.equal(run(model, inputs), run(ungated, inputs))
     apply_vsa(model, mode="auto")
     assert torch.equal(run(model, inputs), gated)

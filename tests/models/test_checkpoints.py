@@ -63,7 +63,7 @@ def test_a_fastvideo_checkpoint_round_trips(tmp_path, caplog):
     ("name", "mode", "sparsity"),
     [
         ("Wan2.1-VSA-T2V-14B-720P-Diffusers", "vsa", 0.9),
-        ("FastWan2.2-TI2V-5B-FullAttn-Diffusers", "pooled", 0.875),
+        ("FastWan2.2-TI2V-5B-FullAttn-Diffusers", "grouped", 0.875),
     ],
 )
 def test_a_release_is_known_by_its_name(name, mode, sparsity, tmp_path):
@@ -134,7 +134,7 @@ def test_gates_are_not_trusted_when_the_weights_differ(tmp_path):
     model = WanTransformer3DModel.from_config(WanTransformer3DModel.from_pretrained(tmp_path).config)
     with pytest.warns(UserWarning, match="not that checkpoint's"):
         apply_vsa(model)
-    assert settings_of(model).mode == "pooled"
+    assert settings_of(model).mode == "grouped"
 
 
 def test_a_checkpoint_that_has_moved_is_reported(tmp_path):
@@ -149,7 +149,7 @@ def test_stock_weights_have_no_gates(tmp_path):
     make()[0].save_pretrained(tmp_path)
     model = WanTransformer3DModel.from_pretrained(tmp_path)
     apply_vsa(model)
-    assert settings_of(model).mode == "pooled"
+    assert settings_of(model).mode == "grouped"
     with pytest.raises(ValueError, match="holds no VSA gates"):
         apply_vsa(model, checkpoint=tmp_path)
 
@@ -199,3 +199,14 @@ def test_the_settings_in_a_config_carry_a_version(tmp_path):
     assert load({"format_version": 1, "sparsity": 0.6, "dense_layers": 2}).layer_sparsities(3) == (0, 0, 0.6)
     with pytest.raises(ValueError, match="format version 2"):
         load({"format_version": 2})
+
+
+@pytest.mark.parametrize("mode", ["grouped", "pooled"])
+def test_a_mode_that_was_named_is_saved_even_beside_gates(mode, tmp_path):
+    model, _ = make()
+    apply_vsa(model, mode="vsa")
+    apply_vsa(model, mode=mode)
+    model.save_pretrained(tmp_path)
+    again = type(model).from_pretrained(tmp_path)
+    apply_vsa(again)
+    assert settings_of(again).mode == mode

@@ -57,10 +57,12 @@ def test_the_other_families_compile_whole(case):
     assert relative_error(run(compiled, inputs), run(model, inputs)) < 1e-5
 
 
-def test_the_one_liner_compiles_with_a_graph_break():
+@pytest.mark.parametrize(("mode", "fullgraph"), [("auto", True), ("pooled", False)])
+def test_the_one_liner_compiles_whole_unless_it_reads_a_grid(mode, fullgraph):
     model, inputs = make(num_layers=1)
-    cases.set_bare_processor(model, sparsity=0.7)
-    assert relative_error(run(torch.compile(model, backend="eager"), inputs), run(model, inputs)) < 1e-5
+    cases.set_bare_processor(model, sparsity=0.7, mode=mode)
+    compiled = torch.compile(model, backend="eager", fullgraph=fullgraph)
+    assert relative_error(run(compiled, inputs), run(model, inputs)) < 1e-5
 
 
 @pytest.mark.parametrize(

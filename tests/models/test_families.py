@@ -9,14 +9,14 @@ from tests.oracle import relative_error
 from vsa_backend import apply_vsa, remove_vsa
 from vsa_backend.models import dense_baseline, gate_parameters
 
-KEPT = 4  # of 12 tiles, at sparsity 0.7
+KEPT = {"grouped": 2, "pooled": 4, "vsa": 4}  # at sparsity 0.7, of 5 grouped tiles or 12 boxes
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_sparsity_zero_is_stock_and_removal_restores_it(case):
     model, inputs = make(case, batch=2)
     stock = run(model, inputs)
-    for mode in ("pooled", "vsa"):
+    for mode in ("grouped", "pooled", "vsa"):
         apply_vsa(model, sparsity=0, mode=mode)
         assert relative_error(run(model, inputs), stock) < 1e-5
 
@@ -28,7 +28,7 @@ def test_sparsity_zero_is_stock_and_removal_restores_it(case):
     assert torch.equal(run(model, inputs), stock)
 
 
-@pytest.mark.parametrize("mode", ["pooled", "vsa"])
+@pytest.mark.parametrize("mode", KEPT)
 @pytest.mark.parametrize("case", CASES)
 def test_output_and_gradients_match_the_oracle(case, mode):
     (model, inputs), (stock, _) = make(case, batch=2), make(case)
@@ -38,7 +38,7 @@ def test_output_and_gradients_match_the_oracle(case, mode):
     loss(model, inputs).backward()
 
     gates = {name: gate.detach().requires_grad_() for name, gate in gate_parameters(model).items()}
-    with oracle_attention(stock, GRID, KEPT, mode, gates):
+    with oracle_attention(stock, GRID, KEPT[mode], mode, gates):
         want = run(stock, inputs)
         loss(stock, inputs).backward()
     assert relative_error(run(model, inputs), want) < 1e-5
@@ -51,12 +51,16 @@ def test_output_and_gradients_match_the_oracle(case, mode):
             assert 0 < relative_error(got[name], want[name]) < 1e-3, name
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("cogvideox-2b", "cosmos")])
-def test_the_one_liner_equals_apply_vsa(case):
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [(case, "auto") for case in CASES if case != "cosmos"]
+    + [(case, "pooled") for case in CASES if case not in ("cogvideox-2b", "cosmos")],
+)
+def test_the_one_liner_equals_apply_vsa(case, mode):
     (model, inputs), (applied, _) = make(case, batch=2), make(case)
     stock = run(model, inputs)
-    cases.set_bare_processor(model, sparsity=0.7)
-    apply_vsa(applied, sparsity=0.7, dense_layers=0)
+    cases.set_bare_processor(model, sparsity=0.7, mode=mode)
+    apply_vsa(applied, sparsity=0.7, mode=mode, dense_layers=0)
     assert torch.equal(run(model, inputs), run(applied, inputs))
 
     remove_vsa(model)
@@ -65,7 +69,7 @@ def test_the_one_liner_equals_apply_vsa(case):
 
 def test_the_one_liner_points_to_apply_vsa_where_there_are_no_tables():
     model, inputs = make("cogvideox-2b")
-    cases.set_bare_processor(model)
+    cases.set_bare_processor(model, mode="pooled")
     with pytest.raises(ValueError, match="call apply_vsa"):
         run(model, inputs)
 
@@ -85,7 +89,7 @@ def test_text_padding_reaches_no_sample(case, sparsity):
 
 def test_ltx_positions_given_token_by_token():
     model, inputs = make("ltx")
-    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    apply_vsa(model, sparsity=0.7, mode="pooled", dense_layers=0)
     want = run(model, inputs)
     scale = torch.tensor(inputs["rope_interpolation_scale"])
     coords = (torch.cartesian_prod(*map(torch.arange, GRID)) * scale).T[None]
@@ -94,6 +98,11 @@ def test_ltx_positions_given_token_by_token():
 
     with pytest.raises(ValueError, match=r"do not form a .* grid"):
         run(model, inputs | {"video_coords": coords.roll(54 * 2 + 7, -1)})
+
+    (stock, _), inputs = make("ltx"), inputs | {"video_coords": coords.roll(54 * 2 + 7, -1)}
+    apply_vsa(model, mode="grouped")  # which needs no grid
+    with oracle_attention(stock, GRID, KEPT["grouped"], "grouped"):
+        assert relative_error(run(model, inputs), run(stock, inputs)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -105,7 +114,7 @@ def test_ltx_positions_given_token_by_token():
         (tiny.tiny_hunyuan_pipeline, 1, {}),
         (tiny.tiny_hunyuan15_pipeline, 2, {"max_sequence_length": None}),
         (tiny.tiny_cogvideox_pipeline, 1, {}),
-        (tiny.tiny_ltx_pipeline, 1, {"height": 160}),
+        (tiny.tiny_ltx_pipeline, 1, {"height": 192, "width": 160}),
     ],
     ids=["wan-i2v", "wan-vace", "wan-ti2v", "hunyuan", "hunyuan-1.5", "cogvideox", "ltx"],
 )
@@ -121,7 +130,7 @@ def test_every_pipeline_keeps_its_first_steps_dense(build, forwards, options, sp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["pooled", "vsa"])
+@pytest.mark.parametrize("mode", KEPT)
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_family_runs_on_the_kernels(case, mode):
     check_against_float32(case, mode, "cuda", "triton")

@@ -64,10 +64,22 @@ def test_the_selection_is_the_best_of_the_documented_scores(device, backend, dim
     assert (want.where(kept, math.inf).amin(-1) > want.where(~kept, -math.inf).amax(-1) - slack).all()
 
 
+def test_auto_is_pooled_where_there_is_an_indexer_and_grouped_ignores_it():
+    (model, inputs), (plain, _) = indexed(), make()
+    want = run(model, inputs)
+    for either in model, plain:
+        apply_vsa(either, mode="grouped", sparsity=0.7, dense_layers=0)
+    assert torch.equal(run(model, inputs), run(plain, inputs))
+    apply_vsa(model, mode="auto")
+    assert torch.equal(run(model, inputs), want)
+    cases.set_bare_processor(model, sparsity=0.7)
+    assert torch.equal(run(model, inputs), want)
+
+
 @pytest.mark.parametrize("case", cases.FAMILIES)
 def test_a_new_indexer_changes_nothing_and_a_trained_one_does(case):
     model, inputs = make(case, batch=1 if case == "cosmos" else 2)
-    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    apply_vsa(model, mode="pooled", sparsity=0.7, dense_layers=0)
     want, random_state = run(model, inputs), torch.get_rng_state()
     add_indexers(model)
     assert torch.equal(torch.get_rng_state(), random_state)

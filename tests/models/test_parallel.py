@@ -26,6 +26,14 @@ SCENARIOS = {
     "wan, a timestep per token": {"case": "wan-ti2v", "mode": "vsa"},
     "wan, odd tokens": {"case": "wan", "mode": "vsa", "grid": ODD_GRID, "ulysses_anything": True},
     "wan, indexers": {"case": "wan", "mode": "pooled", "indexers": True},
+    "wan, grouped": {"case": "wan", "mode": "grouped"},
+    "wan, grouped, odd tokens": {
+        "case": "wan",
+        "mode": "grouped",
+        "grid": ODD_GRID,
+        "ulysses_anything": True,
+    },
+    "ltx, grouped, parallel first": {"case": "ltx", "mode": "grouped", "parallel_first": True},
     "ltx": {"case": "ltx", "mode": "vsa"},
     "ltx, pooled, parallel first": {"case": "ltx", "mode": "pooled", "parallel_first": True},
 }

@@ -50,10 +50,10 @@ def test_cross_attention_is_stock_even_with_as_many_text_as_video_tokens(case):
 
 def test_portrait_and_landscape_in_turn_and_after_an_error():
     model, _ = make()
-    cases.set_bare_processor(model, sparsity=0.7)
+    cases.set_bare_processor(model, sparsity=0.7, mode="pooled")
     for grid in [(2, 6, 9), (2, 9, 6)] * 2:
         inputs, (fresh, _) = inputs_for("wan", model, grid), make()
-        cases.set_bare_processor(fresh, sparsity=0.7)
+        cases.set_bare_processor(fresh, sparsity=0.7, mode="pooled")
         with pytest.raises(ZeroDivisionError), model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0):
             run(model, inputs_for("wan", model, grid[::-1]))
         assert torch.equal(run(model, inputs), run(fresh, inputs))
@@ -132,7 +132,7 @@ def test_a_short_sequence_is_pointed_out_once(monkeypatch):
         run(model, inputs)
         assert not caught
         for _ in range(2):
-            run(model, inputs_for("wan", model, (1, 8, 8)))
+            run(model, inputs_for("wan", model, (1, 9, 8)))
     assert [warning.category for warning in caught] == [ShortSequenceWarning]
 
 

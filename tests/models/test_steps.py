@@ -109,9 +109,9 @@ def test_video_to_video_counts_the_steps_that_it_runs(watch):
     pipe = tiny_wan_pipeline()
     pattern, editor = watch(pipe), quiet(WanVideoToVideoPipeline.from_pipe(pipe))
     apply_vsa(editor, dense_fraction=0.5)
-    video = torch.rand(1, 5, 3, 32, 80)
+    video = torch.rand(1, 5, 3, 112, 80)
     generate(
-        editor, steps=10, strength=0.4, guidance_scale=1, video=video, height=32, width=80, num_frames=None
+        editor, steps=10, strength=0.4, guidance_scale=1, video=video, height=112, width=80, num_frames=None
     )
     assert pattern() == "DDss"
 

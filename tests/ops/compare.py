@@ -7,9 +7,11 @@ import torch
 from tests import oracle
 from vsa_backend import video_sparse_attention
 from vsa_backend.attention import attend
-from vsa_backend.ops import block_mean
+from vsa_backend.ops import block_mean, group_tokens
 from vsa_backend.ops.backend import choose_backend
+from vsa_backend.ops.grouped import grouped_selection
 from vsa_backend.ops.topk import select_tiles
+from vsa_backend.tiles import Tiling
 
 
 def with_grads(function, inputs, grad):
@@ -48,7 +50,13 @@ def attention_pair(inputs, grid, top_k, mode, backend, text_tokens=0, **text):
     """`video_sparse_attention` and its oracle as functions of q, k, v and, if there is one, the gate."""
     first = text_tokens if text.get("text_first") else 0
     video = slice(first, first + inputs[0].shape[1] - text_tokens)
-    kept = kept_mask(*inputs[:2], grid, top_k, mode, backend, video)
+    q, k = (x[:, video] for x in inputs[:2])
+    if mode == "grouped":
+        order = group_tokens(q, k, backend=backend)
+        chosen = choose_backend(backend, q.device, q.dtype, q.shape[-1])
+        kept = grouped_selection(q, k, order, Tiling((q.shape[1],)), top_k, chosen).to_mask()
+    else:
+        kept = kept_mask(q, k, grid, top_k, mode, backend)
 
     def ours(q, k, v, gate=None):
         return video_sparse_attention(
@@ -56,6 +64,8 @@ def attention_pair(inputs, grid, top_k, mode, backend, text_tokens=0, **text):
         )
 
     def reference(q, k, v, gate=None):
+        if mode == "grouped":
+            return oracle.grouped_attention(q, k, v, order, kept, dtype=q.dtype, **text)
         return oracle.attention(q, k, v, grid, kept, gate=gate, mode=mode, dtype=q.dtype, **text)
 
     return ours, reference

@@ -33,6 +33,9 @@ X = torch.zeros(1, 80, 2, 8)
         *[({"grid": bad}, "three positive integers") for bad in (80, (8, 10), (-4, -4, 5), (4.0, 4, 5))],
         ({"mode": "sparse"}, "'vsa' or 'pooled'"),
         ({"mode": "pooled", "gate": X}, "takes no gate"),
+        ({"mode": "grouped", "gate": X}, "takes no gate"),
+        ({"grid": None}, "mode='vsa' needs grid="),
+        ({"grid": None, "mode": "grouped", "text_tokens": 80}, "leaves no video"),
         ({"backend": "cuda"}, "'auto', 'triton' or 'torch'"),
         ({"q": X[0]}, r"\[batch, tokens, heads, head_dim\]"),
         ({"v": X.half()}, "v must be like q"),
@@ -142,14 +145,20 @@ def test_opcheck_on_every_call_of_a_training_step(run):
         ops.token_table(selection, 100, backend=run.backend)
         ops.indexer_topk(x[:, :2], x[:, :, 0], x[:, :2, :, 0], 2, backend=run.backend)
         tile_mass(x, x, (1, 2, 5), backend=run.backend)
+        long = run.randn(1, 70, 1, 64)
+        with_grads(
+            partial(video_sparse_attention, top_k=1, mode="grouped", backend=run.backend), [long] * 3, long
+        )
 
-    assert len({op for op, _ in recorded.calls}) == (16 if run.backend == "triton" else 12)
+    assert len({op for op, _ in recorded.calls}) == (19 if run.backend == "triton" else 15)
     distinct = {
         (op, tuple(arg if isinstance(arg, bool) else arg is None for arg in args)): args
         for op, args in recorded.calls
     }
     for (op, _), args in distinct.items():
-        differentiable = not any(word in op.name() for word in ("backward", "select", "top", "mass"))
+        differentiable = not any(
+            word in op.name() for word in ("backward", "select", "top", "mass", "group_")
+        )
 
         def leaf(tensor, differentiable=differentiable):
             is_table = tensor.shape == (1, 10, 1, 64) and tensor.data_ptr() == cos.data_ptr()

@@ -14,15 +14,16 @@ from vsa_backend.ops import block_mean, rms_norm
 from vsa_backend.ops.dense import sdpa
 
 pytestmark = pytest.mark.gpu
-modes = pytest.mark.parametrize("mode", ["vsa", "pooled"])
+modes = pytest.mark.parametrize("mode", ["vsa", "grouped", "pooled"])
 
 
 def randn(*shape, dtype=torch.bfloat16, device="cuda"):
     return torch.randn(shape, device=device, dtype=dtype)
 
 
-def layer(q, k, v, gate=None, *, grid):
-    return video_sparse_attention(q, k, v, grid, gate=gate, mode="pooled" if gate is None else "vsa")
+def layer(q, k, v, gate=None, *, grid, mode=None):
+    mode = mode or ("pooled" if gate is None else "vsa")
+    return video_sparse_attention(q, k, v, grid, gate=gate, mode=mode)
 
 
 def inputs_for(grid, mode, heads=2, dim=128, **keywords):
@@ -40,6 +41,7 @@ def extra_bytes(function):
 @pytest.mark.parametrize("top_k", [40, 280])
 def test_hundreds_of_ragged_tiles(mode, top_k):
     grid = (9, 26, 55)  # 294 tiles of eight shapes
+    top_k = min(top_k, 200) if mode == "grouped" else top_k  # of 202
     assert_within(attention_errors(inputs_for(grid, mode, heads=1), grid, top_k, mode, "triton"), 1e-2)
 
 
@@ -49,7 +51,7 @@ def test_two_runs_give_identical_bits(mode):
     inputs = inputs_for(grid, mode)
     inputs[0] += 0.5
     inputs[1][:, :400] += 0.5  # so that some key tiles are hot
-    first, second = (with_grads(partial(layer, grid=grid), inputs, inputs[2]) for _ in range(2))
+    first, second = (with_grads(partial(layer, grid=grid, mode=mode), inputs, inputs[2]) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
 
@@ -58,7 +60,7 @@ def test_no_host_synchronisation(mode):
     inputs = inputs_for((5, 9, 13), mode)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results = with_grads(partial(layer, grid=(5, 9, 13)), inputs, inputs[2])
+        results = with_grads(partial(layer, grid=(5, 9, 13), mode=mode), inputs, inputs[2])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(x.isfinite().all() for x in results)
@@ -68,11 +70,11 @@ def test_a_new_resolution_compiles_nothing(monkeypatch):
     import triton
 
     def step(grid):
-        for mode in "vsa", "pooled":
+        for mode in "vsa", "grouped", "pooled":
             inputs = inputs_for(grid, mode)
-            with_grads(partial(layer, grid=grid), inputs, inputs[2])
+            with_grads(partial(layer, grid=grid, mode=mode), inputs, inputs[2])
 
-    step((5, 9, 13))
+    step((5, 21, 23))  # enough tokens for both forms of the halving kernel
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"])
@@ -92,6 +94,10 @@ def test_offsets_past_two_to_the_31():
     whole = with_grads(partial(layer, grid=grid), [q, k, v, v], q)
     alone = with_grads(partial(layer, grid=grid), [x[:, :, -1:].clone() for x in (q, k, v, v)], q[:, :, -1:])
     for got, want in zip(whole, alone, strict=True):
+        assert oracle.relative_error(got[:, -4000:, -1:], want[:, -4000:]) < 1e-2
+    grouped = partial(layer, grid=grid, mode="grouped")
+    alone = with_grads(grouped, [x[:, :, -1:].clone() for x in (q, k, v)], q[:, :, -1:])
+    for got, want in zip(with_grads(grouped, [q, k, v], q), alone, strict=True):
         assert oracle.relative_error(got[:, -4000:, -1:], want[:, -4000:]) < 1e-2
     weight = randn(128)
     assert torch.equal(rms_norm(v, weight)[:, -9:], rms_norm(v[:, -9:].clone(), weight))

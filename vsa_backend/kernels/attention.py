@@ -17,20 +17,24 @@ def prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
     if problem.gate is not None and problem.coarse is not None:
         gated = Gated(strided(problem.gate), strided(problem.coarse))
     if problem.k_mean is not None and problem.v_mean is not None:
-        pooled = pooled_keys(schedule, problem.k_mean, problem.v_mean)
+        pooled = pooled_keys(schedule, problem.k_mean, problem.v_mean, problem.corrections)
     pooled_boxes = (boxes(pooled.k), boxes(pooled.v)) if pooled else (None, None)
-    return schedule, Extras(gated, pooled, *pooled_boxes, problem.tiling.video_tiles)
+    return schedule, Extras(gated, pooled, *pooled_boxes, problem.tiling.video_tiles, problem.corrections)
 
 
-def sparse(problem: SparseProblem) -> tuple[Tensor, Tensor]:
-    return attend(problem.q, problem.k, problem.v, *prepare(problem))
+def sparse(
+    problem: SparseProblem, order: Tensor | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return attend(problem.q, problem.k, problem.v, *prepare(problem), order, out)
 
 
 def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProblem) -> list[Tensor]:
     schedule, extras = prepare(problem)
-    saved = saved_of(problem.q, problem.k, problem.v, grad, lse)
+    saved = saved_of(problem.q, problem.k, problem.v, grad, lse, has_slope=problem.corrections is not None)
     grad_q, *gated_grads = query_grads(saved, out, schedule, extras)
-    pooled_grads = pooled_key_grads(saved, extras.pooled, schedule) if extras.pooled else []
+    pooled_grads = (
+        pooled_key_grads(saved, extras.pooled, extras.corrections, schedule) if extras.pooled else []
+    )
     grad_k, grad_v = key_grads(saved, schedule)
     if problem.text_mask is not None:
         for unwritten in grad_k, grad_v:

@@ -6,15 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.backward_query import Saved, weights_of
+from vsa_backend.kernels.corrections import sum_outer_products
 from vsa_backend.kernels.lists import kept_words
 from vsa_backend.kernels.plan import Plan
-from vsa_backend.kernels.pooled import Pooled, pooled_bias
+from vsa_backend.kernels.pooled import Pooled, bias_row, pooled_bias
 from vsa_backend.kernels.schedule import Schedule, SparseSchedule
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.sweep import Pair, sweep, sweep_dense
 from vsa_backend.kernels.table import TileTable, run_of_tokens, tile_tokens
 from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, scatter, strided
 from vsa_backend.kernels.work import WorkList
+from vsa_backend.problem import Corrections
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 
 # Every query tile reads every pooled key. The query tiles are shared among this many programs to fill the card.
@@ -22,12 +24,13 @@ POOLED_SHARES = tl.constexpr(8)
 
 
 @triton.jit
-def _key_step(
+def _key_sums(
     state: tl.tuple, own: tl.tuple, q: tl.tensor, grad: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
     """Keys are rows here and queries columns, so an overflow in a padding row reaches no real one.
 
     A padding query needs no mask: its q, gradient, lse and delta are all zero, so it adds zero to both sums.
+    Returns the sums, and the gradient of the logits.
     """
     grad_k, grad_v = state
     k, v, lse_and_delta = own
@@ -36,7 +39,14 @@ def _key_step(
     weights = weights_of(k, q, lse[None, :], bias)
     grad_logits = weights * (tl.dot(v, grad.T) - delta[None, :])
     grad_v = tl.dot(weights.to(q.dtype), grad, grad_v)  # next to the other sum, so that the two overlap
-    return tl.dot(grad_logits.to(q.dtype), q, grad_k), grad_v
+    return (tl.dot(grad_logits.to(q.dtype), q, grad_k), grad_v), grad_logits
+
+
+@triton.jit
+def _key_step(
+    state: tl.tuple, own: tl.tuple, q: tl.tensor, grad: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    return _key_sums(state, own, q, grad, tokens, bias)[0]
 
 
 @triton.jit
@@ -143,6 +153,7 @@ def _pooled_key_grads(
     pooled: Pooled,
     grad_keys: Strided,
     grad_values: Strided,
+    grad_bias: tl.tensor,
     queries: TileTable,
     video_tiles: tl.tensor,
     tiles: tl.tensor,
@@ -155,31 +166,46 @@ def _pooled_key_grads(
         tl.program_id(1) % POOLED_SHARES,
         Place(tl.program_id(1) // POOLED_SHARES, tl.program_id(2)),
     )
-    block = first + tl.arange(0, TILE)
-    block = tl.where(block < video_tiles, block, -1)
+    head, block = head_start(place, heads, 1), run_of_tokens(first, video_tiles)
     k, v = gather(pooled.k, place, block, DIM), gather(pooled.v, place, block, DIM)
-    own = k, v, saved.lse_and_delta + 2 * head_start(place, heads, length)
+    own = k, v, saved.pooled_lse_and_delta + 2 * head_start(place, heads, length)
     state = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
     upcoming_tokens = tile_tokens(queries, place.batch, tl.minimum(share, tiles - 1))  # as in `sweep`
     for tile in range(share, video_tiles, POOLED_SHARES):
         tokens = upcoming_tokens
         upcoming_tokens = tile_tokens(queries, place.batch, tl.minimum(tile + POOLED_SHARES, tiles - 1))
         words = kept_words(pooled.kept, head_start(place, heads, tiles) + tile, tiles)
-        bias = pooled_bias(pooled, words, first)
+        row = None if grad_bias is None else bias_row(head, tile, video_tiles)
+        bias = tl.broadcast_to(pooled_bias(pooled, words, row, first, DIM)[:, None], TILE, TILE)
+        if grad_bias is not None:  # this bias has no bound, so a padding query's weight could overflow
+            bias = tl.where(tokens[None, :] >= 0, bias, -float("inf"))
         q, grad = gather(saved.q, place, tokens, DIM), gather(saved.grad, place, tokens, DIM)
-        state = _key_step(state, own, q, grad, tokens, tl.broadcast_to(bias[:, None], TILE, TILE))
+        state, grad_logits = _key_sums(state, own, q, grad, tokens, bias)
+        if grad_bias is not None:
+            tl.store(
+                grad_bias + bias_row(head, tile, video_tiles)[0] + block,
+                tl.sum(grad_logits, 1),
+                mask=block >= 0,
+            )
     output = Place(tl.program_id(1), place.head)
     scatter(grad_keys, output, block, state[0] * DIM**-0.5)
     scatter(grad_values, output, block, state[1])
 
 
-def pooled_key_grads(saved: Saved, pooled: Pooled, schedule: SparseSchedule) -> list[Tensor]:
-    """The gradients of the pooled keys and values."""
+def pooled_key_grads(
+    saved: Saved, pooled: Pooled, corrections: Corrections | None, schedule: SparseSchedule
+) -> list[Tensor]:
+    """The gradients of the pooled keys and values and then, if there are corrections, of the bias and the slope."""
     k, tiling = pooled.k.base, schedule.tiling
     batch, video_tiles, heads, dim = k.shape
     shares = k.new_empty((2, batch * POOLED_SHARES.value, video_tiles, heads, dim), dtype=torch.float32)
+    grad_bias = torch.empty_like(corrections.bias) if corrections else None
     launch(
         _pooled_key_grads, (ceil_div(video_tiles, TILE_TOKENS), shares.shape[1], heads), k.device,
-        saved, pooled, *map(strided, shares), schedule.queries, video_tiles, tiling.tiles, tiling.tokens, dim,
+        saved, pooled, *map(strided, shares), grad_bias,
+        schedule.queries, video_tiles, tiling.tiles, tiling.tokens, dim,
     )  # fmt: skip
-    return [x.to(k.dtype) for x in shares.unflatten(1, (batch, -1)).sum(2)]
+    grads = [x.to(k.dtype) for x in shares.unflatten(1, (batch, -1)).sum(2)]
+    if corrections and grad_bias is not None:
+        grads += [grad_bias, sum_outer_products(saved.q.base, saved.grad.base, weights=corrections.dropped)]
+    return grads

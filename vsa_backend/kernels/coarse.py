@@ -10,9 +10,9 @@ from torch import Tensor
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.softmax import online_start, online_step
 from vsa_backend.kernels.sweep import Pair, sweep_dense
-from vsa_backend.kernels.table import run_of_tokens, video_tile_extents
+from vsa_backend.kernels.table import axes, run_of_tokens, video_tile_size
 from vsa_backend.kernels.tensors import TILE, Place, Strided, gather, head_start, scatter, strided
-from vsa_backend.tiles import TILE_TOKENS, Grid, ceil_div
+from vsa_backend.tiles import TILE_TOKENS, Shape, Tiling, ceil_div
 
 SLICE = tl.constexpr(32)  # channels of one product in fp32; more would not fit the registers
 
@@ -97,8 +97,7 @@ def _score(
         block = run_of_tokens(start, tiles)
         score = _products(q_mean, k_mean, place, own, block, DIM) * DIM**-0.5
         if BY_SIZE:
-            deep, high, wide = video_tile_extents(block, frames, height, width)
-            score += tl.log((deep * high * wide).to(tl.float32))[None, :]
+            score += tl.log(video_tile_size(block, frames, height, width).to(tl.float32))[None, :]
         scores += (head_start(place, tl.num_programs(1), rows) - first) * tiles + start
         at = own[:, None].to(tl.int64) * tiles + tl.arange(0, TILE)
         tl.store(scores + at, score, mask=(own[:, None] >= 0) & (block >= 0))
@@ -107,7 +106,7 @@ def _score(
 
 
 def tile_scores(
-    q_mean: Tensor, k_mean: Tensor, grid: Grid, by_size: bool, rows: range, term: CoarseTerm | None = None
+    q_mean: Tensor, k_mean: Tensor, grid: Shape, by_size: bool, rows: range, term: CoarseTerm | None = None
 ) -> Tensor:
     """fp32 [batch, heads, rows, tiles]. Also writes the same query tiles' rows of `term`."""
     batch, tiles, heads, dim = q_mean.shape
@@ -115,6 +114,7 @@ def tile_scores(
     programs = ceil_div(len(rows), TILE_TOKENS) * (ceil_div(tiles, TILE_TOKENS) + (term is not None))
     launch(
         _score, (programs, heads, batch), q_mean.device,
-        strided(q_mean), strided(k_mean), scores, term, rows.start, len(rows), tiles, *grid, dim, by_size,
+        strided(q_mean), strided(k_mean), scores, term, rows.start, len(rows), tiles,
+        *axes(Tiling(grid)), dim, by_size,
     )  # fmt: skip
     return scores

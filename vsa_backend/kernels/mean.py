@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.table import video_tile_tokens
+from vsa_backend.kernels.table import axes, video_tile_tokens
 from vsa_backend.kernels.tensors import Place, Strided, channels_at, gather, scatter, strided
 from vsa_backend.tiles import Tiling
 
@@ -43,7 +43,7 @@ def _run(xs: Sequence[Tensor], means: Tensor, tiling: Tiling, backward: bool) ->
     videos = [x[:, tiling.video] for x in xs] if tiling.text_tokens else xs
     launch(
         _mean, (tiles * heads, samples // len(xs)), means.device,
-        tuple(map(strided, videos)), strided(means), heads, *tiling.grid, dim, backward,
+        tuple(map(strided, videos)), strided(means), heads, *axes(tiling), dim, backward,
     )  # fmt: skip
 
 

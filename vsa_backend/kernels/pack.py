@@ -23,7 +23,7 @@ from vsa_backend.kernels.plan import MEMBER_BITS, QUARTER, SIZE_BITS, Plan, writ
 from vsa_backend.kernels.settings import launch
 from vsa_backend.kernels.table import TileTable, tile_sizes
 from vsa_backend.kernels.tensors import TILE
-from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, ceil_div
+from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
 # Programs that pass through the keys together find them in the cache, even on videos far too long for it. So each
 # list of keys is turned to begin where the running programs will be when its own starts. They pass through all the
@@ -116,7 +116,7 @@ def _most_quarters(tiling: Tiling) -> int:
     """The most entries that one tile can take in a plan."""
     if tiling.text_tokens:
         return 4
-    extents = [{min(size, TILE_EDGE), size % TILE_EDGE or TILE_EDGE} for size in tiling.grid]
+    extents = [{min(size, tiling.edge), size % tiling.edge or tiling.edge} for size in tiling.grid]
     return max(1, *(ceil_div(math.prod(box) % TILE_TOKENS, QUARTER.value) for box in product(*extents)))
 
 

@@ -10,14 +10,16 @@ from vsa_backend.kernels.table import tile_table
 from vsa_backend.kernels.tensors import Strided, boxes
 from vsa_backend.kernels.work import WorkList, work_list
 from vsa_backend.selection import Selection
-from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
+from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, ceil_div
 
 
 class SparseSchedule:
     causal = False
 
     def __init__(self, tiling: Tiling, selection: Selection, text_mask: Tensor | None) -> None:
-        _, height, width = tiling.grid
+        _, height, width = (
+            (0, TILE_EDGE, TILE_EDGE) if tiling.is_flat else tiling.grid
+        )  # a run is a 4x4x4 grid
         self.tiling, self.lists = tiling, lists_with_text(selection, tiling)
         self.pitch = height * width, width  # tokens from a frame of a tile to the next, and from a row
         self.queries = tile_table(tiling, selection.indices.device)
@@ -29,7 +31,7 @@ class SparseSchedule:
         return self.tiling.tiles
 
     def boxes(self, x: Strided) -> TensorDescriptor | None:
-        return boxes(x, self.pitch)
+        return boxes(x, None if self.tiling.is_flat else self.pitch)
 
     def by_key(self) -> tuple[Plan, WorkList]:
         work, pieces = work_list(reverse(self.lists, self.tiling.tiles, self.tiling.tiles))

@@ -12,7 +12,8 @@ import triton.language as tl
 
 from vsa_backend.kernels.products import LOG2_E, in_registers, logits
 from vsa_backend.kernels.queries import Bundle
-from vsa_backend.kernels.sweep import Keys, sweep_keys
+from vsa_backend.kernels.sweep import Keys, sweep_pooled, sweep_tokens
+from vsa_backend.kernels.table import through_order
 from vsa_backend.kernels.tensors import TILE, Strided, gather
 
 # Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
@@ -54,22 +55,36 @@ def online_step(
 
 @triton.jit
 def softmax_sums(
-    q: Strided, keys: Keys, bundle: Bundle, DIM: tl.constexpr, ORDER: tl.constexpr, REACH: tl.constexpr
+    q: Strided,
+    order: tl.tensor,
+    keys: Keys,
+    bundle: Bundle,
+    DIM: tl.constexpr,
+    ORDER: tl.constexpr,
+    REACH: tl.constexpr,
 ) -> tl.tuple:
-    """For each query: what was subtracted from its logits, the sum of its weights, and that of its weighted values."""
+    """For each query: what was subtracted from its logits, the sum of its weights, and that of its weighted values.
+
+    Last comes the base-2 log of the denominator without the pooled keys.
+    """
     # A few of the head's queries, each with its own key, foretell most extreme logits. So few programs run both ways.
     sampled = tl.arange(0, SAMPLES) * (keys.length // SAMPLES)
-    sample_q = gather(q, bundle.place, sampled, DIM)
+    sample_q = gather(q, bundle.place, through_order(order, bundle.place, sampled, keys.length), DIM)
     sample_k = gather(keys.pair.first, bundle.place, sampled, DIM)
-    own = in_registers(gather(q, bundle.place, bundle.tokens, DIM))
+    tokens = through_order(order, bundle.place, bundle.tokens, keys.length)
+    own = in_registers(gather(q, bundle.place, tokens, DIM))
     sample = tl.sum(sample_q.to(tl.float32) * sample_k, 1) * (LOG2_E * DIM**-0.5)
 
     peak, total = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, 1], tl.float32)
-    values = tl.zeros([TILE, DIM], tl.float32)
+    values, kept_lse = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, 1], tl.float32)
     if REACH > 0 and tl.max(tl.abs(sample)) < REACH / 3:
         state = tl.zeros([TILE, ONES], tl.float32), values
-        totals, values = sweep_keys(_direct_step, state, own, keys, bundle, DIM, ORDER)
+        state = sweep_tokens(_direct_step, state, own, keys, bundle, DIM, ORDER)
+        kept_lse = tl.log2(tl.max(state[0], 1, keep_dims=True))
+        totals, values = sweep_pooled(_direct_step, state, own, keys, bundle, DIM)
         total = tl.max(totals, 1, keep_dims=True)
     if REACH == 0 or tl.min(((total > 2.0**-REACH) & (total < 2.0**REACH)).to(tl.int32)) == 0:
-        peak, total, values = sweep_keys(online_step, online_start(DIM), own, keys, bundle, DIM, ORDER)
-    return peak, total, values
+        online = sweep_tokens(online_step, online_start(DIM), own, keys, bundle, DIM, ORDER)
+        kept_lse = online[0] + tl.log2(online[1])
+        peak, total, values = sweep_pooled(online_step, online, own, keys, bundle, DIM)
+    return peak, total, values, kept_lse

@@ -20,11 +20,12 @@ from vsa_backend.kernels.plan import (
     packed_tokens,
     read_span,
 )
-from vsa_backend.kernels.pooled import Pooled, pooled_bias
+from vsa_backend.kernels.pooled import Pooled, bias_row, pooled_bias
 from vsa_backend.kernels.products import hiding_bias
 from vsa_backend.kernels.queries import Bundle
 from vsa_backend.kernels.table import run_of_tokens
-from vsa_backend.kernels.tensors import EDGE, TILE, Place, Strided, gather, read_whole
+from vsa_backend.kernels.tensors import EDGE, TILE, Place, Strided, gather, head_start, read_whole
+from vsa_backend.problem import Corrections
 
 
 class Pair(NamedTuple):
@@ -45,6 +46,7 @@ class Keys(NamedTuple):
     plan: Plan
     pooled: Pooled
     pooled_boxes: tl.tuple
+    corrections: Corrections | None
     video_tiles: tl.tensor
     length: tl.tensor
 
@@ -116,20 +118,7 @@ def sweep(
 
 
 @triton.jit
-def _sweep_pooled(
-    STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr
-) -> tl.tuple:
-    words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
-    for start in range(0, keys.video_tiles, TILE):
-        tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
-        k = read_whole(keys.pooled.k, keys.pooled_boxes[0], bundle.place, start, tiles, DIM)
-        v = read_whole(keys.pooled.v, keys.pooled_boxes[1], bundle.place, start, tiles, DIM)
-        state = STEP(state, own, k, v, tiles, pooled_bias(keys.pooled, words, start))
-    return state
-
-
-@triton.jit
-def sweep_keys(
+def sweep_tokens(
     STEP: tl.constexpr,
     state: tl.tuple,
     own: tl.tuple,
@@ -138,11 +127,26 @@ def sweep_keys(
     DIM: tl.constexpr,
     ORDER: tl.constexpr,
 ) -> tl.tuple:
-    """Take all of a bundle's steps."""
+    """Take a bundle's steps over real keys."""
     if keys.plan is None:
         state = sweep_dense(STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.length, DIM, ORDER)
     else:
         state = sweep(STEP, state, own, keys.pair, bundle.place, keys.plan, bundle.row, bundle.members, DIM)
+    return state
+
+
+@triton.jit
+def sweep_pooled(
+    STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr
+) -> tl.tuple:
+    """Take a bundle's steps over the pooled keys, if there are any."""
     if keys.pooled is not None:
-        state = _sweep_pooled(STEP, state, own, keys, bundle, DIM)
+        words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
+        head = head_start(bundle.place, tl.num_programs(1), 1)
+        row = None if keys.corrections is None else bias_row(head, bundle.tile, keys.video_tiles)
+        for start in range(0, keys.video_tiles, TILE):
+            tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
+            k = read_whole(keys.pooled.k, keys.pooled_boxes[0], bundle.place, start, tiles, DIM)
+            v = read_whole(keys.pooled.v, keys.pooled_boxes[1], bundle.place, start, tiles, DIM)
+            state = STEP(state, own, k, v, tiles, pooled_bias(keys.pooled, words, row, start, DIM))
     return state

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.tensors import EDGE, TILE
+from vsa_backend.kernels.tensors import EDGE, TILE, Place, head_start
 from vsa_backend.tiles import TILE_TOKENS, Tiling
 
 
@@ -19,20 +19,29 @@ class TileTable(NamedTuple):
     sample_stride: int  # of `tokens`; 0 when one sample stands for the whole batch
 
 
+def axes(tiling: Tiling) -> tuple[int | None, ...]:
+    """The kernels' `frames, height, width`. A flat sequence has only a width."""
+    return (None, None, *tiling.grid) if tiling.is_flat else tiling.grid
+
+
 @triton.jit
 def video_tile_tokens(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """[64]: a video tile's tokens in raster order, with -1 where it overhangs the grid."""
-    slot = tl.arange(0, TILE)
-    down, across = tl.cdiv(height, EDGE), tl.cdiv(width, EDGE)
-    frame = tile // (down * across) * EDGE + slot // (EDGE * EDGE)
-    row = tile // across % down * EDGE + slot // EDGE % EDGE
-    column = tile % across * EDGE + slot % EDGE
-    inside = (frame < frames) & (row < height) & (column < width)
-    return tl.where(inside, (frame * height + row) * width + column, -1)
+    if frames is None:
+        tokens = run_of_tokens(tile * TILE, width)
+    else:
+        slot = tl.arange(0, TILE)
+        down, across = tl.cdiv(height, EDGE), tl.cdiv(width, EDGE)
+        frame = tile // (down * across) * EDGE + slot // (EDGE * EDGE)
+        row = tile // across % down * EDGE + slot // EDGE % EDGE
+        column = tile % across * EDGE + slot % EDGE
+        inside = (frame < frames) & (row < height) & (column < width)
+        tokens = tl.where(inside, (frame * height + row) * width + column, -1)
+    return tokens
 
 
 @triton.jit
-def video_tile_extents(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+def _video_tile_extents(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     """The frames, rows and columns of a video tile that lie inside the grid."""
     down, across = tl.cdiv(height, EDGE), tl.cdiv(width, EDGE)
     deep = tl.minimum(frames - tile // (down * across) * EDGE, EDGE)
@@ -41,9 +50,19 @@ def video_tile_extents(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, wi
 
 
 @triton.jit
+def video_tile_size(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
+    if frames is None:
+        size = tl.minimum(width - tile * TILE, TILE)
+    else:
+        deep, high, wide = _video_tile_extents(tile, frames, height, width)
+        size = deep * high * wide
+    return size
+
+
+@triton.jit
 def _bundle_size(tile: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     """Small tiles side by side are bundled in twos or fours, as many as fill 64 slots."""
-    deep, high, _ = video_tile_extents(tile, frames, height, width)
+    deep, high, _ = _video_tile_extents(tile, frames, height, width)
     lines, across = deep * high, tl.cdiv(width, EDGE)
     most = tl.where(lines <= EDGE, 4, tl.where(lines <= 2 * EDGE, 2, 1))
     return tl.where(tile % across % most == 0, tl.minimum(most, across - tile % across), 0)
@@ -58,6 +77,15 @@ def tile_tokens(table: TileTable, batch: tl.tensor, tile: tl.tensor) -> tl.tenso
 def run_of_tokens(first: tl.tensor, length: tl.tensor) -> tl.tensor:
     tokens = first + tl.arange(0, TILE)
     return tl.where(tokens < length, tokens, -1)
+
+
+@triton.jit
+def through_order(order: tl.tensor, place: Place, positions: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The tokens at `positions` of a head's order, if there is one. For a grid with heads on its second axis."""
+    if order is not None:
+        order += head_start(place, tl.num_programs(1), length)
+        positions = tl.load(order + positions, mask=positions >= 0, other=-1)
+    return positions
 
 
 @triton.jit
@@ -83,7 +111,7 @@ def _fill_table(
         tokens = video_tile_tokens(tile, frames, height, width)
         valid = tokens >= 0
         tokens += video_start
-        bundle = _bundle_size(tile, frames, height, width)
+        bundle = 1 if frames is None else _bundle_size(tile, frames, height, width)
     else:
         tokens = (tile - video_tiles) * TILE + slot
         valid = tokens < text_tokens
@@ -110,6 +138,6 @@ def tile_table(tiling: Tiling, device: torch.device, text_mask: Tensor | None = 
     launch(
         _fill_table, (tiles, samples), device,
         table, None if text_mask is None else text_mask.contiguous(),
-        *tiling.grid, tiling.video_tiles, tiling.video.start, tiling.text_tokens, tiling.text.start,
+        *axes(tiling), tiling.video_tiles, tiling.video.start, tiling.text_tokens, tiling.text.start,
     )  # fmt: skip
     return table

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.table import video_tile_tokens
+from vsa_backend.kernels.table import axes, video_tile_tokens
 from vsa_backend.kernels.tensors import TILE
 from vsa_backend.selection import Selection
 from vsa_backend.tiles import TILE_TOKENS, Tiling
@@ -30,7 +30,6 @@ def _list_tokens(
     frames: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
-    FLAT: tl.constexpr,
 ) -> None:
     sample = tl.program_id(1).to(tl.int64)
     row = sample * tl.num_programs(0) + tl.program_id(0)
@@ -43,7 +42,7 @@ def _list_tokens(
     for first in range(0, count, TILES_A_STEP):
         at = first + tl.arange(0, TILES_A_STEP)[:, None]
         tile = tl.load(indices + row * kept_width + at, mask=at < count, other=-1)
-        tokens = tile * TILE + tl.arange(0, TILE) if FLAT else video_tile_tokens(tile, frames, height, width)
+        tokens = video_tile_tokens(tile, frames, height, width)
         tokens = tl.where((tile >= 0) & (tile < tiles) & (tokens < length), tokens, -1).reshape(
             TILES_A_STEP * TILE
         )
@@ -71,6 +70,6 @@ def token_table(
         selection.indices.contiguous(), selection.counts.contiguous(), positions, counts,
         None if limits is None else limits.contiguous(),
         *((None, 0) if page_table is None else (page_table.contiguous(), page_table.shape[1])), page_size,
-        width, tiling.tiles, tiling.tokens, *tiling.grid, not tiling.video_tiles,
+        width, tiling.tiles, tiling.tokens, *axes(tiling),
     )  # fmt: skip
     return positions, counts

@@ -20,41 +20,54 @@ def _score_of(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _count_above(row: tl.tensor, length: tl.tensor, bar: tl.tensor, OR_EQUAL: tl.constexpr) -> tl.tensor:
+def _count_above(
+    row: tl.tensor, length: tl.tensor, threshold: tl.tensor, OR_EQUAL: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     counts = tl.zeros([BLOCK], tl.int32)
     for start in range(0, length, BLOCK):
         at = start + tl.arange(0, BLOCK)
         scores = tl.load(row + at, mask=at < length, other=float("nan"))
-        counts += (scores >= bar if OR_EQUAL else scores > bar).to(tl.int32)
+        counts += (scores >= threshold if OR_EQUAL else scores > threshold).to(tl.int32)
     return tl.sum(counts)
 
 
 @triton.jit
-def _kth_score(row: tl.tensor, length: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """A bar that at least k scores reach and at most k exceed: the sign first, then one bit at a time."""
-    reached = _count_above(row, length, 0.0, True)
+def find_threshold(row: tl.tensor, length: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """A score that at least k reach and at most k exceed, and how many of those equal to it are among the k best.
+
+    It finds the sign first, then one bit at a time.
+    """
+    reached = _count_above(row, length, 0.0, True, BLOCK)
     key = tl.where(reached >= k, 0, LOWEST_KEY).to(tl.int32)
     bit = tl.full([], 1 << 30, tl.int32)
     while (bit > 0) & (reached != k):
-        reached = _count_above(row, length, _score_of(key | bit), True)
+        reached = _count_above(row, length, _score_of(key | bit), True, BLOCK)
         key = tl.where(reached >= k, key | bit, key)
         bit >>= 1
-    return _score_of(key)
+    threshold = _score_of(key)
+    return threshold, k - _count_above(row, length, threshold, False, BLOCK)
+
+
+@triton.jit
+def pass_threshold(
+    row: tl.tensor, at: tl.tensor, length: tl.tensor, threshold: tl.tensor, ties: tl.tensor
+) -> tl.tuple:
+    """Which scores of the next block are among the k best, and how many ties are left. They go to the lower index."""
+    score = tl.load(row + at, mask=at < length, other=-float("inf"))
+    tied = (at < length) & (tl.where(score == score, score, -float("inf")) == threshold)  # NaN counts as -inf
+    kept = (score > threshold) | (tied & (tl.cumsum(tied.to(tl.int32)) <= ties))
+    return kept, ties - tl.sum(tied.to(tl.int32))
 
 
 @triton.jit
 def write_top_k(row: tl.tensor, length: tl.tensor, k: tl.tensor, indices: tl.tensor) -> None:
-    """Write where the k best of `length` scores lie, in ascending order. Ties go to the lower index."""
-    bar = _kth_score(row, length, k)
-    ties_wanted = k - _count_above(row, length, bar, False)
+    """Write where the k best of `length` scores lie, in ascending order."""
+    threshold, ties = find_threshold(row, length, k, BLOCK)
     for start in range(0, length, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        score = tl.load(row + at, mask=at < length, other=-float("inf"))
-        tied = (at < length) & (tl.where(score == score, score, -float("inf")) == bar)  # NaN counts as -inf
-        kept = (score > bar) | (tied & (tl.cumsum(tied.to(tl.int32)) <= ties_wanted))
+        kept, ties = pass_threshold(row, at, length, threshold, ties)
         tl.store(indices + tl.cumsum(kept.to(tl.int32)) - 1, at, mask=kept)
         indices += tl.sum(kept.to(tl.int32))
-        ties_wanted -= tl.sum(tied.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["length", "k"])

@@ -40,10 +40,11 @@ def apply_vsa(
 
     Args:
         sparsity: The share of key tiles dropped, or one share for each video attention layer. Default 0.875.
-        mode: "vsa" uses the gates, and adds zero ones where there are none. "pooled" is for stock weights and
-            ignores any gates. The default, "auto", is "vsa" if the model or its checkpoint has gates.
-        dense_fraction: The share of the steps, from the first, kept dense. Default 0.2 in "pooled", else 0.
-        dense_layers: How many first layers of each transformer stay dense. Default 1 in "pooled", else 0.
+        mode: "vsa" uses the gates, and adds zero ones where there are none. "grouped" is for stock weights, and
+            ignores any gates and indexers. "pooled" ignores gates. The default, "auto", is "vsa" if the model or
+            its checkpoint has gates, "pooled" if it has only indexers, and otherwise "grouped".
+        dense_fraction: The share of the steps, from the first, kept dense. Default 0 in "vsa", else 0.2.
+        dense_layers: How many first layers of each transformer stay dense. Default 0 in "vsa", else 1.
         backend: "triton", "torch", or the default, "auto".
         checkpoint: A folder, safetensors file or Hub id to take the gates and indexers from. By default
             they are looked for where the model was loaded from.
@@ -137,9 +138,10 @@ def prepare_change(
     target: Any, transformer: Any, choices: Choices, found: checkpoints.FoundWeights | None
 ) -> Change:
     patch, gated = patch_of(transformer), gates.has_gates(transformer)
+    indexed = bool(indexers.indexer_parameters(transformer))
     layers = list(family_of(transformer).layers(transformer).values())
     check_parallelism(context_parallel_config(transformer), transformer.config.num_attention_heads)
-    if patch is None and found is None and not gated and not indexers.indexer_parameters(transformer):
+    if patch is None and found is None and not gated and not indexed:
         found = checkpoints.find_weights(transformer)
 
     choices = choices.over(_choices_of_bare_processor(layers[0]))
@@ -147,7 +149,11 @@ def prepare_change(
     if found is not None:
         choices = choices.over(found.choices)
     stepped = isinstance(target, DiffusionPipeline) or (patch is not None and patch.stepped)
-    settings = choices.resolve(gated=gated or (found is not None and bool(found.gates)), stepped=stepped)
+    settings = choices.resolve(
+        gated=gated or bool(found and found.gates),
+        indexed=indexed or bool(found and found.indexers),
+        stepped=stepped,
+    )
 
     settings.layer_sparsities(len(layers))  # raises on a list of the wrong length
     if found is not None or (settings.mode == "vsa" and not gated):

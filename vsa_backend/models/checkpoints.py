@@ -40,7 +40,7 @@ class FoundWeights:
     @property
     def choices(self) -> Choices:
         sparsity = release_sparsity(self.source.absolute().as_posix())
-        return Choices(mode="pooled") if sparsity == 0 else Choices(sparsity=sparsity)
+        return Choices(mode="grouped") if sparsity == 0 else Choices(sparsity=sparsity)
 
 
 def find_weights(transformer: Any) -> FoundWeights | None:
@@ -100,7 +100,7 @@ def recorded_choices(transformer: Any) -> Choices:
 def record_choices(transformer: Any, choices: Choices, settings: Settings) -> None:
     """Put the settings where `save_pretrained` will write them."""
     # The backend belongs to the machine, and `vsa` mode must follow from gates that are really found.
-    mode = "pooled" if choices.mode == "pooled" else None
+    mode = choices.mode if choices.mode in ("grouped", "pooled") else None
     record = replace(choices, sparsity=settings.sparsity, mode=mode, backend=None).given()
     transformer.register_to_config(**{_CONFIG_KEY: {"format_version": _CONFIG_VERSION, **record}})
 

@@ -33,7 +33,7 @@ class GridReader:
             raise ValueError("This model has no rotary tables to read the grid from: call apply_vsa(pipe)")
         cos, sin = rotary
         if cos not in self._grids:
-            _refuse_shard(cos)
+            refuse_shard(cos)
             self._grids[cos] = read_grid(cos, sin)
         return self._grids[cos]
 
@@ -69,11 +69,11 @@ def _channels_follow_axes(tables: Tensor) -> bool:
     return bool(torch.stack(varies).sum(0).max() <= 1)
 
 
-def _refuse_shard(table: Tensor) -> None:
+def refuse_shard(table: Tensor) -> None:
     """A rank's share of a table can look like a whole, shorter video. Only its storage gives it away."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if distributed and table.untyped_storage().nbytes() > table.nbytes:
         raise ValueError(
-            "Under enable_parallelism a layer sees only part of the video and cannot read the grid from it: "
+            "Under enable_parallelism a layer sees only part of the video and cannot tell its size: "
             "call apply_vsa(pipe), and use a pipeline that gives the transformer the video's size"
         )

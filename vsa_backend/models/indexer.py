@@ -10,7 +10,7 @@ from vsa_backend.ops.backend import without_autocast
 from vsa_backend.ops.indexer import indexer_scores, indexer_topk
 from vsa_backend.ops.mean import tile_sizes
 from vsa_backend.selection import Selection
-from vsa_backend.tiles import TILE_TOKENS, Grid, Tiling
+from vsa_backend.tiles import TILE_TOKENS, Shape, Tiling
 
 # Both are part of the stored format.
 _LEARNED_HEADS = 2
@@ -42,7 +42,7 @@ class Indexer(nn.Module):
         self,
         q_mean: Tensor,
         k_mean: Tensor,
-        grid: Grid,
+        grid: Shape,
         kept: int,
         by_size: bool,
         backend: str,
@@ -57,13 +57,13 @@ class Indexer(nn.Module):
         rows = q_mean.shape[0], q_mean.shape[2]
         return Selection(selection.indices.unflatten(0, rows), selection.counts.unflatten(0, rows))
 
-    def scores(self, q_mean: Tensor, k_mean: Tensor, grid: Grid) -> Tensor:
+    def scores(self, q_mean: Tensor, k_mean: Tensor, grid: Shape) -> Tensor:
         """What `forward` takes the best of, with gradients: fp32 [batch, heads, query tiles, key tiles]."""
         with without_autocast(q_mean.device):
             return indexer_scores(*self._operands(q_mean, k_mean, grid, 0)).unflatten(0, (len(q_mean), -1))
 
     def _operands(
-        self, q_mean: Tensor, k_mean: Tensor, grid: Grid, first_head: int
+        self, q_mean: Tensor, k_mean: Tensor, grid: Shape, first_head: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and weights of `indexer_topk`, with the attention heads folded into the batch."""
         batch, tiles, heads, dim = q_mean.shape

@@ -9,13 +9,13 @@ from torch import nn
 from vsa_backend.config import Choices, Settings
 from vsa_backend.models.families import family_of
 from vsa_backend.models.families.family import Rotary
-from vsa_backend.models.grid import GridReader
+from vsa_backend.models.grid import GridReader, refuse_shard
 from vsa_backend.models.notices import Notices
 from vsa_backend.models.plan import Plan, attach_plan
 from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.ulysses import check_parallelism, context_parallel_config
 from vsa_backend.sparsity import kept_tiles
-from vsa_backend.tiles import Grid, Tiling
+from vsa_backend.tiles import Shape, Tiling
 
 _ROTARY_ARGUMENT = "image_rotary_emb"
 _UNFOLLOWED = (
@@ -121,12 +121,15 @@ class Patch:
                 "call apply_vsa(pipe) again, or remove_vsa(pipe) to stay dense"
             )
 
-    def _attach_plan(self, tables: Rotary | None, grid: Grid | None) -> tuple[Any, ...]:
+    def _attach_plan(self, tables: Rotary | None, grid: Shape | None) -> tuple[Any, ...]:
         generating = not torch.is_grad_enabled()
         if generating and self.dense_step is None and self.settings.dense_fraction > 0 and not self.baseline:
             self._notices.warn(_UNFOLLOWED)
+        if grid is None and tables is not None and self.settings.mode == "grouped":
+            refuse_shard(tables[0])
+            grid = (tables[0].shape[-2],)
         grid = grid or self._read_grid(tables)
-        tiles = Tiling(grid).video_tiles
+        tiles = Tiling(grid).in_mode(self.settings.mode).video_tiles
         plan = Plan(
             grid=grid,
             kept=tuple(kept_tiles(sparsity, tiles) for sparsity in self.sparsities),

@@ -7,13 +7,13 @@ checkpointed block is recomputed with the plan of its own forward, whatever has 
 from typing import Any, NamedTuple
 
 from vsa_backend.models.families.family import Rotary
-from vsa_backend.tiles import Grid
+from vsa_backend.tiles import Shape
 
 
 class Plan(NamedTuple):
     """A named tuple, because FSDP, the offload hooks and torch.compile all pass those on intact."""
 
-    grid: Grid
+    grid: Shape
     kept: tuple[int, ...]  # tiles, for each layer; compiled blocks take changing integers, but not floats
     mode: str
     backend: str

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from vsa_backend.attention import DENSE_WINS_BELOW, attend, key_mask
 from vsa_backend.config import read_mode, read_sparsity, resolve_mode
 from vsa_backend.models.families import family_of_layer, stock_processor_of
-from vsa_backend.models.families.family import Family, Inputs, Rotary
-from vsa_backend.models.grid import GridReader
-from vsa_backend.models.indexers import selector_of
+from vsa_backend.models.families.family import Family, Inputs
+from vsa_backend.models.gates import GATE
+from vsa_backend.models.grid import GridReader, refuse_shard
+from vsa_backend.models.indexers import INDEXER, selector_of
 from vsa_backend.models.notices import Notices, ShortSequenceWarning
 from vsa_backend.models.plan import Plan, detach_plan
 from vsa_backend.models.projections import project_gate, project_out, project_qkv, text_mask_of
@@ -19,7 +20,7 @@ from vsa_backend.models.ulysses import Ulysses, context_parallel_config
 from vsa_backend.models.views import LayerView, Watcher
 from vsa_backend.ops.backend import check_backend
 from vsa_backend.sparsity import DEFAULT_SPARSITY, kept_tiles
-from vsa_backend.tiles import Grid, Tiling
+from vsa_backend.tiles import Shape, Tiling
 
 _BARE = (
     "VSAAttnProcessor on its own makes every step and layer sparse. Only apply_vsa(pipe) adds the dense "
@@ -34,7 +35,7 @@ _SHORT = (
 class _Call(NamedTuple):
     """What one layer runs with in one forward."""
 
-    grid: Grid
+    grid: Shape
     kept: int
     mode: str
     backend: str
@@ -48,8 +49,8 @@ class VSAAttnProcessor:
 
     Args:
         sparsity: The share of key tiles that each query tile drops, at least 0 and below 1.
-        mode: "vsa" for weights trained with VSA, "pooled" for stock weights, or "auto", which is "vsa"
-            where the layer has a gate.
+        mode: "vsa" for weights trained with VSA, "grouped" for stock weights, "pooled", or "auto", which is
+            "vsa" where the layer has a gate, "pooled" where it has an indexer, and otherwise "grouped".
         backend: "triton", "torch", or "auto" for Triton wherever its kernels cover the input.
     """
 
@@ -91,7 +92,7 @@ class VSAAttnProcessor:
             return self._run_stock(stock_processor_of(attn, inputs), attn, inputs)
         if plan is not None and plan.baseline:
             return self._run_stock(family.stock_processor, attn, inputs)
-        return self._run_layer(family, attn, inputs, self._settings(plan, rotary))
+        return self._run_layer(family, attn, inputs, self._settings(attn, inputs, plan))
 
     def _run_stock(self, processor_class: type, attn: nn.Module, inputs: Inputs) -> Any:
         processor = processor_class()
@@ -99,29 +100,37 @@ class VSAAttnProcessor:
         processor._parallel_config = self._parallel_config
         return processor(attn, *inputs)
 
-    def _settings(self, plan: Plan | None, rotary: Rotary | None) -> _Call:
+    def _settings(self, attn: nn.Module, inputs: Inputs, plan: Plan | None) -> _Call:
         if plan is None:
             self._notices.warn(_BARE)
-        grid = self._read_grid(rotary) if plan is None else plan.grid
-        tiles = Tiling(grid).video_tiles
         if plan is None or self._slot is None:  # set by hand, so its own settings are the last word
-            kept, mode, backend = kept_tiles(self.sparsity, tiles), self.mode, self.backend
+            mode = resolve_mode(self.mode, gated=hasattr(attn, GATE), indexed=hasattr(attn, INDEXER))
+            grid, backend = self._own_grid(inputs, plan, mode), self.backend
+            kept = kept_tiles(self.sparsity, Tiling(grid).in_mode(mode).video_tiles)
         else:
-            kept, mode, backend = plan.kept[self._slot], plan.mode, plan.backend
+            grid, kept, mode, backend = plan.grid, plan.kept[self._slot], plan.mode, plan.backend
+        tiles = Tiling(grid).in_mode(mode).video_tiles
         if kept < tiles and math.prod(grid) < DENSE_WINS_BELOW:
             self._notices.warn(_SHORT, ShortSequenceWarning)
         return _Call(grid, tiles if plan is not None and plan.dense_step else kept, mode, backend)
+
+    def _own_grid(self, inputs: Inputs, plan: Plan | None, mode: str) -> Shape:
+        if plan is not None and (mode == "grouped" or not Tiling(plan.grid).is_flat):
+            return plan.grid
+        if mode != "grouped":
+            return self._read_grid(inputs.rotary)
+        if inputs.rotary is not None:
+            refuse_shard(inputs.rotary[0])
+        return (inputs.video.shape[1],)
 
     def _run_layer(self, family: Family, attn: nn.Module, inputs: Inputs, call: _Call) -> Any:
         parallel = context_parallel_config(self)
         ulysses = None if parallel is None else Ulysses(parallel, math.prod(call.grid))
         _check_tokens(call.grid, inputs.video.shape[1], ulysses)
         text_mask = text_mask_of(family, inputs)
-        gated = hasattr(attn, "to_gate_compress")
-        call = call._replace(mode=resolve_mode(call.mode, gated=gated))
 
         tensors = project_qkv(family, attn, inputs, call.backend)
-        if gated and call.mode == "vsa":
+        if call.mode == "vsa" and hasattr(attn, GATE):
             tensors.append(project_gate(family, attn, inputs))
         if ulysses is None:
             out = self._attend(family, attn, call, text_mask, *tensors)
@@ -143,7 +152,9 @@ class VSAAttnProcessor:
         v: Tensor,
         gate: Tensor | None = None,
     ) -> Tensor:
-        tiling = Tiling(call.grid, q.shape[1] - math.prod(call.grid), family.text == "first")
+        tiling = Tiling(call.grid, q.shape[1] - math.prod(call.grid), family.text == "first").in_mode(
+            call.mode
+        )
         select = selector_of(attn, call.first_head)
         if self._watcher is not None:  # under autocast, q and k may still be wider than v
             self._watcher(
@@ -158,7 +169,7 @@ class VSAAttnProcessor:
             q,
             k,
             v,
-            call.grid,
+            None if tiling.is_flat else tiling.grid,
             sparsity=None,
             top_k=call.kept,
             gate=gate,
@@ -171,10 +182,10 @@ class VSAAttnProcessor:
         )
 
 
-def _check_tokens(grid: Grid, tokens: int, ulysses: Ulysses | None) -> None:
+def _check_tokens(grid: Shape, tokens: int, ulysses: Ulysses | None) -> None:
     expected = math.prod(grid) if ulysses is None else ulysses.share
     if tokens != expected:
         raise ValueError(
-            f"The grid {grid[0]}x{grid[1]}x{grid[2]} gives this layer {expected} video tokens, but it got "
+            f"The grid {'x'.join(map(str, grid))} gives this layer {expected} video tokens, but it got "
             f"{tokens}. If the processor was set after enable_parallelism, call apply_vsa(pipe) instead"
         )

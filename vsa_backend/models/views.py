@@ -10,8 +10,11 @@ from torch import Tensor
 from vsa_backend.attention import Selector
 from vsa_backend.ops import block_mean
 from vsa_backend.ops.backend import choose_backend
+from vsa_backend.ops.grouped import grouped_selection
+from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mass import tile_mass
 from vsa_backend.ops.mean import tile_sizes
+from vsa_backend.ops.reorder import in_order
 from vsa_backend.selection import Selection
 from vsa_backend.tiles import Tiling
 
@@ -29,9 +32,20 @@ class LayerView:
     backend: str
     selector: Selector
 
+    @property
+    def _chosen_backend(self) -> str:
+        return choose_backend(self.backend, self.q.device, self.q.dtype, self.q.shape[-1])
+
+    @cached_property
+    def order(self) -> Tensor | None:
+        """[batch, heads, tokens] in `grouped` mode, where tiles are runs of this order."""
+        if self.mode != "grouped":
+            return None
+        return order_of(self.q, self.k, self.tiling, self._chosen_backend)
+
     @cached_property
     def means(self) -> tuple[Tensor, Tensor]:
-        """Of q and k."""
+        """Of q and k, in the modes whose tiles are boxes."""
         video, grid = self.tiling.video, self.tiling.grid
         q_mean, k_mean = (block_mean(x[:, video], grid, backend=self.backend) for x in (self.q, self.k))
         return q_mean, k_mean
@@ -39,14 +53,17 @@ class LayerView:
     @cached_property
     def mass(self) -> Tensor:
         """[batch, heads, query tiles, key tiles]: where dense attention's weight falls."""
+        q, k = (self.q, self.k) if self.order is None else in_order((self.q, self.k), self.order, self.tiling)
         return tile_mass(
-            self.q, self.k, self.tiling.grid, text_tokens=self.tiling.text_tokens,
+            q, k, self.tiling.grid, text_tokens=self.tiling.text_tokens,
             text_first=self.tiling.text_first, text_mask=self.text_mask, backend=self.backend,
         )  # fmt: skip
 
     def selection(self, kept: int) -> Selection:
         """What the layer selects when it keeps this many tiles."""
-        backend = choose_backend(self.backend, self.q.device, self.q.dtype, self.q.shape[-1])
+        backend = self._chosen_backend
+        if self.order is not None:
+            return grouped_selection(self.q.detach(), self.k.detach(), self.order, self.tiling, kept, backend)
         return self.selector(*self.means, self.tiling.grid, kept, self.mode == "pooled", backend)
 
     def token_mean(self, rows: Tensor) -> Tensor:

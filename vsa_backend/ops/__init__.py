@@ -2,6 +2,7 @@
 
 from vsa_backend.ops.block_sparse import block_sparse_attention
 from vsa_backend.ops.dense import flash_attention
+from vsa_backend.ops.grouping import group_tokens
 from vsa_backend.ops.indexer import indexer_topk
 from vsa_backend.ops.mean import block_mean
 from vsa_backend.ops.norm_rope import rms_norm, rope
@@ -15,6 +16,7 @@ __all__ = [
     "block_mean",
     "block_sparse_attention",
     "flash_attention",
+    "group_tokens",
     "indexer_topk",
     "reverse_index",
     "rms_norm",

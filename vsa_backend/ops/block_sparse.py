@@ -12,14 +12,14 @@ from vsa_backend.ops.backend import choose_backend, without_autocast, working_dt
 from vsa_backend.ops.checks import check_alike, check_shape, checked_tiling
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import Selection, key_tiles_of
-from vsa_backend.tiles import Tiling, as_grid
+from vsa_backend.tiles import Tiling
 
 
 def block_sparse_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    grid: Sequence[int],
+    grid: Sequence[int] | int,
     selection: Selection,
     *,
     gate: Tensor | None = None,
@@ -33,6 +33,7 @@ def block_sparse_attention(
     """Each query attends to the tokens of its tile's kept tiles, and gets zeros if there are none.
 
     Args:
+        grid: the video's grid, or the length of a flat sequence, whose tiles are runs of 64 tokens.
         selection: [batch, heads, tiles, width].
         gate, coarse: add `gate * coarse[tile]` to each video token. `coarse` is [batch, tiles, heads, head_dim].
         pooled: a key and a value for each tile, each shaped like `coarse`. They stand in for a dropped tile,
@@ -86,7 +87,7 @@ _DIFFERENTIABLE, _TENSORS = 7, 10
 
 def _problem(arguments: tuple) -> SparseProblem:
     *differentiable, indices, counts, text_mask, grid, text_tokens, text_first, _ = arguments
-    tiling = Tiling(as_grid(grid), text_tokens, text_first)
+    tiling = Tiling(tuple(grid), text_tokens, text_first)
     return SparseProblem(tiling, Selection(indices, counts), text_mask, *differentiable)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vsa_backend.tiles import Tiling, as_grid
+from vsa_backend.tiles import Tiling, as_shape
 
 
 def describe(x: Tensor) -> str:
@@ -38,12 +38,12 @@ def checked_k(k: int, tiles: int, name: str = "k") -> int:
 
 def checked_tiling(
     x: Tensor,
-    grid: Sequence[int],
+    grid: Sequence[int] | int,
     text_tokens: int = 0,
     text_first: bool = False,
     text_mask: Tensor | None = None,
 ) -> Tiling:
-    tiling = Tiling(as_grid(grid), text_tokens, text_first)
+    tiling = Tiling(as_shape(grid), text_tokens, text_first)
     if text_tokens < 0:
         raise ValueError(f"text_tokens cannot be negative, got {text_tokens}")
     if x.shape[1] != tiling.tokens:

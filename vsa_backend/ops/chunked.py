@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import working_dtype
 from vsa_backend.ops.mean import spread, tile_sizes, tile_sums
+from vsa_backend.ops.reorder import in_order, write_back
 from vsa_backend.ops.table import covered_tokens, tile_table
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows, kept_or
@@ -44,6 +45,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Chunk:
+    tiles: slice
     queries: Rows
     keys: Rows
     q: Tensor  # [batch, heads, query tiles, 64, dim]
@@ -51,6 +53,15 @@ class Chunk:
     v: Tensor
     weights: Tensor  # [batch, heads, query tiles, 64, keys]
     lse: Tensor
+
+    @property
+    def pooled(self) -> slice:
+        """Where the pooled keys lie among the keys."""
+        return slice(self.keys.tokens.shape[-1], None)
+
+    def dropped(self) -> Tensor:
+        """Each query's weight on the pooled keys."""
+        return self.weights[..., self.pooled].sum(-1, keepdim=True)
 
 
 def _kept_by_chunk(problem: SparseProblem) -> Iterator[tuple[slice, Tensor]]:
@@ -75,7 +86,7 @@ def _with_pooled(gathered: Tensor, means: Tensor) -> Tensor:
 
 
 def _chunks(problem: SparseProblem) -> Iterator[Chunk]:
-    tiling, device = problem.tiling, problem.q.device
+    tiling, corrections, device = problem.tiling, problem.corrections, problem.q.device
     query_table, key_table = tile_table(tiling, device), tile_table(tiling, device, problem.text_mask)
     log_sizes = tile_sizes(tiling, device).to(working_dtype(problem.q.dtype)).log()
     for tiles, kept in _kept_by_chunk(problem):
@@ -85,22 +96,43 @@ def _chunks(problem: SparseProblem) -> Iterator[Chunk]:
         if problem.k_mean is not None and problem.v_mean is not None:
             k, v = _with_pooled(k, problem.k_mean), _with_pooled(v, problem.v_mean)
             is_kept = equal_rows(kept, tiling.video_tiles).to_mask()
-            bias = torch.cat([bias, torch.where(is_kept, -math.inf, log_sizes)], -1)
+            pooled_bias = (
+                corrections.bias[:, :, tiles]
+                if corrections and tiles.start < tiling.video_tiles
+                else log_sizes
+            )
+            bias = torch.cat([bias, torch.where(is_kept, -math.inf, pooled_bias)], -1)
         logits = (q @ k.mT).mul_(q.shape[-1] ** -0.5).add_(bias[..., None, :])
         lse = logits.logsumexp(-1, keepdim=True)
         # An infinite denominator zeroes the weights of padding, and of queries that attend to nothing.
         lse.masked_fill_(lse.isneginf() | (queries.tokens[..., None] < 0), math.inf)
-        yield Chunk(queries, keys, q, k, v, logits.sub_(lse).exp_(), lse)
+        yield Chunk(tiles, queries, keys, q, k, v, logits.sub_(lse).exp_(), lse)
 
 
-def sparse(problem: SparseProblem) -> tuple[Tensor, Tensor]:
-    """The output, and the base-2 log of each query's softmax denominator as [batch, heads, tokens]."""
-    q = problem.q
+def sparse(
+    problem: SparseProblem, order: Tensor | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the base-2 log of each query's softmax denominator as [batch, heads, tokens].
+
+    With an `order`, all but q and the output are in that order, and the output is written to `out`.
+    """
+    if order is not None and out is not None:
+        (q,) = in_order([problem.q], order, problem.tiling)
+        result, lse = sparse(problem._replace(q=q))
+        return write_back(result, order, out), lse
+    q, corrections = problem.q, problem.corrections
     out = q.new_zeros(q.shape, dtype=working_dtype(q.dtype))
     lse = out.new_zeros((*q.shape[:3], 1))
+    dropped = torch.zeros_like(lse)
     for chunk in _chunks(problem):
-        chunk.queries.add_to(out, chunk.weights @ chunk.v)
+        rows = chunk.weights @ chunk.v
+        if corrections:
+            rows += chunk.dropped() * (chunk.q @ corrections.slope[:, :, None].to(out.dtype))
+            chunk.queries.add_to(dropped, chunk.dropped())
+        chunk.queries.add_to(out, rows)
         chunk.queries.add_to(lse, chunk.lse.masked_fill(chunk.queries.tokens[..., None] < 0, 0) / math.log(2))
+    if corrections:
+        corrections.dropped.copy_(dropped[..., 0].mT)
     if problem.gate is not None and problem.coarse is not None:
         out.addcmul_(problem.gate, spread(problem.coarse, problem.tiling))
     return out.to(q.dtype), lse[..., 0].mT.contiguous()
@@ -108,7 +140,8 @@ def sparse(problem: SparseProblem) -> tuple[Tensor, Tensor]:
 
 def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProblem) -> list[Tensor]:
     """Takes the kernels' arguments, but needs neither `out` nor `lse`: a chunk holds whole softmax rows."""
-    tiling, dtype = problem.tiling, working_dtype(grad.dtype)
+    tiling, corrections, dtype = problem.tiling, problem.corrections, working_dtype(grad.dtype)
+    correction_grads = [x.new_zeros(x.shape, dtype=dtype) for x in (corrections or ())[:2]]
     grad_q, *token_grads = (grad.new_zeros(grad.shape, dtype=dtype) for _ in "qkv")
     mean_grads = [
         x.new_zeros(x.shape, dtype=dtype) for x in (problem.k_mean, problem.v_mean) if x is not None
@@ -116,17 +149,26 @@ def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProbl
     for chunk in _chunks(problem):
         grad_out = chunk.queries.read(grad)
         grad_weights = grad_out @ chunk.v.mT
+        if corrections:
+            grad_bias, grad_slope = correction_grads
+            through_slope = grad_out @ corrections.slope[:, :, None].to(dtype).mT
+            grad_weights[..., chunk.pooled] += (through_slope * chunk.q).sum(-1, keepdim=True)
+            chunk.queries.add_to(grad_q, chunk.dropped() * through_slope)
+            grad_slope += (chunk.dropped() * chunk.q).flatten(2, 3).mT @ grad_out.flatten(2, 3)
         delta = (chunk.weights * grad_weights).sum(-1, keepdim=True)
-        grad_logits = grad_weights.sub_(delta).mul_(chunk.weights).mul_(grad.shape[-1] ** -0.5)
+        grad_logits = grad_weights.sub_(delta).mul_(chunk.weights)
+        if corrections and chunk.tiles.start < tiling.video_tiles:
+            grad_bias[:, :, chunk.tiles] = grad_logits[..., chunk.pooled].sum(3)
+        grad_logits *= grad.shape[-1] ** -0.5
         chunk.queries.add_to(grad_q, grad_logits @ chunk.k)
-        gathered = chunk.keys.tokens.shape[-1]
         for which, rows in enumerate((grad_logits.mT @ chunk.q, chunk.weights.mT @ grad_out)):
-            chunk.keys.add_to(token_grads[which], rows[..., :gathered, :])
+            chunk.keys.add_to(token_grads[which], rows[..., : chunk.pooled.start, :])
             if mean_grads:
-                mean_grads[which] += rows[..., gathered:, :].sum(2).transpose(1, 2)
+                mean_grads[which] += rows[..., chunk.pooled, :].sum(2).transpose(1, 2)
 
     gated_grads = []
     if problem.gate is not None and problem.coarse is not None:
         gated = grad[:, tiling.video].to(dtype) * problem.gate[:, tiling.video]
         gated_grads = [grad * spread(problem.coarse, tiling), tile_sums(gated, tiling)]
-    return [x.to(grad.dtype).contiguous() for x in (grad_q, *token_grads, *gated_grads, *mean_grads)]
+    grads = [x.to(grad.dtype).contiguous() for x in (grad_q, *token_grads, *gated_grads, *mean_grads)]
+    return grads + correction_grads

@@ -11,7 +11,7 @@ from vsa_backend.ops.checks import check_alike, checked_tiling
 from vsa_backend.ops.chunked import Rows
 from vsa_backend.ops.mean import tile_sums
 from vsa_backend.ops.table import tile_table
-from vsa_backend.tiles import Tiling, as_grid
+from vsa_backend.tiles import Tiling
 
 
 def tile_mass(
@@ -44,7 +44,7 @@ def _mass(
     text_first: bool,
     backend: str,
 ) -> Tensor:
-    tiling = Tiling(as_grid(grid), text_tokens, text_first)
+    tiling = Tiling(tuple(grid), text_tokens, text_first)
     if backend == "triton":
         from vsa_backend.kernels import mass
 
@@ -66,5 +66,5 @@ def _mass(
 
 @_mass.register_fake
 def _(q: Tensor, k: Tensor, text_mask: Tensor | None, grid: Sequence[int], *_: object) -> Tensor:
-    tiles = Tiling(as_grid(grid)).video_tiles
+    tiles = Tiling(tuple(grid)).video_tiles
     return q.new_empty((q.shape[0], q.shape[2], tiles, tiles), dtype=torch.float32)

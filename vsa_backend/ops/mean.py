@@ -1,6 +1,7 @@
 """Tile means."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import choose_backend, working_dtype
 from vsa_backend.ops.checks import check_alike, checked_tiling
-from vsa_backend.tiles import TILE_EDGE, Tiling, as_grid
+from vsa_backend.tiles import Tiling
 
 
-def block_mean(x: Tensor, grid: Sequence[int], *, backend: str = "auto") -> Tensor:
+def block_mean(x: Tensor, grid: Sequence[int] | int, *, backend: str = "auto") -> Tensor:
     """The mean of each tile's real tokens: [batch, tokens, heads, dim] to fp32 [batch, tiles, heads, dim]."""
     check_alike(x=x)
     return _mean(x, checked_tiling(x, grid).grid, choose_backend(backend, x.device, x.dtype, x.shape[-1]))
@@ -20,36 +21,37 @@ def block_mean(x: Tensor, grid: Sequence[int], *, backend: str = "auto") -> Tens
 
 def tile_sums(x: Tensor, tiling: Tiling) -> Tensor:
     """[batch, video tokens, ...] to [batch, video tiles, ...], one axis at a time and with no padded copy."""
-    dtype = working_dtype(x.dtype)
+    dtype, edge = working_dtype(x.dtype), tiling.edge
     x = x.unflatten(1, tiling.grid)
     for axis, size in enumerate(tiling.grid, 1):
-        whole, rest = x.split([size - size % TILE_EDGE, size % TILE_EDGE], axis)
-        x = whole.unflatten(axis, (size // TILE_EDGE, TILE_EDGE)).sum(axis + 1, dtype=dtype)
-        if size % TILE_EDGE:
+        whole, rest = x.split([size - size % edge, size % edge], axis)
+        x = whole.unflatten(axis, (size // edge, edge)).sum(axis + 1, dtype=dtype)
+        if size % edge:
             x = torch.cat([x, rest.sum(axis, keepdim=True, dtype=dtype)], axis)
-    return x.flatten(1, 3)
+    return x.flatten(1, len(tiling.grid))
 
 
 def tile_sizes(tiling: Tiling, device: torch.device) -> Tensor:
     """fp32 [video tiles]: how many real tokens each has."""
-    frames, height, width = (
-        torch.arange(size, 0, -TILE_EDGE, dtype=torch.float32, device=device).clamp_(max=TILE_EDGE)
-        for size in tiling.grid
-    )
-    return (frames[:, None, None] * height[:, None] * width).flatten()
+    extents = [
+        torch.arange(size, 0, -tiling.edge, device=device).clamp_(max=tiling.edge) for size in tiling.grid
+    ]
+    return reduce(torch.kron, extents).float()
 
 
 def spread(x: Tensor, tiling: Tiling) -> Tensor:
     """[batch, video tiles, heads, dim] to [batch, tokens, heads, dim]: each token gets its tile's row, text zeros."""
     x = x.unflatten(1, tiling.tiles_per_axis)
     for axis, size in enumerate(tiling.grid, 1):
-        x = x.repeat_interleave(TILE_EDGE, axis).narrow(axis, 0, size)
-    return F.pad(x.flatten(1, 3), (0, 0, 0, 0, tiling.video.start, tiling.tokens - tiling.video.stop))
+        x = x.repeat_interleave(tiling.edge, axis).narrow(axis, 0, size)
+    return F.pad(
+        x.flatten(1, len(tiling.grid)), (0, 0, 0, 0, tiling.video.start, tiling.tokens - tiling.video.stop)
+    )
 
 
 @torch.library.custom_op("vsa::block_mean", mutates_args=())
 def _mean(x: Tensor, grid: Sequence[int], backend: str) -> Tensor:
-    tiling = Tiling(as_grid(grid))
+    tiling = Tiling(tuple(grid))
     if backend == "triton":
         from vsa_backend.kernels import mean
 
@@ -59,7 +61,7 @@ def _mean(x: Tensor, grid: Sequence[int], backend: str) -> Tensor:
 
 @torch.library.custom_op("vsa::block_mean_backward", mutates_args=())
 def _mean_backward(grad: Tensor, grid: Sequence[int], dtype: torch.dtype, backend: str) -> Tensor:
-    tiling = Tiling(as_grid(grid))
+    tiling = Tiling(tuple(grid))
     if backend == "triton":
         from vsa_backend.kernels import mean
 
@@ -72,13 +74,13 @@ def _mean_backward(grad: Tensor, grid: Sequence[int], dtype: torch.dtype, backen
 @_mean.register_fake
 def _(x: Tensor, grid: Sequence[int], backend: str) -> Tensor:
     return x.new_empty(
-        (x.shape[0], Tiling(as_grid(grid)).video_tiles, *x.shape[2:]), dtype=working_dtype(x.dtype)
+        (x.shape[0], Tiling(tuple(grid)).video_tiles, *x.shape[2:]), dtype=working_dtype(x.dtype)
     )
 
 
 @_mean_backward.register_fake
 def _(grad: Tensor, grid: Sequence[int], dtype: torch.dtype, backend: str) -> Tensor:
-    return grad.new_empty((grad.shape[0], Tiling(as_grid(grid)).video_tokens, *grad.shape[2:]), dtype=dtype)
+    return grad.new_empty((grad.shape[0], Tiling(tuple(grid)).video_tokens, *grad.shape[2:]), dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:

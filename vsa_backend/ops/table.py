@@ -10,7 +10,7 @@ from torch import Tensor
 from vsa_backend.ops.backend import choose_backend
 from vsa_backend.ops.checks import describe
 from vsa_backend.selection import Selection, kept_or
-from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, as_grid
+from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, as_shape
 
 
 def token_table(
@@ -34,7 +34,7 @@ def token_table(
     Returns:
         int32 positions [batch, ..., width * 64], valid ones first and then -1, and their counts [batch, ...].
     """
-    tiling = _tiling([grid] if isinstance(grid, int) else as_grid(grid))
+    tiling = Tiling((grid,) if isinstance(grid, int) else as_shape(grid))
     indices, counts = selection.indices, selection.counts
     if counts.ndim == 0 or tiling.tokens <= 0 or selection.key_tiles not in (None, tiling.tiles):
         raise ValueError(
@@ -56,22 +56,17 @@ def token_table(
                 f"{tiling.tokens} tokens, got {describe(page_table)}"
             )
         page_table = page_table.to(counts)
-    shape = [grid] if isinstance(grid, int) else tiling.grid
     backend = choose_backend(backend, indices.device)
-    return _token_table(indices, counts, shape, causal_limit, page_table, page_size or 0, backend)
-
-
-def _tiling(shape: Sequence[int]) -> Tiling:
-    """A flat sequence is tiled as text is."""
-    return Tiling((0, 0, 0), text_tokens=shape[0]) if len(shape) == 1 else Tiling(as_grid(shape))
+    return _token_table(indices, counts, tiling.grid, causal_limit, page_table, page_size or 0, backend)
 
 
 def tile_table(tiling: Tiling, device: torch.device, text_mask: Tensor | None = None) -> Tensor:
     """[1 or batch, tiles, 64]: each tile's tokens, with -1 for padding and masked text."""
     tokens = torch.arange(tiling.tokens, device=device)
-    video = tokens.new_full([TILE_EDGE * tiles for tiles in tiling.tiles_per_axis], -1)
+    video = tokens.new_full([tiling.edge * tiles for tiles in tiling.tiles_per_axis], -1)
     video[tuple(map(slice, tiling.grid))] = tokens[tiling.video].view(tiling.grid)
-    video = rearrange(video, "(t a) (h b) (w c) -> 1 (t h w a b c)", a=TILE_EDGE, b=TILE_EDGE, c=TILE_EDGE)
+    if not tiling.is_flat:
+        video = rearrange(video, "(t a) (h b) (w c) -> (t h w a b c)", a=TILE_EDGE, b=TILE_EDGE, c=TILE_EDGE)
     text = tokens[None, tiling.text] if text_mask is None else torch.where(text_mask, tokens[tiling.text], -1)
     table = torch.cat([video.expand(len(text), -1), text], 1)
     return F.pad(table, (0, -tiling.text_tokens % TILE_TOKENS), value=-1).unflatten(1, (-1, TILE_TOKENS))
@@ -96,7 +91,7 @@ def _token_table(
     page_size: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    tiling = _tiling(shape)
+    tiling = Tiling(tuple(shape))
     selection = Selection(indices, counts, tiling.tiles)
     if backend == "triton":
         from vsa_backend.kernels import tokens

@@ -11,7 +11,7 @@ from vsa_backend.ops.backend import choose_backend, without_autocast
 from vsa_backend.ops.checks import checked_k, describe
 from vsa_backend.ops.mean import tile_sizes
 from vsa_backend.selection import Selection, equal_rows
-from vsa_backend.tiles import Grid, Tiling, as_grid
+from vsa_backend.tiles import Shape, Tiling
 
 
 def topk_select(scores: Tensor, k: int, *, backend: str = "auto") -> Selection:
@@ -32,7 +32,7 @@ def topk_mask(scores: Tensor, k: int, *, backend: str = "auto") -> Tensor:
 
 
 def select_tiles(
-    q_mean: Tensor, k_mean: Tensor, grid: Grid, kept: int, by_size: bool, backend: str
+    q_mean: Tensor, k_mean: Tensor, grid: Shape, kept: int, by_size: bool, backend: str
 ) -> Selection:
     """Top-k of the tile scores, scale * q_mean . k_mean, plus the log of the key tile's size if `by_size`."""
     return equal_rows(_select(q_mean.detach(), k_mean.detach(), grid, kept, by_size, backend))
@@ -59,7 +59,7 @@ def best_tiles(score: Callable[[range], Tensor], q_mean: Tensor, kept: int, back
     return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
 
-def _tile_scores(q_mean: Tensor, k_mean: Tensor, grid: Grid, by_size: bool, rows: range) -> Tensor:
+def _tile_scores(q_mean: Tensor, k_mean: Tensor, grid: Shape, by_size: bool, rows: range) -> Tensor:
     with without_autocast(q_mean.device):
         scores = q_mean[:, rows.start : rows.stop].transpose(1, 2) @ k_mean.permute(0, 2, 3, 1)
     scores *= q_mean.shape[-1] ** -0.5
@@ -75,7 +75,7 @@ def _select(
         from vsa_backend.kernels import coarse
 
         score = coarse.tile_scores
-    return best_tiles(partial(score, q_mean, k_mean, as_grid(grid), by_size), q_mean, kept, backend)
+    return best_tiles(partial(score, q_mean, k_mean, tuple(grid), by_size), q_mean, kept, backend)
 
 
 @_top_k.register_fake

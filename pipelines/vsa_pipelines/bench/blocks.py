@@ -101,7 +101,7 @@ class BlockBenchmark:
         yield Case("stock", stock)
         apply_vsa(model, sparsity=0, dense_layers=0)
         notes = check(self.name, [relative_error(self._block_call(model, inputs)[1], want)], 1e-2)
-        for mode in "pooled", "vsa":
+        for mode in "grouped", "pooled", "vsa":
             apply_vsa(model, sparsity=self.sparsity, mode=mode, dense_layers=0)
             yield Case(mode, self._block_call(model, inputs)[0], notes=notes)
 

@@ -11,10 +11,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vsa_backend import video_sparse_attention
-from vsa_backend.ops import block_sparse_attention
+from vsa_backend.ops import block_sparse_attention, group_tokens
 from vsa_backend.ops.dense import sdpa
+from vsa_backend.ops.grouped import grouped_attention
+from vsa_backend.sparsity import DEFAULT_SPARSITY, kept_tiles
 from vsa_pipelines.bench.fastvideo import fastvideo_cases
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
+from vsa_pipelines.bench.spark import spark_cases
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.errors import UserError
 
@@ -24,10 +27,11 @@ _CHECKED_TILES = 150  # a row, at most: with more the torch backend would take m
 
 @dataclass(frozen=True)
 class OpBenchmark:
-    """`vsa` mode and dense attention; when `full`, also `pooled`, the kernel alone and FastVideo."""
+    """`vsa` mode and dense attention. `grouped` adds that mode; `full` also `pooled`, the kernel and the peers."""
 
     workload: Workload
     full: bool = False
+    grouped: bool = False
 
     @property
     def name(self) -> str:
@@ -43,7 +47,10 @@ class OpBenchmark:
         ):
             raise UserError(f"the inputs of {workload.name} did not make {workload.hot_tiles} tiles hot")
         yield self._whole_op("vsa", inputs)
+        if self.full or self.grouped:
+            yield from self._grouped_cases(q, k, v)
         if self.full:
+            yield from spark_cases(q, k, v, DEFAULT_SPARSITY)
             yield self._whole_op("pooled", inputs[:3])
             selection = workload.selection(q, k)
             kernel = partial(block_sparse_attention, grid=workload.grid, selection=selection)
@@ -54,6 +61,21 @@ class OpBenchmark:
             yield Case(
                 "dense", dense_attention, (q, k, v), backward=self.full or workload.tiling.tokens < 20_000
             )
+
+    def _grouped_cases(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Case]:
+        """At the default sparsity, which stock weights get. Checked as `_whole_op` is, given the kernels' order."""
+        tiling = self.workload.tiling.in_mode("grouped")
+        order, op = group_tokens(q, k), partial(video_sparse_attention, mode="grouped")
+        kept = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
+        # Both sides take bf16, so that they round the mean queries alike and keep the same tiles.
+        plain = partial(
+            grouped_attention, order=order[:, -1:], text_mask=None, tiling=tiling, kept=kept, backend="torch"
+        )
+        want = with_gradients(plain, [x[:, :, -1:] for x in (q, k, v)])
+        got = [x[:, :, -1:] for x in with_gradients(partial(op, top_k=kept), (q, k, v))]
+        notes = check("grouped", list(map(relative_error, got, want)), 2e-2)
+        yield Case("grouped", op, (q, k, v), backward=self.full, notes=notes)
+        yield Case("grouping alone", group_tokens, (q, k))
 
     def _whole_op(self, mode: str, inputs: Sequence[Tensor]) -> Case:
         """Checked on its last head, gradients too, against the torch backend in fp32."""

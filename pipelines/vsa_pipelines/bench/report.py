@@ -26,7 +26,7 @@ SUITES: dict[str, Sequence[Benchmark]] = {
     "block": blocks.WAN,
     "compiled": [dataclasses.replace(blocks.WAN[0], compiled=True)],
     "families": blocks.FAMILIES,
-    "scaling": [OpBenchmark(workload) for workload in workloads.SCALING],
+    "scaling": [OpBenchmark(workload, grouped=True) for workload in workloads.SCALING],
     "grids": [OpBenchmark(workload) for workload in workloads.GRIDS],
     "stages": [StageBenchmark(workloads.WAN_480P)],
 }

@@ -12,17 +12,19 @@ from numpy.typing import NDArray
 from vsa_backend.models.views import LayerView
 from vsa_backend.models.watching import watch_layers
 from vsa_backend.sparsity import kept_tiles
+from vsa_backend.tiles import TILE_TOKENS
 from vsa_pipelines.generation.job import Job
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The first head of one layer at one step. Both arrays are [query tiles, key tiles]."""
+    """The first head of one layer at one step. `kept` and `mass` are [query tiles, key tiles]."""
 
     layer: int
     step: int
     kept: NDArray[np.bool_]
     mass: NDArray[np.float32]
+    tile_of_token: NDArray[np.int64] | None  # for each video token, if tiles are grouped by content
 
 
 class MassRecorder:
@@ -56,6 +58,11 @@ class MassRecorder:
             kept = view.selection(kept_tiles(sparsities[layer], view.tiling.video_tiles)).to_mask()
             self.mass_kept[number, layer, self._step] = view.share_kept(kept)
             if number == 0 and (layer, self._step) == self._snapshot_at:
-                self.snapshot = Snapshot(
-                    layer, self._step, kept[0, 0].cpu().numpy(), view.mass[0, 0].cpu().numpy()
-                )
+                arrays = kept[0, 0].cpu().numpy(), view.mass[0, 0].cpu().numpy()
+                self.snapshot = Snapshot(layer, self._step, *arrays, _tile_of_token(view))
+
+
+def _tile_of_token(view: LayerView) -> NDArray[np.int64] | None:
+    if view.order is None:
+        return None
+    return view.order[0, 0, view.tiling.video].argsort().cpu().numpy() // TILE_TOKENS

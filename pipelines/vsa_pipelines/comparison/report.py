@@ -38,7 +38,7 @@ def build_report(job: Job, prompt: str, results: Results) -> dict[str, Any]:
         "seed": job.seed,
         "video": {name: value for name, value in model.settings.stated().items() if name != "sparsity"},
         "grid": model.grid,
-        "tiles": Tiling(model.grid).video_tiles,
+        "tiles": Tiling(model.grid).in_mode(runs[0]["mode"]).video_tiles,
         "machine": {
             "placement": str(job.placement),
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,

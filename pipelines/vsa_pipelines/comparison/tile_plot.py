@@ -1,9 +1,10 @@
-"""The key tiles that one query tile keeps, drawn over the frames."""
+"""The key tiles that one query tile keeps, drawn over the frames: boxes, or tokens grouped by content."""
 
 import math
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
@@ -18,11 +19,62 @@ _STYLES: dict[str, dict[str, Any]] = {
     "kept": {"edgecolor": "cyan", "fill": False, "linewidth": 1.2, "zorder": 2},
     "dropped": {"facecolor": (0.5, 0.5, 0.5, 0.6), "edgecolor": (1, 1, 1, 0.25), "linewidth": 0.5},
 }
+_TINTS = {"query tile": (1, 0, 1, 0.7), "kept": (0, 1, 1, 0.45), "dropped": (0.5, 0.5, 0.5, 0.6)}
 _COLUMNS = 3
 
 
 def plot_tiles(frames: Frames, grid: Grid, snapshot: Snapshot, label: str) -> Figure:
-    """One panel for each run of frames that a tile spans, showing the middle one."""
+    if snapshot.tile_of_token is None:
+        figure, query = _plot_boxes(frames, grid, snapshot)
+    else:
+        figure, query = _plot_groups(frames, snapshot.tile_of_token.reshape(grid), snapshot.kept)
+    kept, mass = snapshot.kept[query], snapshot.mass[query]
+    figure.suptitle(
+        f"One query tile keeps {kept.sum()} of {kept.size} tiles, and {1 - mass[~kept].sum():.0%} of its "
+        f"dense attention\n{label}, layer {snapshot.layer}, head 0, step {snapshot.step}"
+    )
+    return figure
+
+
+def _plot_groups(frames: Frames, tiles: NDArray[np.int64], kept: NDArray[np.bool_]) -> tuple[Figure, int]:
+    """A few frames: above with a colour for each tile, below with what one query tile keeps. Also returns that tile."""
+    spans = _frame_spans(len(frames), len(tiles), edge=1)
+    times = np.unique(np.linspace(0, len(tiles) - 1, _COLUMNS + 2).round().astype(int))
+    numbers = [spans[time][len(spans[time]) // 2] for time in times]
+    _, height, width, _ = frames.shape
+    middle, *place = _busiest_tile(frames[numbers], (height // tiles.shape[1], width // tiles.shape[2]))
+    query = int(tiles[times[middle], *place])
+    roles = np.where(tiles == query, 0, np.where(kept[query][tiles], 1, 2))
+    # Neighbouring tile numbers come from the same halves, so they get neighbouring colours.
+    overlays = (
+        colormaps["turbo"](tiles / max(tiles.max(), 1), alpha=0.75),
+        np.array(list(_TINTS.values()))[roles],
+    )
+
+    panel_width = 11 / (_COLUMNS + 2)
+    size = max(panel_width * len(times), 7), 1.6 + 2 * min(panel_width * height / width, 4)
+    figure = Figure(figsize=size, layout="constrained")
+    panels = figure.subplots(2, len(times), squeeze=False)
+    for row, overlay, name in zip(
+        panels, overlays, ("a colour for each tile", "one query tile"), strict=True
+    ):
+        row[0].set_ylabel(name)
+        for axes, time, number in zip(row, times, numbers, strict=True):
+            for image in frames[number], overlay[time]:
+                axes.imshow(image, extent=(0, width, height, 0), interpolation="nearest")
+            axes.set(xticks=[], yticks=[])
+    for axes, number in zip(panels[0], numbers, strict=True):
+        axes.set_title(f"frame {number}", fontsize=10)
+    _add_legend(figure, [Patch(label=name, color=tint) for name, tint in _TINTS.items()])
+    return figure, query
+
+
+def _add_legend(figure: Figure, marks: list[Patch]) -> None:
+    figure.legend(handles=marks, loc="outside lower center", ncols=len(marks), frameon=False)
+
+
+def _plot_boxes(frames: Frames, grid: Grid, snapshot: Snapshot) -> tuple[Figure, int]:
+    """One panel for each run of frames that a tile spans, showing the middle one. Also returns the query tile."""
     shape = Tiling(grid).tiles_per_axis
     spans = _frame_spans(len(frames), grid[0])
     tile_size = TILE_EDGE * frames.shape[1] // grid[1], TILE_EDGE * frames.shape[2] // grid[2]
@@ -41,21 +93,15 @@ def plot_tiles(frames: Frames, grid: Grid, snapshot: Snapshot, label: str) -> Fi
         _draw_tiles(axes, shown[time], tile_size, kept[time], query[1:] if time == query[0] else None)
         shares = f"{mass[time][kept[time]].sum():.0%} kept, {mass[time][~kept[time]].sum():.0%} dropped"
         axes.set_title(f"frames {span[0]} to {span[-1]}: {shares}", fontsize=10)
-    figure.suptitle(
-        f"One query tile keeps {kept.sum()} of {kept.size} tiles, and {1 - mass[~kept].sum():.0%} of its "
-        f"dense attention\n{label}, layer {snapshot.layer}, head 0, step {snapshot.step}"
-    )
-    marks = [Patch(label=name, **style) for name, style in _STYLES.items()]
-    figure.legend(handles=marks, loc="outside lower center", ncols=len(marks), frameon=False)
-    return figure
+    _add_legend(figure, [Patch(label=name, **style) for name, style in _STYLES.items()])
+    return figure, int(row)
 
 
-def _frame_spans(num_frames: int, token_frames: int) -> list[range]:
-    """The first token covers what is left over: one frame in most models."""
+def _frame_spans(num_frames: int, token_frames: int, edge: int = TILE_EDGE) -> list[range]:
+    """Of each `edge` tokens in time. The first token covers what is left over: one frame in most models."""
     stride = math.ceil((num_frames - 1) / max(token_frames - 1, 1))
     ends = [
-        num_frames - stride * max(token_frames - end, 0)
-        for end in range(TILE_EDGE, token_frames + TILE_EDGE, TILE_EDGE)
+        num_frames - stride * max(token_frames - end, 0) for end in range(edge, token_frames + edge, edge)
     ]
     return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 

@@ -15,6 +15,13 @@ from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.demo.sheet import write_sheet
 
 SPARSITY = 0.875
+# Each keeps 6 tiles of the demo's video, which has 48 boxes and 36 grouped tiles.
+VARIANTS = {
+    "dropped": ("vsa", SPARSITY),
+    "pooled": ("pooled", SPARSITY),
+    "grouped": ("grouped", 0.85),
+    "fine-tuned": ("vsa", SPARSITY),
+}
 
 
 def load_model(model: Path, device: torch.device) -> WanPipeline:
@@ -47,15 +54,15 @@ def sample(pipe: WanPipeline, settings: Defaults, labels: Sequence[int] = range(
 def sample_variants(
     model: Path, adapter: Path | None, settings: Defaults, device: torch.device
 ) -> dict[str, Tensor]:
-    """Dense attention, tiles dropped with no training, pooled tiles, and the adapter if there is one."""
+    """Dense attention, each mode on the stock weights, and the adapter if there is one."""
     clips = {"dense": sample(load_model(model, device), settings)}
-    for name, mode in {"dropped": "vsa", "pooled": "pooled", "fine-tuned": "vsa"}.items():
+    for name, (mode, sparsity) in VARIANTS.items():
         pipe = load_model(model, device)
         if name == "fine-tuned":
             if adapter is None:
                 continue
             vsa_backend.load_vsa(pipe, adapter)
-        vsa_backend.apply_vsa(pipe, sparsity=SPARSITY, mode=mode, dense_fraction=0, dense_layers=0)
+        vsa_backend.apply_vsa(pipe, sparsity=sparsity, mode=mode, dense_fraction=0, dense_layers=0)
         clips[name] = sample(pipe, settings)
     return clips
 

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 
-from vsa_backend.models import apply_vsa, gate_parameters, load_vsa
+from vsa_backend.models import apply_vsa, gate_parameters, load_vsa, settings_of
 from vsa_backend.models.indexers import add_indexers, indexer_parameters
 from vsa_pipelines.finetune.options import Options
 
@@ -49,6 +49,8 @@ def _indexer(transformer: Any, options: Options) -> None:
         load_vsa(transformer, options.adapter)
     transformer.requires_grad_(False)
     add_indexers(transformer)
+    if settings_of(transformer).mode == "grouped":  # an indexer chooses among boxes
+        apply_vsa(transformer, mode="pooled")
 
 
 Unfreeze = Callable[[Any, Options], None]

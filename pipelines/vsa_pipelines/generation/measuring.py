@@ -15,7 +15,7 @@ from vsa_pipelines.generation.placement import GIB
 
 def describe_attention(job: Job, pipe: Any) -> str:
     settings = settings_of(pipe)
-    tiles = Tiling(job.model.grid).video_tiles
+    tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
     sparsities = settings.sparsity if isinstance(settings.sparsity, tuple) else (settings.sparsity,)
     kept = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
     span = f"{min(kept)}" if min(kept) == max(kept) else f"{min(kept)} to {max(kept)}"

@@ -51,7 +51,7 @@ def choose_model(
     model: PathLike | None, adapter: PathLike | None, wanted: Defaults, *, mode: str | None, from_image: bool
 ) -> Model:
     """Settings come from `wanted`, else the adapter's folder, else the model's, else the table."""
-    if model is None and adapter is None and mode != "pooled":  # pooled is for stock weights
+    if model is None and adapter is None and mode not in ("grouped", "pooled"):  # those are for stock weights
         adapter = demo.ADAPTER
     folder = None if adapter is None else Path(adapter).expanduser()
     if folder is not None and (folder / INDEX_FILE).exists():

@@ -60,9 +60,18 @@ def add_attention_options(parser: argparse.ArgumentParser) -> argparse._Argument
     """Returns the group, to which each command adds its own --sparsity."""
     group = parser.add_argument_group("sparse attention")
     add = group.add_argument
-    add("--mode", choices=("auto", "vsa", "pooled"), help="default: vsa for weights with gates, else pooled")
-    add("--dense-fraction", type=float, metavar="SHARE", help="first steps kept dense (pooled: 0.2, vsa: 0)")
-    add("--dense-layers", type=int, metavar="N", help="first layers kept dense (pooled: 1, vsa: 0)")
+    add(
+        "--mode",
+        choices=("auto", "vsa", "grouped", "pooled"),
+        help="default: vsa for weights with gates, pooled for an indexer, else grouped",
+    )
+    add(
+        "--dense-fraction",
+        type=float,
+        metavar="SHARE",
+        help="first steps kept dense (default: 0.2, or 0 in vsa)",
+    )
+    add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1, or 0 in vsa)")
     add("--backend", choices=("auto", "triton", "torch"), help="default: triton on a GPU, torch elsewhere")
     return group
 

@@ -1,0 +1,216 @@
+"""`group_tokens`, and `grouped` mode against the oracle given that order."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+from tests import oracle
+from tests.ops.compare import assert_within, attention_errors, attention_pair, errors, with_grads
+from vsa_backend import video_sparse_attention
+from vsa_backend.ops import group_tokens
+from vsa_backend.ops.dense import sdpa
+from vsa_backend.ops.grouped import grouped_selection
+from vsa_backend.tiles import Tiling
+
+
+def grouped(run, **options):
+    return partial(video_sparse_attention, mode="grouped", backend=run.backend, **{"top_k": 1} | options)
+
+
+def is_permutation(order):
+    return bool((order.sort().values == torch.arange(order.shape[-1], device=order.device)).all())
+
+
+def clustered(run, clusters, dim=64):
+    """Tokens around `clusters` points of a line, 64 each and shuffled, with each one's cluster."""
+    labels = torch.randperm(clusters * 64) // 64
+    x = (labels[:, None] - clusters / 2) * torch.randn(dim) / 2 + 0.02 * torch.randn(len(labels), dim)
+    return x[None, :, None].to(run.device, run.dtype), labels.to(run.device)
+
+
+@given(st.integers(1, 700), st.integers(1, 20), st.sampled_from([0.0, 1.0, 1e20]))
+def test_the_order_is_a_permutation_on_the_torch_backend(tokens, dim, size):
+    order = group_tokens(*torch.randn(2, 2, tokens, 2, dim) * size)
+    assert (order.shape, order.dtype) == ((2, 2, tokens), torch.int32)
+    assert is_permutation(order)
+
+
+@pytest.mark.parametrize("side", ["keys", "queries"])
+@pytest.mark.parametrize("clusters", [2, 7])
+def test_tokens_that_are_alike_share_a_tile(run, clusters, side):
+    x, labels = clustered(run, clusters)
+    other = run.randn(*x.shape) / 100
+    other[:, :, :, 0] = 0
+    x, other = (x, x / 8 + other) if side == "keys" else (x / 8 + other, x)
+    tiles = labels[group_tokens(other, x, backend=run.backend).long()].view(clusters, 64)
+    assert (tiles == tiles[:, :1]).all()
+
+
+def test_a_channel_that_no_query_reads_does_not_count(run):
+    x, labels = clustered(run, 4)
+    q, k = x.clone(), x.clone()
+    q[..., 0], k[..., 0] = 0, 100 * run.randn(*x.shape[:3])
+    k[..., 1], q[..., 1] = 0, 100 * run.randn(*x.shape[:3])
+    tiles = labels[group_tokens(q, k, backend=run.backend).long()].view(4, 64)
+    assert (tiles == tiles[:, :1]).all()
+
+
+def test_it_is_far_closer_to_dense_than_boxes_on_scattered_content(run):
+    x = 3 * run.randn(8, 64)[torch.randperm(512) // 64][None, :, None] / 4 + run.randn(1, 512, 1, 64) / 8
+    v = run.randn(*x.shape)
+    dense = sdpa(x.double(), x.double(), v.double())
+    pooled = video_sparse_attention(x, x, v, (8, 8, 8), top_k=2, mode="pooled", backend=run.backend)
+    assert (
+        oracle.relative_error(grouped(run, top_k=2)(x, x, v), dense)
+        < oracle.relative_error(pooled, dense) / 2
+    )
+
+
+@pytest.mark.parametrize("text", [None, "first", "last"])
+@pytest.mark.parametrize("tokens", [1, 63, 65, 4097])
+def test_awkward_lengths_match_the_oracle(run, tokens, text):
+    is_slow = tokens > 4000 and run.device == "cpu"
+    if is_slow and text != "first":
+        pytest.skip("one form of the longest is enough for a CPU")
+    batch, text_tokens = 1 if is_slow else 2, 70 if text else 0
+    inputs = run.randn(batch, tokens + text_tokens, 1, 64, count=3)
+    keywords = {}
+    if text:
+        mask = torch.stack([torch.arange(70) % 9 > 0, torch.arange(70) < 3])[:batch].to(run.device)
+        keywords = {"text_tokens": 70, "text_first": text == "first", "text_mask": mask}
+        for x in inputs[1:]:
+            (x[:, :70] if text == "first" else x[:, tokens:])[~mask] = 1e3
+    assert is_permutation(group_tokens(*(x[:, :tokens] for x in inputs[:2]), backend=run.backend))
+    ours, reference = attention_pair(inputs, None, 1, "grouped", run.backend, **keywords)
+    if tokens + text_tokens == 1:  # the gradients of q and k are zero
+        assert torch.equal(ours(*inputs), inputs[2])
+    else:
+        assert_within(errors(ours, reference, inputs, torch.randn_like(inputs[0])), run.tolerance)
+
+
+@given(st.integers(2, 400), st.integers(0, 70), st.booleans(), st.data())
+def test_any_length_on_the_torch_backend(tokens, text_tokens, text_first, data):
+    top_k = data.draw(st.integers(1, -(-tokens // 64)))
+    inputs = [torch.randn(2, tokens + text_tokens, 2, 6).double() for _ in "qkv"]
+    text = {"text_tokens": text_tokens, "text_first": text_first}
+    assert_within(attention_errors(inputs, None, top_k, "grouped", "torch", **text), 1e-10)
+
+
+def test_a_grid_is_checked_and_changes_nothing(run):
+    q, k, v = run.randn(1, 130, 1, 64, count=3)
+    assert torch.equal(grouped(run)(q, k, v, (2, 5, 13)), grouped(run)(q, k, v))
+    with pytest.raises(ValueError, match="has 120 tokens"):
+        grouped(run)(q, k, v, (2, 5, 12))
+
+
+@pytest.mark.parametrize("fault", ["equal keys", "zero queries", "rank one", "one large channel", "near 200"])
+def test_degenerate_inputs(run, fault):
+    q, k, v = run.randn(1, 200, 1, 64, count=3)
+    if fault == "equal keys":
+        k = k[:, :1].expand_as(k)
+    elif fault == "zero queries":
+        q.zero_()
+    elif fault == "rank one":
+        k = k[:, :1] * k[..., :1]
+    elif fault == "one large channel":
+        k[..., 5] *= 100
+    else:
+        k += 200
+    assert is_permutation(group_tokens(q, k, backend=run.backend))
+    results = with_grads(grouped(run), [q, k, v], v)
+    assert all(x.isfinite().all() for x in results)
+    if fault in ("equal keys", "zero queries"):
+        assert (
+            oracle.relative_error(results[0], v.double().mean(1, keepdim=True).expand_as(v))
+            < 2 * run.tolerance
+        )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("token", [0, 3], ids=["sampled", "another"])
+def test_a_nan_stays_in_its_head_and_sample(run, token):
+    q, k, v = run.randn(2, 300, 2, 64, count=3)
+    want = grouped(run)(q, k, v)
+    k[0, token, 1, 7] = torch.nan
+    assert is_permutation(group_tokens(q, k, backend=run.backend))
+    got = grouped(run)(q, k, v)
+    assert torch.equal(got[1], want[1])
+    assert torch.equal(got[0, :, 0], want[0, :, 0])
+
+
+def test_each_sample_and_head_is_as_alone_and_no_random_numbers_are_drawn(run):
+    q, k, v = run.randn(2, 200, 2, 64, count=3)
+    state = torch.get_rng_state()
+    order, out = group_tokens(q, k, backend=run.backend), grouped(run)(q, k, v)
+    assert torch.equal(torch.get_rng_state(), state)
+    alone = [x[1:, :, 1:].clone() for x in (q, k, v)]
+    assert torch.equal(group_tokens(*alone[:2], backend=run.backend), order[1:, 1:])
+    assert oracle.relative_error(grouped(run)(*alone), out[1:, :, 1:]) < 1e-6
+
+
+def test_checkpointing_gives_the_same_bits(run):
+    *inputs, grad = run.randn(1, 200, 1, 64, count=4)
+    again = with_grads(partial(checkpoint, grouped(run), use_reentrant=False), inputs, grad)
+    assert all(map(torch.equal, with_grads(grouped(run), inputs, grad), again))
+
+
+def test_a_few_heads_at_a_time_give_the_same_bits(triton, monkeypatch):
+    *inputs, grad = triton.randn(2, 75, 3, 64, count=4)
+    attention = grouped(triton, text_tokens=5, text_first=True)
+    want = with_grads(attention, inputs, grad)
+    monkeypatch.setattr("vsa_backend.ops.grouped.TILES_A_PASS", 9)
+    assert all(map(torch.equal, with_grads(attention, inputs, grad), want))
+
+
+def test_the_kept_tiles_are_those_that_the_mean_query_weighs_most(run):
+    q, k = run.randn(2, 500, 1, 64, count=2)
+    order = group_tokens(q, k, backend=run.backend)
+    kept = grouped_selection(q, k, order, Tiling((500,)), 3, run.backend).to_mask()
+    scores = oracle.grouped_scores(q.double(), k.double(), order)
+    assert (kept.sum(-1) == 3).all()
+    assert (
+        scores.masked_fill(kept, -torch.inf).amax(-1)
+        <= scores.masked_fill(~kept, torch.inf).amin(-1) + run.tolerance
+    ).all()
+
+
+def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run):
+    q, k, v, grad = run.randn(1, 300, 1, 128, count=4)
+    inputs = q + 1.5 * q[:, :1], k, v + k
+    ours, reference = attention_pair(inputs, None, 2, "grouped", run.backend)
+    got, own = errors(ours, reference, inputs, grad), errors(reference, reference, inputs, grad)
+    assert_within(got, run.tolerance)
+    if run.dtype != torch.float32:
+        assert_within([ours / theirs for ours, theirs in zip(got, own, strict=True)], 2)
+
+
+def test_the_direct_softmax(triton, monkeypatch):
+    from vsa_backend.kernels.softmax import REACH
+
+    monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
+    q, k, v = triton.randn(1, 150, 1, 64, count=3)
+    assert_within(attention_errors([q / 2, k, v + k], None, 1, "grouped", "triton"), triton.tolerance)
+
+
+def test_pointer_path_on_views(triton, pointer_path):
+    inputs = triton.randn(1, 150, 3, 2, 64).unbind(2)
+    assert_within(attention_errors(inputs, None, 2, "grouped", "triton"), triton.tolerance)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiles_to_one_graph(run, dynamic):
+    def layer(x):
+        return video_sparse_attention(
+            x, x, x, sparsity=0.7, mode="grouped", text_tokens=3, backend=run.backend
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for tokens in 80, 140:
+        x = run.randn(1, tokens, 1, 64)
+        got, want = (with_grads(f, [x], x) for f in (compiled, layer))
+        assert_within(list(map(oracle.relative_error, got, want)), run.tolerance)
