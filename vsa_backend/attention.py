@@ -24,7 +24,7 @@ MODES = ("vsa", "grouped", "pooled")
 Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
 
 # Tokens. Below this, launching the stages takes longer than dense attention does (docs/performance.md).
-DENSE_WINS_BELOW = 8192
+DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 14_000}
 
 
 def video_sparse_attention(

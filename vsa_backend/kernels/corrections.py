@@ -24,62 +24,56 @@ from vsa_backend.kernels.tensors import (
 from vsa_backend.problem import Corrections
 from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
-KEY_TILES = tl.constexpr(16)  # that one program scores
+QUERY_TILES, KEY_TILES = tl.constexpr(128), tl.constexpr(16)  # that one program scores
 SHARES = tl.constexpr(32)  # programs that a head's sum over its tokens is split among
 
 
 @triton.jit
-def _tile_softmax(q_mean: tl.tensor, k: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """Of 64 mean queries on one tile's keys: the logits, the softmax and its log-sum-exp."""
-    logits = tl.dot(q_mean, k.T) * k.shape[1] ** -0.5
-    visible = logits + hiding_bias(tokens >= 0)[None, :]
-    row_max = tl.max(visible, 1, keep_dims=True)
-    weights = tl.exp2((visible - row_max) * LOG2_E)
-    row_sum = tl.sum(weights, 1, keep_dims=True)
-    return logits, weights * (1 / row_sum), row_max + tl.log2(row_sum) * (1 / LOG2_E)
-
-
-@triton.jit
-def _tile_size(tile: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return tl.minimum(length - tile * TILE, TILE).to(tl.float32)
-
-
-@triton.jit
-def _rows_at(matrix: tl.tensor, place: Place, rows: tl.tensor, tiles: tl.tensor) -> tl.tensor:
-    """A column of pointers to rows of [batch, heads, tiles, tiles]."""
-    return matrix + (head_start(place, tl.num_programs(1), tiles) + rows[:, None]) * tiles
+def _pairs_at(place: Place, query_tiles: tl.tensor, key_tiles: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """Offsets in [batch, heads, query tiles, key tiles]."""
+    return (head_start(place, tl.num_programs(1), tiles) + query_tiles) * tiles + key_tiles
 
 
 @triton.jit(do_not_specialize=["length"])
 def _score_and_bias(
-    q_mean: Strided, k: Strided, scores: tl.tensor, bias: tl.tensor, length: tl.tensor, DIM: tl.constexpr
+    q_mean: Strided,
+    k_mean: Strided,
+    k: Strided,
+    scores: tl.tensor,
+    bias: tl.tensor,
+    length: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
     place, tiles = Place(tl.program_id(2), tl.program_id(1)), tl.cdiv(length, TILE)
-    row_blocks = tl.cdiv(tiles, TILE)
-    rows = run_of_tokens(tl.program_id(0) % row_blocks * TILE, tiles)
+    row_blocks, scale = tl.cdiv(tiles, QUERY_TILES), DIM**-0.5
+    rows = tl.program_id(0) % row_blocks * QUERY_TILES + tl.arange(0, QUERY_TILES)
     first = tl.program_id(0) // row_blocks * KEY_TILES
-    columns, own = first + tl.arange(0, KEY_TILES)[None, :], gather(q_mean, place, rows, DIM)
-    lses, mean_logits = tl.zeros([TILE, KEY_TILES], tl.float32), tl.zeros([TILE, KEY_TILES], tl.float32)
+    columns = first + tl.arange(0, KEY_TILES)
+    queries = gather(q_mean, place, tl.minimum(rows, tiles - 1), DIM)
+    lse = tl.zeros([QUERY_TILES, KEY_TILES], tl.float32)
     for tile in range(first, tl.minimum(first + KEY_TILES, tiles)):
         tokens = run_of_tokens(tile * TILE, length)
-        logits, _, lse = _tile_softmax(own, gather(k, place, tokens, DIM), tokens)
-        mean_logit = tl.sum(logits, 1, keep_dims=True) * (1 / _tile_size(tile, length))
-        lses, mean_logits = (
-            tl.where(columns == tile, lse, lses),
-            tl.where(columns == tile, mean_logit, mean_logits),
-        )
-    inside = (rows[:, None] >= 0) & (columns < tiles)
-    tl.store(_rows_at(scores, place, rows, tiles) + columns, lses, mask=inside)
-    tl.store(_rows_at(bias, place, rows, tiles) + columns, lses - mean_logits, mask=inside)
+        padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), QUERY_TILES, TILE)
+        products = tl.dot(queries, gather(k, place, tokens, DIM).T, padding)
+        row_max = tl.max(products, 1, keep_dims=True) * (scale * LOG2_E)
+        row_sum = tl.sum(tl.exp2(products * (scale * LOG2_E) - row_max), 1, keep_dims=True)
+        lse = tl.where(columns[None, :] == tile, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), lse)
+    mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, tiles - 1), DIM).T) * scale
+    at, inside = (
+        _pairs_at(place, rows[:, None], columns[None, :], tiles),
+        (rows[:, None] < tiles) & (columns < tiles),
+    )
+    tl.store(scores + at, lse, mask=inside)
+    tl.store(bias + at, lse - mean_logits, mask=inside)
 
 
-def score_and_bias(q_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
+def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
     batch, tiles, heads, dim = q_mean.shape
     scores, bias = (k.new_empty((batch, heads, tiles, tiles), dtype=torch.float32) for _ in range(2))
-    programs = ceil_div(tiles, TILE_TOKENS) * ceil_div(tiles, KEY_TILES.value)
+    programs = ceil_div(tiles, QUERY_TILES.value) * ceil_div(tiles, KEY_TILES.value)
     launch(
         _score_and_bias, (programs, heads, batch), k.device,
-        strided(q_mean), strided(k[:, tiling.video]), scores, bias, tiling.video_tokens, dim,
+        strided(q_mean), strided(k_mean), strided(k[:, tiling.video]), scores, bias, tiling.video_tokens, dim,
     )  # fmt: skip
     return scores, bias
 
@@ -172,38 +166,43 @@ def first_order_grads(q: Strided, grad: Strided, corrections: Corrections, grad_
 
 
 @triton.jit
+def _tile_size(tile: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.minimum(length - tile * TILE, TILE).to(tl.float32)
+
+
+@triton.jit
 def _logit_grads(
-    q_mean: tl.tensor,
-    k: tl.tensor,
-    grad_bias: tl.tensor,
+    products: tl.tensor,
+    pairs: tl.tuple,
     place: Place,
     rows: tl.tensor,
     tile: tl.tensor,
     length: tl.tensor,
+    DIM: tl.constexpr,
 ) -> tl.tensor:
-    """What the bias passes on to the logits of 64 mean queries on one tile's keys."""
-    _, softmax, _ = _tile_softmax(q_mean, k, run_of_tokens(tile * TILE, length))
-    column = _rows_at(grad_bias, place, rows, tl.cdiv(length, TILE)) + tile
-    return (
-        (softmax - 1 / _tile_size(tile, length)) * tl.load(column, mask=rows[:, None] >= 0, other=0.0)
-    ).to(k.dtype)
+    """What the bias passes on to the logits of the mean queries `rows` on one tile's keys. Padding keys get garbage."""
+    scores, grad_bias = pairs
+    at = _pairs_at(place, rows, tile, tl.cdiv(length, TILE))
+    lse, grad = (
+        tl.load(scores + at, mask=rows >= 0, other=0.0),
+        tl.load(grad_bias + at, mask=rows >= 0, other=0.0),
+    )
+    # No weight exceeds one, and holding a padding key to that keeps it finite.
+    softmax = tl.exp2(tl.minimum(products * (DIM**-0.5 * LOG2_E) - lse * LOG2_E, 0.0))
+    return (softmax - 1 / _tile_size(tile, length)) * grad
 
 
 @triton.jit(do_not_specialize=["length"])
 def _mean_query_grads(
-    q_mean: Strided,
-    k: Strided,
-    grad_bias: tl.tensor,
-    grad_q_mean: Strided,
-    length: tl.tensor,
-    DIM: tl.constexpr,
+    q_mean: Strided, k: Strided, pairs: tl.tuple, grad_q_mean: Strided, length: tl.tensor, DIM: tl.constexpr
 ) -> None:
     place, tiles = Place(tl.program_id(2), tl.program_id(1)), tl.cdiv(length, TILE)
     rows = run_of_tokens(tl.program_id(0) * TILE, tiles)
-    own, total = gather(q_mean, place, rows, DIM), tl.zeros([TILE, DIM], tl.float32)
+    queries, total = gather(q_mean, place, rows, DIM), tl.zeros([TILE, DIM], tl.float32)
     for tile in range(tiles):
         keys = gather(k, place, run_of_tokens(tile * TILE, length), DIM)
-        total = tl.dot(_logit_grads(own, keys, grad_bias, place, rows, tile, length), keys, total)
+        grad_logits = _logit_grads(tl.dot(queries, keys.T), pairs, place, rows[:, None], tile, length, DIM)
+        total = tl.dot(grad_logits.to(keys.dtype), keys, total)
     scatter(grad_q_mean, place, rows, total * DIM**-0.5)
 
 
@@ -217,7 +216,7 @@ def _add_key_grads(
     q_mean: Strided,
     k: Strided,
     v: Strided,
-    grad_bias: tl.tensor,
+    pairs: tl.tuple,
     grad_covariance: tl.tensor,
     grad_k: Strided,
     grad_v: Strided,
@@ -230,7 +229,8 @@ def _add_key_grads(
     for first in range(0, tl.num_programs(0), TILE):
         rows = run_of_tokens(first, tl.num_programs(0))
         queries = gather(q_mean, place, rows, DIM)
-        total = tl.dot(_logit_grads(queries, keys, grad_bias, place, rows, tile, length).T, queries, total)
+        grad_logits = _logit_grads(tl.dot(keys, queries.T), pairs, place, rows[None, :], tile, length, DIM)
+        total = tl.dot(grad_logits.to(keys.dtype), queries, total)
     grad = read_slope(grad_covariance, place, DIM)
     total = tl.dot(_centred(gather(v, place, tokens, DIM), size), grad.T, total)
     scatter(grad_k, place, tokens, gather(grad_k, place, tokens, DIM) + total * DIM**-0.5)
@@ -241,6 +241,7 @@ def _add_key_grads(
 def backward(
     grad_bias: Tensor,
     grad_slope: Tensor,
+    scores: Tensor,
     q_mean: Tensor,
     k: Tensor,
     v: Tensor,
@@ -253,10 +254,11 @@ def backward(
     grad_q_mean, length = q_mean.new_empty(q_mean.shape), tiling.video_tokens
     launch(
         _mean_query_grads, (ceil_div(tiles, TILE_TOKENS), heads, batch), k.device,
-        strided(q_mean), keys, grad_bias, strided(grad_q_mean), length, dim,
+        strided(q_mean), keys, (scores, grad_bias), strided(grad_q_mean), length, dim,
     )  # fmt: skip
     launch(
         _add_key_grads, (tiles, heads, batch), k.device,
-        strided(q_mean), keys, values, grad_bias, (grad_slope / length).to(k.dtype), *grads, length, dim,
+        strided(q_mean), keys, values, (scores, grad_bias),
+        (grad_slope / length).to(k.dtype), *grads, length, dim,
     )  # fmt: skip
     return grad_q_mean

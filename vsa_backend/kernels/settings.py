@@ -29,12 +29,13 @@ OTHER_CARDS = {
     "_query_grads": Settings(8, 2),
     "_key_grads": Settings(8, 2),
     "_pooled_key_grads": Settings(8, 2),
+    "_add_key_grads": Settings(8, 2),
 }
 EVERY_CARD = {
     "_find_bases": Settings(8, 1),
     "_halve": Settings(4, 1),
     "_sum_outer_products": Settings(8, 2),
-    "_add_key_grads": Settings(8, 2),
+    "_score_and_bias": Settings(8, 3),
     "_mean": Settings(2),
     "_score": Settings(4, 1),
     "_top_k": Settings(1),

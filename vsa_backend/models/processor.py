@@ -27,7 +27,7 @@ _BARE = (
     "first steps that stock weights need, and loads a checkpoint's gates."
 )
 _SHORT = (
-    f"This video has fewer than {DENSE_WINS_BELOW:,} tokens, and at that size dense attention is faster "
+    "This video has fewer than {:,} tokens, and at that size dense attention is faster "
     "than VSA. Sparsity pays on longer or larger videos."
 )
 
@@ -110,8 +110,8 @@ class VSAAttnProcessor:
         else:
             grid, kept, mode, backend = plan.grid, plan.kept[self._slot], plan.mode, plan.backend
         tiles = Tiling(grid).in_mode(mode).video_tiles
-        if kept < tiles and math.prod(grid) < DENSE_WINS_BELOW:
-            self._notices.warn(_SHORT, ShortSequenceWarning)
+        if kept < tiles and math.prod(grid) < DENSE_WINS_BELOW[mode]:
+            self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
         return _Call(grid, tiles if plan is not None and plan.dense_step else kept, mode, backend)
 
     def _own_grid(self, inputs: Inputs, plan: Plan | None, mode: str) -> Shape:

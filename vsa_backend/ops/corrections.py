@@ -44,16 +44,16 @@ def _logits(q_mean: Tensor, keys: Tensor, tiling: Tiling) -> Iterator[tuple[slic
         yield rows, queries, logits.unflatten(3, (-1, TILE_TOKENS))
 
 
-def score_and_bias(q_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
+def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
     """Both are [batch, heads, query tiles, key tiles].
 
     The score is the log-sum-exp of the mean query's logits on a tile's keys. The bias is that less their mean.
     """
-    keys, sizes = _by_tile(k, tiling), tile_sizes(tiling, k.device)
+    keys = _by_tile(k, tiling)
     scores, bias = (keys.new_empty(*keys.shape[:3], tiling.video_tiles) for _ in range(2))
     for rows, queries, logits in _logits(q_mean, keys, tiling):
         scores[:, :, rows] = logits.logsumexp(4)
-        bias[:, :, rows] = scores[:, :, rows] - queries @ keys.sum(3).mT / sizes
+        bias[:, :, rows] = scores[:, :, rows] - queries @ k_mean.permute(0, 2, 3, 1).to(keys.dtype)
     return scores, bias
 
 
@@ -67,6 +67,7 @@ def slope(k: Tensor, v: Tensor, k_mean: Tensor, tiling: Tiling) -> Tensor:
 def backward(
     grad_bias: Tensor,
     grad_slope: Tensor,
+    scores: Tensor,
     q_mean: Tensor,
     k: Tensor,
     v: Tensor,
@@ -79,8 +80,8 @@ def backward(
     grad_covariance = grad_slope[:, :, None] * (scale / tiling.video_tokens)
     grad_keys, grad_q_mean = _centred(v, tiling) @ grad_covariance.mT, q_mean.new_empty(q_mean.shape)
     for rows, queries, logits in _logits(q_mean, keys, tiling):
-        uniform = 1 / sizes[:, None].to(logits.dtype)
-        grad_logits = ((logits.softmax(4) - uniform) * grad_bias[:, :, rows, :, None]).flatten(3)
+        softmax, uniform = (logits - scores[:, :, rows, :, None]).exp(), 1 / sizes[:, None].to(logits.dtype)
+        grad_logits = ((softmax - uniform) * grad_bias[:, :, rows, :, None]).flatten(3)
         grad_q_mean[:, rows] = (grad_logits @ keys.flatten(2, 3) * scale).transpose(1, 2)
         grad_keys += (grad_logits.mT @ queries).view_as(grad_keys)
     grad_k[:, tiling.video] += _by_token(grad_keys, tiling)

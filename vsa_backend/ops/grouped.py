@@ -43,7 +43,7 @@ def grouped_selection(
     stages = _stages(backend)
     with without_autocast(q.device):
         k, _, means = stages.reorder.keys_in_order(q, k, k, order, tiling)
-        scores, _ = stages.corrections.score_and_bias(means[: len(q)], k, tiling)
+        scores, _ = stages.corrections.score_and_bias(*means.chunk(3)[:2], k, tiling)
     return equal_rows(best_indices(scores, kept, backend))
 
 
@@ -97,7 +97,7 @@ def _grouped(
             own_q, k[:, :, heads], v[:, :, heads], own_order, tiling
         )
         q_mean, k_mean, v_mean = means.chunk(3)
-        scores, bias = stages.corrections.score_and_bias(q_mean, own_k, tiling)
+        scores, bias = stages.corrections.score_and_bias(q_mean, k_mean, own_k, tiling)
         selection = equal_rows(best_indices(scores, kept, backend))
         del scores
         slope = stages.corrections.slope(own_k, own_v, k_mean, tiling)
@@ -143,7 +143,7 @@ def _grouped_backward(
             [x[:, :, heads] for x in (q, out, grad)], own_order, tiling
         )
         q_mean, k_mean, v_mean = means.chunk(3)
-        _, bias = stages.corrections.score_and_bias(q_mean, own_k, tiling)
+        scores, bias = stages.corrections.score_and_bias(q_mean, k_mean, own_k, tiling)
         slope = stages.corrections.slope(own_k, own_v, k_mean, tiling)
         problem = SparseProblem(
             tiling, equal_rows(indices[:, heads]), text_mask, own_q, own_k, own_v, None, None, k_mean, v_mean,
@@ -153,7 +153,7 @@ def _grouped_backward(
             own_grad, own_out, own_lse, problem
         )
         grad_q_mean = stages.corrections.backward(
-            grad_bias, grad_slope, q_mean, own_k, own_v, *grads[1:], tiling
+            grad_bias, grad_slope, scores, q_mean, own_k, own_v, *grads[1:], tiling
         )
         mean_grads = torch.cat([grad_q_mean, grad_k_mean, grad_v_mean])
         stages.reorder.backward(grads, mean_grads, own_order, tiling, [x[:, :, heads] for x in results])
