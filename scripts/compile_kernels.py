@@ -1,4 +1,4 @@
-"""Compile every kernel for some cards, with no GPU, and check that each fits the card's shared memory.
+"""Compile every kernel for some GPUs, with no GPU, and check that each fits the GPU's shared memory.
 
 python scripts/compile_kernels.py 80 90
 """
@@ -20,19 +20,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vsa_backend import kernels
-from vsa_backend.kernels import (
-    attention,
-    coarse,
-    grouping,
-    indexer,
-    mass,
-    mean,
-    norm_rope,
-    settings,
-    tokens,
-    topk,
-)
-from vsa_backend.ops import grouped
+from vsa_backend.kernels import attention, launch, norm_rope, topk
+from vsa_backend.kernels.selection import indexer, mass, scores, tokens
+from vsa_backend.kernels.tiling import grouping, mean
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
 from vsa_backend.tiles import Tiling
@@ -54,11 +44,11 @@ def launch_everything(dim: int) -> None:
     attention.dense_backward(x, *attention.dense(x, x, x, causal=True), x, x, x, causal=True)
     joined = mean.block_means([x, x, x], tiling)
     mean.add_gradients([x, x, x], joined, tiling)
-    coarse.tile_scores(joined, joined, tiling.grid, True, range(5), coarse.blank_term(joined, x.dtype))
-    long = torch.zeros(1, 2 * grouping.LARGE_GROUP, 2, dim, dtype=x.dtype)
-    inputs = long, long, long, grouping.group_tokens(long, long), None
-    outputs = grouped._grouped(*inputs, 0, False, 3, "triton")
-    grouped._grouped_backward(long, *outputs, *inputs, 0, False, "triton")
+    scores.tile_scores(joined, joined, tiling.grid, True, range(5), scores.empty_term(joined, x.dtype))
+    long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
+    inputs = long, long, long, grouping.group_tokens(long, long), None, 0, False, 3, "triton"
+    outputs = torch.ops.vsa.grouped_attention(*inputs)
+    torch.ops.vsa.grouped_attention_backward(long, *outputs, *inputs)
     topk.top_k(torch.zeros(4, 9), 3)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)
@@ -85,7 +75,7 @@ def compile_for(architecture: int, dim: int) -> list[Any]:
     )
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(settings, "architecture", lambda device: architecture),
+        mock.patch.object(launch, "architecture", lambda device: architecture),
     ):
         launch_everything(dim)
     return list(dict.fromkeys(compiled))
@@ -94,8 +84,8 @@ def compile_for(architecture: int, dim: int) -> list[Any]:
 def launched_in_source() -> set[str]:
     """Private jitted functions that the launchers of their own file name."""
     names = set()
-    for info in pkgutil.iter_modules(kernels.__path__):
-        module = importlib.import_module(f"{kernels.__name__}.{info.name}")
+    for info in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
+        module = importlib.import_module(info.name)
         source = Path(module.__file__ or "").read_text()
         names |= set(re.findall(r"(?:launch|_run)\(\s*(_\w+),", source))
     return names

@@ -11,10 +11,10 @@ from pathlib import Path
 import diffusers
 import torch
 
-from vsa_pipelines import demo
-from vsa_pipelines.defaults import Defaults, read_defaults
-from vsa_pipelines.demo.evaluation import SPARSITY, sample_variants, score
+from demo.evaluation import SPARSITY, sample_variants, score
+from vsa_pipelines.demo import ADAPTER, MODEL
 from vsa_pipelines.files import check_writable, write_json
+from vsa_pipelines.model.defaults import Defaults, read_defaults
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -27,7 +27,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
     if args.model is None:
-        args.model, args.adapter = demo.MODEL, args.adapter or demo.ADAPTER
+        args.model, args.adapter = MODEL, args.adapter or ADAPTER
     for folder in (args.model, args.adapter):
         if folder is not None and not folder.is_dir():
             parser.error(f"{folder} is not a folder.")

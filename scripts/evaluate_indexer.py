@@ -9,25 +9,24 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.benchmark import Timer
 
+from demo.clips import Painter, write_clips
+from demo.evaluation import HELD_OUT, SPARSITY, TRAINING, load_model, measure_indexers
 from vsa_backend import load_vsa
-from vsa_backend.attention import Selector, attend
-from vsa_backend.models.indexer import Indexer
+from vsa_backend._internal import attend, choose_backend, select_tiles
+from vsa_backend.models._internal import Indexer
 from vsa_backend.ops import block_mean
-from vsa_backend.ops.backend import choose_backend
-from vsa_backend.ops.topk import select_tiles
-from vsa_pipelines import cli, demo
+from vsa_pipelines import cli
 from vsa_pipelines.bench.workloads import WAN_480P
-from vsa_pipelines.defaults import Defaults, read_defaults
-from vsa_pipelines.demo.clips import Painter, write_clips
-from vsa_pipelines.demo.evaluation import SPARSITY, load_model
-from vsa_pipelines.demo.indexing import HELD_OUT, TRAINING, measure_indexers
+from vsa_pipelines.demo import MODEL
 from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.machine import versions
+from vsa_pipelines.model.defaults import Defaults, read_defaults
 
 RECIPE = (
     f"--train indexer --sparsity {SPARSITY} --steps 300 --batch-size 8 --lr-scheduler cosine "
@@ -38,7 +37,7 @@ RECIPE = (
 def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--model", type=Path, default=demo.MODEL)
+    parser.add_argument("--model", type=Path, default=MODEL)
     parser.add_argument("--clips", type=int, default=2 * len(TRAINING), help="to draw and train on")
     parser.add_argument("--sampling-steps", type=int, help="default: the model's")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -69,18 +68,15 @@ def time_layer(device: torch.device) -> dict[str, dict[str, float]]:
     backend = choose_backend("auto", device)
     indexer = Indexer(layer.heads, layer.dim).to(device, q.dtype)
     torch.nn.init.normal_(indexer.to_weights, std=0.1)
-    attention = partial(
-        attend, q, k, v, layer.grid, sparsity=layer.sparsity, gate=None, mode="pooled", backend=backend,
-        text_tokens=0, text_first=False, text_mask=None,
-    )  # fmt: skip
+    attention = partial(attend, q, k, v, layer.grid, sparsity=layer.sparsity, mode="pooled", backend=backend)
     times = {}
-    selectors: dict[str, Selector] = {"tile_means": select_tiles, "indexer": indexer}
+    selectors: dict[str, Any] = {"tile_means": select_tiles, "indexer": indexer}
     for name, select in selectors.items():
         calls: dict[str, object] = {
             "selection": partial(select, *means, layer.grid, layer.kept, True, backend)
         }
         if device.type == "cuda":
-            calls["attention"] = partial(attention, select=select)
+            calls["attention"] = partial(attention, selector=indexer if name == "indexer" else None)
         times[name] = {
             stage: 1000 * Timer("call()", globals={"call": call}).timeit(50 if q.is_cuda else 3).mean
             for stage, call in calls.items()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from vsa_pipelines.demo.clips import Painter, write_clips
+from demo.clips import Painter, write_clips
 
 
 def main() -> None:

@@ -27,9 +27,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModel
 
 from vsa_backend import video_sparse_attention
-from vsa_backend.ops.dense import sdpa
-from vsa_pipelines.bench.spark import spark, spark_runs_on
-from vsa_pipelines.errors import UserError
+from vsa_backend._internal import sdpa
+from vsa_pipelines.bench.peers import spark, spark_runs_on
+from vsa_pipelines.console import UserError
 from vsa_pipelines.files import atomic_path, check_writable
 
 MODEL = "facebook/vjepa2-vitl-fpc64-256"

@@ -1,6 +1,6 @@
 """Count the work of the forward kernel, time it beside its limits, and print a Markdown table.
 
-Needs a CUDA card. docs/performance.md explains the rows.
+Needs a CUDA GPU. docs/performance.md explains the rows.
 """
 
 import argparse
@@ -15,19 +15,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.attention import prepare
-from vsa_backend.kernels.forward import Extras, attend
-from vsa_backend.kernels.plan import Plan
-from vsa_backend.kernels.pooled import Pooled
-from vsa_backend.kernels.queries import find_bundle
-from vsa_backend.kernels.schedule import SparseSchedule
-from vsa_backend.kernels.softmax import REACH
-from vsa_backend.kernels.sweep import Keys, Pair, sweep_pooled, sweep_tokens
-from vsa_backend.kernels.table import TileTable
-from vsa_backend.kernels.tensors import TILE, strided
+from vsa_backend.kernels.addressing import TILE, strided
+from vsa_backend.kernels.attention.forward import REACH, Extras, launch_forward, prepare
+from vsa_backend.kernels.attention.loop import Keys, Pair, Pooled, find_bundle, sweep_pooled, sweep_tokens
+from vsa_backend.kernels.attention.schedule import Plan, SparseSchedule
+from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.ops import block_mean
 from vsa_backend.ops.mean import tile_sizes
-from vsa_backend.ops.topk import select_tiles
+from vsa_backend.ops.scores import select_tiles
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 from vsa_pipelines.bench.op import dense_attention
@@ -74,11 +69,11 @@ def _load(
     sums: tl.tensor,
     k: tl.tuple,
     v: tl.tuple,
-    k_boxes: tl.tensor_descriptor,
-    v_boxes: tl.tensor_descriptor,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
     pooled: Pooled,
-    pooled_k_boxes: tl.tensor_descriptor,
-    pooled_v_boxes: tl.tensor_descriptor,
+    pooled_k_desc: tl.tensor_descriptor,
+    pooled_v_desc: tl.tensor_descriptor,
     video_tiles: tl.tensor,
     queries: TileTable,
     plan: Plan,
@@ -88,8 +83,8 @@ def _load(
 ) -> None:
     bundle = find_bundle(queries, 0)
     if bundle.size > 0:
-        pair = Pair(k, v, k_boxes, v_boxes, frame_pitch, row_pitch)
-        keys = Keys(pair, plan, pooled, (pooled_k_boxes, pooled_v_boxes), None, video_tiles, 0)
+        pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch)
+        keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), None, video_tiles, 0)
         ones = tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty)
         totals = sweep_tokens(_sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, 0)
         totals = sweep_pooled(_sum_step, totals, ones, keys, bundle, DIM)
@@ -101,7 +96,7 @@ def loads_alone(problem: SparseProblem, schedule: SparseSchedule, extras: Extras
     k, v = strided(problem.k), strided(problem.v)
     sums = torch.zeros_like(problem.selection.counts, dtype=torch.float32)
     _load[sums.shape[::-1]](
-        sums, k, v, schedule.boxes(k), schedule.boxes(v), *extras[1:-1],
+        sums, k, v, schedule.descriptor(k), schedule.descriptor(v), *extras[1:-1],
         schedule.queries, schedule.by_query, *schedule.pitch, problem.q.shape[-1],
     )  # fmt: skip
     return sums
@@ -116,8 +111,8 @@ def clock_mhz(call: Callable[[], object], milliseconds: float) -> int:
     """Read while a second's worth of calls is queued."""
     for _ in range(math.ceil(1000 / milliseconds)):
         call()
-    card = f"--id=GPU-{torch.cuda.get_device_properties().uuid}"
-    query = ["nvidia-smi", card, "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"]
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties().uuid}"
+    query = ["nvidia-smi", gpu, "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"]
     return int(subprocess.check_output(query))
 
 
@@ -125,7 +120,7 @@ def profile(workload: Workload, pooled: bool) -> dict[str, str]:
     problem = problem_of(workload, pooled, torch.device("cuda"))
     schedule, extras = prepare(problem)
     q, k, v = problem.q, problem.k, problem.v
-    kernel = partial(attend, q, k, v, schedule, extras)
+    kernel = partial(launch_forward, q, k, v, schedule, extras)
     keys, rows = keys_a_query(problem), steps(schedule, extras) * TILE_TOKENS
     direct = sustained_ms(kernel)
     clock = clock_mhz(kernel, direct)
@@ -150,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.parse_args()
     if not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA card")
+        parser.error("PyTorch finds no CUDA GPU")
     columns = {
         f"{workload.name} `{mode}`": profile(workload, mode == "pooled")
         for workload in (WAN_480P, WAN_720P)

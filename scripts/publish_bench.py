@@ -107,9 +107,9 @@ def tables_of(suites: dict[str, Suite]) -> dict[str, str]:
     }
 
 
-def draw(suite: Suite, card: str) -> Figure:
+def draw(suite: Suite, gpu: str) -> Figure:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
-    figure.suptitle(f"Attention of one Wan layer, in ms ({card}, bf16)")
+    figure.suptitle(f"Attention of one Wan layer, in ms ({gpu}, bf16)")
     panels = [(workload, part) for workload in ("480p", "720p") for part in PASSES]
     for axes, (workload, part) in zip(figure.subplots(2, 2).flat, panels, strict=True):
         names = [name for name in COLOURS if name in suite[workload]]

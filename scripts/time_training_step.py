@@ -1,6 +1,6 @@
 """Time `vsa finetune`'s LoRA step beside the same step with stock dense attention, and print JSON.
 
-The model has Wan 2.1 1.3B's shape and random weights; the clip is 480x832x81. Needs a CUDA card.
+The model has Wan 2.1 1.3B's shape and random weights; the clip is 480x832x81. Needs a CUDA GPU.
 """
 
 import argparse
@@ -19,13 +19,11 @@ from diffusers import WanTransformer3DModel
 
 from vsa_backend import apply_vsa
 from vsa_pipelines.bench.blocks import cast_as_when_loaded
-from vsa_pipelines.data.cache import Cache
-from vsa_pipelines.data.dataset import Dataset, Example, Texts
+from vsa_pipelines.data.dataset import Cache, Dataset, Example, Texts
 from vsa_pipelines.finetune.batches import NO_PROMPT, step_batches
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import start_accelerator
-from vsa_pipelines.finetune.trainable import TRAINABLE, add_lora, make_trainable
-from vsa_pipelines.finetune.trainer import Trainer
+from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, add_lora, make_trainable
 
 WAN_1_3B = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "num_layers": 30}
 LATENTS = (16, 21, 60, 104)
@@ -84,7 +82,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each kind, after one to warm up")
     steps = parser.parse_args().steps
     if not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA card")
+        parser.error("PyTorch finds no CUDA GPU")
     with tempfile.TemporaryDirectory() as folder:
         options = Options("", Path(folder), steps=steps, mixed_precision="bf16")
         accelerator, dataset = start_accelerator(options), random_dataset(Path(folder))

@@ -16,16 +16,16 @@ from typing import Any
 
 import torch
 
+from demo.clips import NUM_FRAMES, SIZE, Painter
+from demo.evaluation import load_model, sample, score
+from demo.latents import FRAME_STEP
+from demo.model import build_pipeline, load_weights, save_weights
+from demo.training import Budget, CaptureError
+from demo.transformer import train_transformer
+from demo.vae import check_vae, train_vae
 from vsa_pipelines.console import say
-from vsa_pipelines.defaults import read_defaults
-from vsa_pipelines.demo.clips import NUM_FRAMES, SIZE, Painter
-from vsa_pipelines.demo.evaluation import load_model, sample, score
-from vsa_pipelines.demo.folder import build_pipeline, load_weights, save_weights
-from vsa_pipelines.demo.latents import FRAME_STEP
-from vsa_pipelines.demo.loop import Budget, CaptureError
-from vsa_pipelines.demo.transformer import train_transformer
-from vsa_pipelines.demo.vae import check_vae, train_vae
 from vsa_pipelines.files import check_writable, write_json
+from vsa_pipelines.model.defaults import read_defaults
 
 BUDGETS = {
     "vae": Budget(seconds=55, batch_size=4, learning_rate=3e-3),

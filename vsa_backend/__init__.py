@@ -8,7 +8,16 @@ from vsa_backend.attention import video_sparse_attention
 if TYPE_CHECKING:
     from vsa_backend.models import VSAAttnProcessor, apply_vsa, load_vsa, remove_vsa, save_vsa
 
-__all__ = ["VSAAttnProcessor", "apply_vsa", "load_vsa", "remove_vsa", "save_vsa", "video_sparse_attention"]
+__version__ = "0.2.0"
+__all__ = [
+    "VSAAttnProcessor",
+    "__version__",
+    "apply_vsa",
+    "load_vsa",
+    "remove_vsa",
+    "save_vsa",
+    "video_sparse_attention",
+]
 
 
 def __getattr__(name: str) -> Any:

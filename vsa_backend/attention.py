@@ -1,30 +1,26 @@
-"""Video Sparse Attention: the function that checks the inputs and composes the stages."""
+"""Video Sparse Attention: the function that checks the inputs and chooses how the stages run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.ops import block_mean, block_sparse_attention, flash_attention
+from vsa_backend.ops.attention import sdpa
 from vsa_backend.ops.backend import check_backend, choose_backend
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
-from vsa_backend.ops.dense import sdpa
-from vsa_backend.ops.fused import fused_attention
 from vsa_backend.ops.grouped import grouped_attention
 from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mean import spread
-from vsa_backend.ops.topk import select_tiles
-from vsa_backend.selection import Selection
-from vsa_backend.sparsity import DEFAULT_SPARSITY, kept_tiles
+from vsa_backend.ops.scores import select_tiles
+from vsa_backend.ops.stages import Selector, SeparateOps, StageInputs, compose, run_fused
+from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid
 
 MODES = ("vsa", "grouped", "pooled")
 
-Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
-
-# Tokens. Below this, launching the stages takes longer than dense attention does (docs/performance.md).
-DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 14_000}
+# Tokens. Below this, launching a mode's stages takes longer than dense attention does (docs/performance.md).
+DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 12_000}
 
 
 def video_sparse_attention(
@@ -59,7 +55,16 @@ def video_sparse_attention(
         text_mask: bool [batch, text_tokens], false for padding that no query may see.
 
     Returns:
-        A tensor shaped like q.
+        A tensor shaped like q, with first-order gradients for q, k, v and the gate.
+
+    Raises:
+        ValueError: if the shapes, the grid and the mode do not agree, or a setting is out of range.
+        RuntimeError: if `backend` is "triton" and the kernels cannot run.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 512, 2, 64)
+        >>> video_sparse_attention(q, k, v, mode="grouped", sparsity=0.75).shape
+        torch.Size([1, 512, 2, 64])
     """
     return attend(
         q, k, v, grid, sparsity=sparsity, top_k=top_k, gate=gate, mode=mode, backend=backend,
@@ -73,17 +78,17 @@ def attend(
     v: Tensor,
     grid: Sequence[int] | None,
     *,
-    sparsity: float | None,
-    top_k: int | None = None,
-    gate: Tensor | None,
     mode: str,
     backend: str,
-    text_tokens: int,
-    text_first: bool,
-    text_mask: Tensor | None,
-    select: Selector = select_tiles,
+    sparsity: float | None = None,
+    top_k: int | None = None,
+    gate: Tensor | None = None,
+    text_tokens: int = 0,
+    text_first: bool = False,
+    text_mask: Tensor | None = None,
+    selector: Selector | None = None,
 ) -> Tensor:
-    """`video_sparse_attention`, for callers inside the package that choose the tiles in their own way."""
+    """`video_sparse_attention`, with an optional `selector` that chooses among the boxes in place of their means."""
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v, gate = q.to(dtype), k.to(dtype), v.to(dtype), None if gate is None else gate.to(dtype)
@@ -93,30 +98,28 @@ def attend(
     shape = _video_shape(grid, mode, q.shape[1], text_tokens)
     tiling = checked_tiling(q, shape, text_tokens, text_first, text_mask).in_mode(mode)
     kept = _kept(sparsity, top_k, tiling.video_tiles)
-    if kept == tiling.video_tiles and gate is None:
-        return _dense(q, k, v, tiling, text_mask)
+    if kept == tiling.video_tiles:
+        out = sdpa(q, k, v, mask=key_mask(tiling, text_mask))
+        if gate is None:
+            return out
+        stages = SeparateOps(backend, select_tiles)
+        return out + gate * spread(stages.coarse_term(stages.block_means([q, k, v], tiling), q.dtype), tiling)
 
     backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
     if mode == "grouped":
         return grouped_attention(q, k, v, order_of(q, k, tiling, backend), text_mask, tiling, kept, backend)
-    if backend == "triton" and select is select_tiles and kept < tiling.video_tiles:
-        return fused_attention(q, k, v, gate, text_mask, tiling, kept, mode == "pooled")
+    inputs = StageInputs(
+        q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled"
+    )
+    fuse = backend == "triton" and selector is None  # a custom op cannot call back into a selector
+    return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector or select_tiles), inputs)
 
-    q_mean, k_mean = _video_mean(q, tiling, backend), _video_mean(k, tiling, backend)
-    coarse = pooled = None
-    if mode == "pooled":
-        pooled = k_mean, _video_mean(v, tiling, backend)
-    elif gate is not None:
-        v_mean = _video_mean(v, tiling, backend)
-        coarse = flash_attention(q_mean.to(q.dtype), k_mean.to(q.dtype), v_mean.to(q.dtype), backend=backend)
-        if kept == tiling.video_tiles:
-            return _dense(q, k, v, tiling, text_mask) + gate * spread(coarse, tiling)
 
-    selection = select(q_mean, k_mean, tiling.grid, kept, mode == "pooled", backend)
-    return block_sparse_attention(
-        q, k, v, tiling.grid, selection, gate=gate, coarse=coarse, pooled=pooled,
-        text_tokens=text_tokens, text_first=text_first, text_mask=text_mask, backend=backend,
-    )  # fmt: skip
+def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
+    """What dense attention takes for `text_mask`: [batch, 1, 1, tokens]."""
+    if text_mask is None:
+        return None
+    return F.pad(text_mask, (tiling.text.start, tiling.tokens - tiling.text.stop), value=True)[:, None, None]
 
 
 def _video_shape(grid: Sequence[int] | None, mode: str, tokens: int, text_tokens: int) -> Shape:
@@ -144,18 +147,3 @@ def _kept(sparsity: float | None, top_k: int | None, tiles: int) -> int:
     if sparsity is not None:
         raise ValueError(f"give sparsity or top_k, not both (got {sparsity} and {top_k})")
     return checked_k(top_k, tiles, "top_k")
-
-
-def _video_mean(x: Tensor, tiling: Tiling, backend: str) -> Tensor:
-    return block_mean(x[:, tiling.video] if tiling.text_tokens else x, tiling.grid, backend=backend)
-
-
-def _dense(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, text_mask: Tensor | None) -> Tensor:
-    return sdpa(q, k, v, mask=key_mask(tiling, text_mask))
-
-
-def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
-    """What dense attention takes for `text_mask`: [batch, 1, 1, tokens]."""
-    if text_mask is None:
-        return None
-    return F.pad(text_mask, (tiling.text.start, tiling.tokens - tiling.text.stop), value=True)[:, None, None]

@@ -1,13 +1,14 @@
 """The settings of a patched model: what was asked for, and what that comes to."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
-from vsa_backend.sparsity import DEFAULT_SPARSITY, check_sparsity
+from vsa_backend.selection import DEFAULT_SPARSITY, check_sparsity
 
 MODES = ("auto", "vsa", "grouped", "pooled")
 
@@ -41,42 +42,22 @@ class Settings:
         return tuple(0.0 if layer < self.dense_layers else value for layer, value in enumerate(values))
 
 
-@dataclass(frozen=True)
-class Choices:
-    """The settings that somebody asked for. None leaves one open."""
+def checked_settings(**values: Any) -> dict[str, Any]:
+    """The settings that a user or a file gave, as plain Python values. None leaves one open."""
+    unknown = values.keys() - _READERS.keys()
+    if unknown:
+        raise ValueError(f"unknown settings {sorted(unknown)}: the settings are {', '.join(_READERS)}")
+    return {name: _READERS[name](value) for name, value in values.items() if value is not None}
 
-    sparsity: float | tuple[float, ...] | None = None
-    mode: str | None = None
-    dense_fraction: float | None = None
-    dense_layers: int | None = None
-    backend: str | None = None
 
-    @classmethod
-    def checked(cls, **values: Any) -> "Choices":
-        """From a user's or a file's values, as plain Python numbers."""
-        unknown = values.keys() - _READERS.keys()
-        if unknown:
-            raise ValueError(f"unknown settings {sorted(unknown)}: the settings are {', '.join(_READERS)}")
-        return cls(**{name: _READERS[name](value) for name, value in values.items() if value is not None})
-
-    def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    def over(self, earlier: "Choices") -> "Choices":
-        return replace(earlier, **self.given())
-
-    def resolve(self, *, gated: bool, indexed: bool, stepped: bool) -> Settings:
-        """Fill in the defaults for a model with or without gates and indexers, in a pipeline (`stepped`) or bare."""
-        mode = resolve_mode(self.mode or "auto", gated=gated, indexed=indexed)
-        settings = Settings(
-            sparsity=DEFAULT_SPARSITY,
-            mode=mode,
-            dense_fraction=0.0 if mode == "vsa" else STOCK_DENSE_FRACTION,
-            dense_layers=0 if mode == "vsa" else STOCK_DENSE_LAYERS,
-            backend="auto",
-        )
-        settings = replace(settings, **replace(self, mode=mode).given())
-        return settings if stepped else replace(settings, dense_fraction=0.0)
+def resolve_settings(given: Mapping[str, Any], *, gated: bool, indexed: bool, stepped: bool) -> Settings:
+    """Fill in the defaults for a model with or without gates and indexers, in a pipeline (`stepped`) or bare."""
+    mode = resolve_mode(given.get("mode", "auto"), gated=gated, indexed=indexed)
+    dense_fraction, dense_layers = (0.0, 0) if mode == "vsa" else (STOCK_DENSE_FRACTION, STOCK_DENSE_LAYERS)
+    settings = replace(
+        Settings(DEFAULT_SPARSITY, mode, dense_fraction, dense_layers, "auto"), **{**given, "mode": mode}
+    )
+    return settings if stepped else replace(settings, dense_fraction=0.0)
 
 
 def resolve_mode(mode: str, *, gated: bool, indexed: bool) -> str:
@@ -126,3 +107,20 @@ _READERS: dict[str, Any] = {
     "dense_layers": _read_dense_layers,
     "backend": str,
 }
+
+
+# FastVideo's checkpoints do not record the sparsity that they were trained with.
+FASTWAN_SPARSITIES = {"1.3B": 0.8, "5B": 0.8, "14B": 0.9}
+
+# The first pattern found counts.
+_RELEASES = {
+    r"FastWan[^/]*-FullAttn": 0.0,
+    **{rf"FastWan[^/]*-{re.escape(size)}": sparsity for size, sparsity in FASTWAN_SPARSITIES.items()},
+    r"Wan2\.1-VSA": 0.9,
+}
+
+
+def release_sparsity(name: str) -> float | None:
+    """From a Hub id or a path. 0 is a release trained with dense attention; None is no known release."""
+    found = (sparsity for pattern, sparsity in _RELEASES.items() if re.search(pattern, name, re.IGNORECASE))
+    return next(found, None)

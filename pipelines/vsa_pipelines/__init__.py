@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vsa_pipelines.generation.loading import load_pipeline
+    from vsa_pipelines.model.loading import load_pipeline
 
 __all__ = ["load_pipeline"]
 
@@ -11,7 +11,7 @@ __all__ = ["load_pipeline"]
 def __getattr__(name: str) -> Any:
     # Imported on first use: `vsa --help` must not wait for torch.
     if name == "load_pipeline":
-        from vsa_pipelines.generation.loading import load_pipeline
+        from vsa_pipelines.model.loading import load_pipeline
 
         return load_pipeline
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

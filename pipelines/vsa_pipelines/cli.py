@@ -8,8 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from vsa_pipelines import commands
-from vsa_pipelines.console import say
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.console import UserError, say
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
 

@@ -1,9 +1,24 @@
-"""Messages for the person at the terminal."""
+"""Messages and errors for the person at the terminal."""
 
 import sys
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
+
+
+class UserError(ValueError):
+    """Its message names the cause and the fix. The `vsa` command prints it without a traceback."""
+
+
+@contextmanager
+def as_user_error() -> Iterator[None]:
+    """The library refuses a setting with a ValueError that names the fix."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        raise UserError(str(error)) from error
 
 
 def printable(text: str) -> str:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.console import UserError
 
 PARTIAL_PREFIX = ".partial-"
 

@@ -1,12 +1,16 @@
 """This machine: what is installed, what that means for the backend, and giving its memory back."""
 
 import gc
+import importlib.util
+import os
 import platform
+import shutil
+import sys
 from importlib import metadata
 
 import torch
 
-from vsa_backend.ops.backend import device_obstacle
+from vsa_backend._internal import device_obstacle, has_tma
 
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel", "comfy-kitchen")
 
@@ -22,7 +26,7 @@ def versions() -> dict[str, str | None]:
 
 
 def release_memory() -> None:
-    """Free the tensors that are no longer referred to, which cycles would keep on the card."""
+    """Free the tensors that are no longer referred to, which cycles would keep on the GPU."""
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -30,21 +34,43 @@ def release_memory() -> None:
 def describe_backends() -> list[str]:
     """A line for each GPU, or one that says why there is none."""
     if torch.cuda.is_available():
-        return [_describe_card(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+        return [_describe_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
     if torch.backends.mps.is_available():
         return ["mps: torch backend. The Triton kernels need an NVIDIA GPU."]
     return ["cpu: torch backend. The Triton kernels need an NVIDIA GPU, and PyTorch finds none."]
 
 
-def _describe_card(device: torch.device) -> str:
-    card = torch.cuda.get_device_properties(device)
-    name = f"{device}, {card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+def _describe_gpu(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_properties(device)
+    name = f"{device}, {gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
     if obstacle := device_obstacle(device):
         return f"{name}: torch backend. The Triton kernels cannot run: {obstacle}."
-    from vsa_backend.kernels.settings import has_tma
-
-    path = "the copy engine (TMA)" if has_tma(device) else "pointers"
+    path = "TMA" if has_tma(device) else "pointers"
     return (
         f"{name}: triton backend, reading tiles through {path}. It covers float16 and bfloat16 at head_dim 64 "
         "and 128; other inputs get the torch backend and a warning."
     )
+
+
+_TORCH_INSTALL = "https://pytorch.org/get-started/locally/"
+
+
+def installation_advice(device: torch.device) -> str | None:
+    """What stands between this machine's GPU and the kernels, if anything."""
+    if not torch.cuda.is_available() and shutil.which("nvidia-smi"):
+        if torch.version.cuda is None:
+            return (
+                f"this machine has an NVIDIA driver, but torch {torch.__version__} is built without CUDA, so "
+                f"the GPU is idle. Install a CUDA build: {_TORCH_INSTALL}"
+            )
+        if "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return (
+                f"torch is built for CUDA {torch.version.cuda} but finds no GPU. Update the NVIDIA driver, "
+                f"or install a build for an older CUDA: {_TORCH_INSTALL}"
+            )
+    if sys.platform == "win32" and device.type == "cuda" and not importlib.util.find_spec("triton"):
+        return (
+            "Triton has no official Windows build, so attention will run in plain PyTorch, which gives up "
+            "most of the speed-up. Use WSL2, or try the community's build: pip install triton-windows"
+        )
+    return None

@@ -10,7 +10,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.console import UserError
 from vsa_pipelines.files import atomic_path
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3], RGB

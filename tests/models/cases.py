@@ -11,7 +11,9 @@ from tests import tiny
 from tests.tiny.parts import TEXT_DIM, seeded
 from vsa_backend import VSAAttnProcessor
 from vsa_backend.models import gate_parameters
-from vsa_backend.models.indexers import add_indexers, indexer_parameters
+from vsa_backend.models.weights.indexer import INDEXERS
+
+add_indexers, indexer_parameters = INDEXERS.add, INDEXERS.parameters
 
 GRID = (5, 6, 9)  # 12 tiles, all but two of them partial
 TEXT_TOKENS = 7

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import FIXTURES
 from tests.models import cases
 from tests.models.cases import flat, generate, make, run
 from tests.oracle import relative_error
@@ -13,7 +14,7 @@ from vsa_backend import apply_vsa, load_vsa, save_vsa
 from vsa_backend.config import Settings
 from vsa_backend.models import gate_parameters, settings_of
 
-FIXTURE = Path(__file__).parents[1] / "data" / "adapter_v1"
+FIXTURE = FIXTURES / "adapter_v1"
 MANIFEST = "vsa_adapter.json"
 
 

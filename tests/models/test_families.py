@@ -136,6 +136,22 @@ def test_each_family_runs_on_the_kernels(case, mode):
     check_against_float32(case, mode, "cuda", "triton")
 
 
+def test_a_model_runs_through_the_processor_and_the_kernels_in_the_interpreter():
+    """With a GPU they run there instead. The interpreter has no bfloat16."""
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def results(dtype, backend):
+        config = {"attention_head_dim": 64, "num_attention_heads": 1, "num_layers": 1}
+        model, inputs = make("wan", grid=(2, 5, 9), device=device, dtype=dtype, **config)
+        apply_vsa(model, sparsity=0.5, mode="vsa", backend=backend)
+        cases.train_gates(model)
+        loss(model, inputs).backward()
+        return run(model, inputs), flat(gradients(model))
+
+    assert max(map(relative_error, results(torch.float16, "triton"), results(torch.float32, "torch"))) < 5e-3
+
+
 def test_bfloat16_is_as_close_as_stock():
     check_against_float32("hunyuan", "vsa", "cpu", "torch")
 

@@ -1,24 +1,24 @@
 import json
 import math
-from pathlib import Path
 
 import accelerate
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from tests import FIXTURES
 from tests.models import cases
-from tests.models.cases import flat, generate, make, run, train_indexers
+from tests.models.cases import add_indexers, flat, generate, indexer_parameters, make, run, train_indexers
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from tests.tiny.parts import seeded
-from vsa_backend import apply_vsa, attention, load_vsa, remove_vsa, save_vsa
+from vsa_backend import apply_vsa, load_vsa, remove_vsa, save_vsa
 from vsa_backend.models import gate_parameters, settings_of
-from vsa_backend.models.indexer import Indexer
-from vsa_backend.models.indexers import add_indexers, indexer_parameters
 from vsa_backend.models.watching import watch_layers
+from vsa_backend.models.weights.indexer import Indexer
+from vsa_backend.ops import stages
 
-FIXTURE = Path(__file__).parents[1] / "data" / "adapter_v1_indexer"
+FIXTURE = FIXTURES / "adapter_v1_indexer"
 SIZES = torch.tensor([t * h * w for t in (4, 1) for h in (4, 2) for w in (4, 4, 1)])  # of cases.GRID's tiles
 
 
@@ -90,9 +90,9 @@ def test_a_new_indexer_changes_nothing_and_a_trained_one_does(case):
 
 @pytest.mark.parametrize("mode", ["vsa", "pooled"])
 def test_layers_attend_to_the_indexers_choice_and_a_watcher_sees_it(mode, monkeypatch):
-    used, seen, sparse = [], [], attention.block_sparse_attention
+    used, seen, sparse = [], [], stages.block_sparse_attention
     monkeypatch.setattr(
-        attention, "block_sparse_attention", lambda *args, **kw: used.append(args[4]) or sparse(*args, **kw)
+        stages, "block_sparse_attention", lambda *args, **kw: used.append(args[4]) or sparse(*args, **kw)
     )
     model, inputs = indexed(mode=mode)
     with watch_layers(model, lambda _, view: seen.append(view)):

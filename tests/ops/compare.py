@@ -1,7 +1,5 @@
 """Outputs and gradients of the library beside the oracle's."""
 
-from functools import partial
-
 import torch
 
 from tests import oracle
@@ -10,7 +8,7 @@ from vsa_backend.attention import attend
 from vsa_backend.ops import block_mean, group_tokens
 from vsa_backend.ops.backend import choose_backend
 from vsa_backend.ops.grouped import grouped_selection
-from vsa_backend.ops.topk import select_tiles
+from vsa_backend.ops.scores import select_tiles
 from vsa_backend.tiles import Tiling
 
 
@@ -35,8 +33,7 @@ def assert_within(errors, tolerance):
 
 def by_stages(q, k, v, gate=None, **keywords):
     """The route that a selector of the caller's own takes: one op for each stage."""
-    defaults = {"sparsity": None, "text_tokens": 0, "text_first": False, "text_mask": None}
-    return attend(q, k, v, gate=gate, select=partial(select_tiles), **defaults | keywords)
+    return attend(q, k, v, gate=gate, selector=select_tiles, **keywords)
 
 
 def kept_mask(q, k, grid, top_k, mode, backend, video=slice(None)):

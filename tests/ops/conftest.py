@@ -47,5 +47,5 @@ def triton(poisoned):
 
 @pytest.fixture
 def pointer_path(monkeypatch):
-    """Launch as on an A100, which has no copy engine."""
-    monkeypatch.setattr("vsa_backend.kernels.settings.architecture", lambda device: 80)
+    """Launch as on an A100, which has no TMA."""
+    monkeypatch.setattr("vsa_backend.kernels.launch.architecture", lambda device: 80)

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch.utils.checkpoint import checkpoint
 
-from tests import oracle
+from tests import FIXTURES, oracle
 from tests.ops.compare import assert_within, attention_errors, attention_pair, by_stages, errors, with_grads
 from vsa_backend import video_sparse_attention
-from vsa_backend.ops.dense import sdpa
+from vsa_backend.ops.attention import sdpa
 from vsa_backend.tiles import Tiling
 
 modes = pytest.mark.parametrize("mode", ["vsa", "pooled"])
@@ -26,7 +25,7 @@ def inputs_for(run, grid, mode, batch=1, heads=1, dim=64, text_tokens=0):
 
 def test_matches_fastvideo(run):
     """The file holds inputs and results of fastvideo-kernel 0.3.2's CUDA kernel on an H100."""
-    saved = load_file(Path(__file__).parents[1] / "data" / "fastvideo_ragged.safetensors", device=run.device)
+    saved = load_file(FIXTURES / "fastvideo_ragged.safetensors", device=run.device)
 
     def ours(q, k, v, gate):
         return video_sparse_attention(q, k, v, (5, 6, 7), top_k=3, gate=gate, backend=run.backend)
@@ -143,7 +142,7 @@ def test_big_logits(run, mode):
 )
 def test_logits_within_and_beyond_the_reach_of_direct_powers(triton, monkeypatch, mode, queries, keys, size):
     """Token 1 is not among those sampled, so the programs that meet it have to start again."""
-    from vsa_backend.kernels.softmax import REACH
+    from vsa_backend.kernels.attention.forward import REACH
 
     monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
     grid = (4, 5, 9)

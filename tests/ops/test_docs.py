@@ -1,9 +1,10 @@
 import re
-from pathlib import Path
+
+from tests import ROOT
 
 
 def test_the_examples_of_the_ops_page_run():
-    page = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["trained"].shape == names["q"].shape

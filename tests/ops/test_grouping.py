@@ -12,7 +12,7 @@ from tests import oracle
 from tests.ops.compare import assert_within, attention_errors, attention_pair, errors, with_grads
 from vsa_backend import video_sparse_attention
 from vsa_backend.ops import group_tokens
-from vsa_backend.ops.dense import sdpa
+from vsa_backend.ops.attention import sdpa
 from vsa_backend.ops.grouped import grouped_selection
 from vsa_backend.tiles import Tiling
 
@@ -189,7 +189,7 @@ def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run)
 
 
 def test_the_direct_softmax(triton, monkeypatch):
-    from vsa_backend.kernels.softmax import REACH
+    from vsa_backend.kernels.attention.forward import REACH
 
     monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
     q, k, v = triton.randn(1, 150, 1, 64, count=3)

@@ -18,7 +18,7 @@ from vsa_backend.ops.mass import tile_mass
 def test_indexer_topk(run, monkeypatch, keys, offsets, causal):
     monkeypatch.setattr("vsa_backend.ops.indexer._CHUNK_ELEMENTS", 1000)
     if run.backend == "triton":
-        monkeypatch.setattr("vsa_backend.kernels.indexer.MOST_PROGRAMS", 3)
+        monkeypatch.setattr("vsa_backend.kernels.selection.indexer.MOST_PROGRAMS", 3)
     batch = 2 if keys == 45 else 1
     q, k, weights = run.randn(batch, 19, 3, 24), run.randn(batch, keys, 24), run.randn(batch, 19, 3)
     packing = None if offsets is None else torch.tensor(offsets, device=run.device)

@@ -6,14 +6,13 @@ import subprocess
 import sys
 import warnings
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests import oracle
+from tests import ROOT, oracle
 from tests.ops.compare import assert_within, by_stages, with_grads
 from vsa_backend import ops, video_sparse_attention
 from vsa_backend.ops import backend
@@ -78,14 +77,14 @@ def test_bad_arguments_to_stages_are_named(call, message):
 )
 def test_what_the_kernels_do_not_cover_warns_once_or_raises(monkeypatch, dtype, dim, reason):
     monkeypatch.setattr(backend, "device_obstacle", lambda device: None)
-    card = torch.device("cuda")
+    gpu = torch.device("cuda")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
-        assert [backend.choose_backend("auto", card, dtype, dim) for _ in range(3)] == ["torch"] * 3
+        assert [backend.choose_backend("auto", gpu, dtype, dim) for _ in range(3)] == ["torch"] * 3
     assert len(caught) == 1
     assert reason in str(caught[0].message)
     with pytest.raises(RuntimeError, match=reason):
-        backend.choose_backend("triton", card, dtype, dim)
+        backend.choose_backend("triton", gpu, dtype, dim)
 
 
 def test_the_op_needs_neither_triton_nor_diffusers():
@@ -98,7 +97,7 @@ x = torch.randn(1, 80, 1, 64).half()
 assert video_sparse_attention(x, x, x, (4, 4, 5)).isfinite().all() and "diffusers" not in sys.modules
 video_sparse_attention(x, x, x, (4, 4, 5), backend="triton")
 """
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
     assert "Triton is not installed" in result.stderr.splitlines()[-1]
 

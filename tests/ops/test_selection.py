@@ -18,8 +18,7 @@ from vsa_backend.ops import (
     topk_mask,
     topk_select,
 )
-from vsa_backend.selection import ReverseIndex
-from vsa_backend.sparsity import kept_tiles
+from vsa_backend.selection import ReverseIndex, kept_tiles
 from vsa_backend.tiles import Tiling
 
 few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -108,12 +107,12 @@ def test_scores_made_in_chunks():
 
 @pytest.mark.parametrize("mode", ["vsa", "pooled"])
 def test_the_kernel_scores_a_chunk_as_fp32_would_and_writes_its_coarse_term(triton, mode):
-    from vsa_backend.kernels.coarse import blank_term, tile_scores
+    from vsa_backend.kernels.selection.scores import empty_term, tile_scores
 
     grid, rows = (2, 21, 47), range(3, 69)  # of 72 tiles
     q, k, v = triton.randn(2, math.prod(grid), 2, 64, count=3)
     q_mean, k_mean, v_mean = (block_mean(x, grid, backend="torch") for x in (q, k, v))
-    term = blank_term(v_mean, triton.dtype)
+    term = empty_term(v_mean, triton.dtype)
     got = tile_scores(q_mean, k_mean, grid, mode == "pooled", rows, term)
     assert oracle.relative_error(got, oracle.tile_scores(q, k, grid, mode)[:, :, 3:69]) < 1e-5
     coarse = torch.einsum("bhij,bjhd->bihd", oracle.tile_scores(q, k, grid).softmax(-1), v_mean.double())
@@ -152,7 +151,7 @@ def test_reverse_index(run, heads, query_tiles, key_tiles):
     counts=st.lists(st.integers(0, 3) | st.integers(0, 200), min_size=1, max_size=30), slack=st.integers(1, 9)
 )
 def test_the_pieces_of_a_work_list_cover_each_row_once(triton, counts, slack):
-    from vsa_backend.kernels.work import PIECE, work_list
+    from vsa_backend.kernels.attention.schedule import PIECE, work_list
 
     offsets = torch.tensor([0, *counts], device=triton.device).cumsum(0)
     entries = torch.zeros(sum(counts) + slack, dtype=torch.int32, device=triton.device)

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.settings import launch
-from vsa_backend.kernels.tensors import Strided, strided
+from vsa_backend.kernels.addressing import Strided, strided
+from vsa_backend.kernels.launch import launch
 
 # The backward has this many programs a sample. Each sums the weight's gradient over its tokens.
 BACKWARD_PROGRAMS = 1024
@@ -54,16 +54,16 @@ def _norm_mean(x: tl.tensor, form: Form) -> tl.tensor:
 
 
 @triton.jit
-def _quarter_turn(x: tl.tensor, form: Form) -> tl.tensor:
+def _rotate_half(x: tl.tensor, form: Form) -> tl.tensor:
     """(a, b) becomes (-b, a) in each pair of channels."""
     HEADS: tl.constexpr = x.shape[0]
     if form.interleaved:
         a, b = x.reshape(HEADS, form.dim // 2, 2).split()
-        turned = tl.join(-b, a).reshape(HEADS, form.dim)
+        rotated = tl.join(-b, a).reshape(HEADS, form.dim)
     else:
         a, b = x.reshape(HEADS, 2, form.dim // 2).permute(0, 2, 1).split()
-        turned = tl.join(-b, a).permute(0, 2, 1).reshape(HEADS, form.dim)
-    return turned
+        rotated = tl.join(-b, a).permute(0, 2, 1).reshape(HEADS, form.dim)
+    return rotated
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _rotate(
             _read(tables[0], row, form, form.table_heads),
             _read(tables[1], row, form, form.table_heads),
         )
-        x = x * cos + (-_quarter_turn(x * sin, form) if TRANSPOSE else _quarter_turn(x, form) * sin)
+        x = x * cos + (-_rotate_half(x * sin, form) if TRANSPOSE else _rotate_half(x, form) * sin)
     return x
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.settings import launch
+from vsa_backend.kernels.launch import launch
 
 BLOCK = tl.constexpr(256)
 LOWEST_KEY = tl.constexpr(-(2**31))

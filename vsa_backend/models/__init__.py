@@ -1,11 +1,9 @@
 """Video Sparse Attention inside diffusers' video transformers."""
 
-from vsa_backend.models.adapters import load_vsa, save_vsa
-from vsa_backend.models.apply import apply_vsa, remove_vsa, settings_of
-from vsa_backend.models.baseline import dense_baseline
-from vsa_backend.models.gates import gate_parameters
-from vsa_backend.models.notices import ShortSequenceWarning
-from vsa_backend.models.processor import VSAAttnProcessor
+from vsa_backend.models.apply import apply_vsa, load_vsa, remove_vsa, save_vsa, settings_of
+from vsa_backend.models.hooks import dense_baseline
+from vsa_backend.models.processor import ShortSequenceWarning, VSAAttnProcessor
+from vsa_backend.models.weights.gates import gate_parameters
 
 __all__ = [
     "ShortSequenceWarning",

@@ -1,23 +1,27 @@
-"""Putting VSA into a pipeline or a transformer, and taking it out again."""
+"""Putting VSA into a pipeline or a transformer, saving and loading it, and taking it out again."""
 
 import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from diffusers import DiffusionPipeline
 from diffusers.models.attention_processor import AttnProcessor2_0
 
-from vsa_backend.config import Choices, Settings
-from vsa_backend.models import checkpoints, gates, indexers
-from vsa_backend.models.families import family_of
-from vsa_backend.models.patch import Patch, patch_of, swap_processor
+from vsa_backend.config import Settings, checked_settings, resolve_settings
+from vsa_backend.models.compat import context_parallel_config
+from vsa_backend.models.families import family_of, transformers_of, video_layers
+from vsa_backend.models.hooks import Patch, follow_steps, patch_of, swap_processor, unfollow_steps
 from vsa_backend.models.processor import VSAAttnProcessor
-from vsa_backend.models.steps import follow_steps, unfollow_steps
-from vsa_backend.models.targets import transformers_of
-from vsa_backend.models.ulysses import check_parallelism, context_parallel_config
+from vsa_backend.models.ulysses import check_parallelism
+from vsa_backend.models.weights import adapters, checkpoints
+from vsa_backend.models.weights.gates import GATES, gates_look_trained
+from vsa_backend.models.weights.indexer import INDEXERS
+from vsa_backend.models.weights.lora import replace_lora
+from vsa_backend.models.weights.modules import check_accepts_weights
 from vsa_backend.ops.backend import check_backend
 
 logger = logging.getLogger(__name__)
@@ -39,31 +43,42 @@ def apply_vsa(
     else from its default. So a second call changes only what it names.
 
     Args:
-        sparsity: The share of key tiles dropped, or one share for each video attention layer. Default 0.875.
+        pipe_or_transformer: a diffusers pipeline or a transformer.
+        sparsity: the share of key tiles dropped, or one share for each video attention layer. Default 0.875.
         mode: "vsa" uses the gates, and adds zero ones where there are none. "grouped" is for stock weights, and
             ignores any gates and indexers. "pooled" ignores gates. The default, "auto", is "vsa" if the model or
             its checkpoint has gates, "pooled" if it has only indexers, and otherwise "grouped".
-        dense_fraction: The share of the steps, from the first, kept dense. Default 0 in "vsa", else 0.2.
-        dense_layers: How many first layers of each transformer stay dense. Default 0 in "vsa", else 1.
+        dense_fraction: the share of the steps, from the first, kept dense. Default 0 in "vsa", else 0.2.
+        dense_layers: how many first layers of each transformer stay dense. Default 0 in "vsa", else 1.
         backend: "triton", "torch", or the default, "auto".
-        checkpoint: A folder, safetensors file or Hub id to take the gates and indexers from. By default
+        checkpoint: a folder, safetensors file or Hub id to take the gates and indexers from. By default
             they are looked for where the model was loaded from.
+
+    Raises:
+        TypeError: if the model is not supported.
+        ValueError: if a setting is out of range, or the checkpoint does not fit. The model is then unchanged.
+        RuntimeError: if weights must be added to a model that is already offloaded or sharded.
+
+    Example:
+        >>> apply_vsa(pipe, sparsity=0.9)
+        >>> settings_of(pipe).mode
+        'grouped'
     """
-    choices = Choices.checked(
+    given = checked_settings(
         sparsity=sparsity,
         mode=mode,
         dense_fraction=dense_fraction,
         dense_layers=dense_layers,
         backend=backend,
     )
-    check_backend(choices.backend or "auto")
+    check_backend(given.get("backend", "auto"))
     transformers = transformers_of(pipe_or_transformer)
     changes = []
     for name, transformer in transformers.items():
         component = name if len(transformers) > 1 else None
         found = None if checkpoint is None else checkpoints.read_weights(transformer, checkpoint, component)
-        changes.append(prepare_change(pipe_or_transformer, transformer, choices, found))
-    if choices.dense_fraction and not all(change.stepped for change in changes):
+        changes.append(_prepare_change(pipe_or_transformer, transformer, given, found))
+    if given.get("dense_fraction") and not all(change.stepped for change in changes):
         raise ValueError(
             f"dense_fraction={dense_fraction} needs a pipeline, since a bare transformer has no steps to "
             "count: call apply_vsa(pipe), or leave it out"
@@ -72,23 +87,35 @@ def apply_vsa(
     for change in changes:
         change.make()
         if change.found is not None:  # a warning, to answer diffusers' own that these weights were not used
-            logger.warning("VSA is using the %s in %s", change.found.contents, change.found.source)
+            contents = " and ".join(kind.name for kind in change.found.weights)
+            logger.warning("VSA is using the %s in %s", contents, change.found.source)
 
 
 def remove_vsa(pipe_or_transformer: Any) -> None:
-    """Restore stock attention and delete the gates and indexers. Any LoRA stays loaded."""
+    """Restore stock attention and delete the gates and indexers, with a warning if trained. Any LoRA stays loaded.
+
+    Args:
+        pipe_or_transformer: a diffusers pipeline or a transformer.
+
+    Raises:
+        TypeError: if the model is not supported.
+
+    Example:
+        >>> apply_vsa(pipe)
+        >>> remove_vsa(pipe)
+    """
     for name, transformer in transformers_of(pipe_or_transformer).items():
-        trained = ["gates"] if gates.gates_look_trained(transformer) else []
-        trained += ["indexers"] if indexers.indexer_parameters(transformer) else []
+        trained = [GATES.name] if gates_look_trained(transformer) else []
+        trained += [INDEXERS.name] if INDEXERS.parameters(transformer) else []
         if trained:
             warnings.warn(
                 f"remove_vsa deleted the trained {' and '.join(trained)} of {name}. load_vsa, or apply_vsa on "
                 "a checkpoint that holds them, brings back a saved copy.",
                 stacklevel=2,
             )
-        gates.delete_gates(transformer)
-        indexers.delete_indexers(transformer)
-        checkpoints.forget_choices(transformer)
+        GATES.delete(transformer)
+        INDEXERS.delete(transformer)
+        checkpoints.forget_settings(transformer)
         if (patch := patch_of(transformer)) is not None:
             patch.remove(transformer)
         _remove_bare_processors(transformer)
@@ -97,75 +124,149 @@ def remove_vsa(pipe_or_transformer: Any) -> None:
 
 
 def settings_of(pipe_or_transformer: Any) -> Settings:
-    """The settings in force; of a pipeline, those of its first transformer."""
-    return require_patch(next(iter(transformers_of(pipe_or_transformer).values()))).settings
+    """The settings in force.
+
+    Args:
+        pipe_or_transformer: a transformer, or a pipeline, whose first transformer is read.
+
+    Returns:
+        A frozen dataclass with `sparsity`, `mode`, `dense_fraction`, `dense_layers` and `backend`.
+
+    Raises:
+        ValueError: if `apply_vsa` was not called on the model.
+
+    Example:
+        >>> apply_vsa(pipe)
+        >>> settings_of(pipe)
+        Settings(sparsity=0.875, mode='grouped', dense_fraction=0.2, dense_layers=1, backend='auto')
+    """
+    return _require_patch(next(iter(transformers_of(pipe_or_transformer).values()))).settings
 
 
-def require_patch(transformer: Any) -> Patch:
+def save_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Write the gates, the indexers, the active LoRA and the settings as an adapter, for `load_vsa`.
+
+    If the model is sharded with FSDP, every rank must call this, and rank 0 writes.
+
+    Args:
+        pipe_or_transformer: a model after `apply_vsa`.
+        folder: where to write. Other files there are left alone.
+        overwrite: whether to replace an adapter that is already there.
+
+    Raises:
+        FileExistsError: if `folder` holds an adapter and `overwrite` is false.
+        ValueError: if several LoRAs are active, or the LoRA is not a plain one, such as DoRA.
+
+    Example:
+        >>> apply_vsa(pipe, mode="vsa")
+        >>> save_vsa(pipe, "my-adapter")
+    """
+    folder = Path(folder).expanduser()
+    if (folder / adapters.MANIFEST).exists() and not overwrite:
+        raise FileExistsError(f"{folder} already holds an adapter: pass overwrite=True to replace it")
+    transformers = transformers_of(pipe_or_transformer)
+    settings = {
+        name: _settings_to_store(_require_patch(transformer)) for name, transformer in transformers.items()
+    }
+    adapters.write_adapter(folder, transformers, settings)
+
+
+def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
+    """Apply VSA with an adapter's gates, indexers, LoRA and settings. The LoRA is loaded under the name "vsa".
+
+    Args:
+        pipe_or_transformer: a diffusers pipeline or a transformer.
+        folder: what `save_vsa` or `vsa finetune` wrote.
+
+    Raises:
+        FileNotFoundError: if `folder` holds no adapter.
+        ValueError: if the adapter is damaged or does not fit. The model is then unchanged.
+
+    Example:
+        >>> apply_vsa(pipe, sparsity=0.5)
+        >>> save_vsa(pipe, "my-adapter")
+        >>> remove_vsa(pipe)
+        >>> load_vsa(pipe, "my-adapter")
+        >>> settings_of(pipe).sparsity
+        0.5
+    """
+    parts = adapters.read_adapter(Path(folder).expanduser(), transformers_of(pipe_or_transformer))
+    changes = [
+        _prepare_change(pipe_or_transformer, part.transformer, part.settings, part.found) for part in parts
+    ]
+    for change, part in zip(changes, parts, strict=True):
+        change.make()
+        if (
+            change.found is None or INDEXERS not in change.found.weights
+        ):  # earlier ones were fitted to other weights
+            INDEXERS.delete(part.transformer)
+        replace_lora(part.transformer, part.lora)
+
+
+def _require_patch(transformer: Any) -> Patch:
     patch = patch_of(transformer)
     if patch is None:
         raise ValueError(f"This {type(transformer).__name__} has no VSA settings: call apply_vsa on it first")
     return patch
 
 
+def _settings_to_store(patch: Patch) -> dict[str, Any]:
+    settings = asdict(patch.settings) | {"backend": None}
+    if not patch.stepped:  # then a fraction of 0 was nobody's choice, and a pipeline should get its default
+        settings["dense_fraction"] = patch.given.get("dense_fraction")
+    return checked_settings(**settings)
+
+
 @dataclass(frozen=True)
-class Change:
+class _Change:
     """A checked change to one transformer. All are prepared before any is made: an error changes nothing."""
 
     target: Any
     transformer: Any
-    choices: Choices
+    given: dict[str, Any]
     settings: Settings
     stepped: bool
     found: checkpoints.FoundWeights | None
 
     def make(self) -> None:
-        if self.found is not None and self.found.gates:
-            gates.add_gates(self.transformer, self.found.gates)
-        elif self.settings.mode == "vsa":
-            gates.add_gates(self.transformer)
-        if self.found is not None and self.found.indexers:
-            indexers.add_indexers(self.transformer, self.found.indexers)
+        if self.settings.mode == "vsa":
+            GATES.add(self.transformer)
+        for kind, weights in self.found.weights.items() if self.found else ():
+            kind.add(self.transformer, weights)
         patch = patch_of(self.transformer) or Patch(self.transformer)
         patch.stepped = self.stepped
-        patch.configure(self.transformer, self.choices, self.settings)
-        checkpoints.record_choices(self.transformer, self.choices, self.settings)
+        patch.configure(self.transformer, self.given, self.settings)
+        checkpoints.record_settings(self.transformer, self.given, self.settings)
         if isinstance(self.target, DiffusionPipeline):
             follow_steps(self.target)
 
 
-def prepare_change(
-    target: Any, transformer: Any, choices: Choices, found: checkpoints.FoundWeights | None
-) -> Change:
-    patch, gated = patch_of(transformer), gates.has_gates(transformer)
-    indexed = bool(indexers.indexer_parameters(transformer))
-    layers = list(family_of(transformer).layers(transformer).values())
+def _prepare_change(
+    target: Any, transformer: Any, given: dict[str, Any], found: checkpoints.FoundWeights | None
+) -> _Change:
+    patch, layers = patch_of(transformer), list(video_layers(transformer).values())
+    present = {kind for kind in (GATES, INDEXERS) if kind.parameters(transformer)}
     check_parallelism(context_parallel_config(transformer), transformer.config.num_attention_heads)
-    if patch is None and found is None and not gated and not indexed:
+    if patch is None and found is None and not present:
         found = checkpoints.find_weights(transformer)
 
-    choices = choices.over(_choices_of_bare_processor(layers[0]))
-    choices = choices.over(checkpoints.recorded_choices(transformer) if patch is None else patch.choices)
-    if found is not None:
-        choices = choices.over(found.choices)
+    earlier = checkpoints.recorded_settings(transformer) if patch is None else patch.given
+    given = (found.settings if found else {}) | earlier | _settings_of_bare_processor(layers[0]) | given
     stepped = isinstance(target, DiffusionPipeline) or (patch is not None and patch.stepped)
-    settings = choices.resolve(
-        gated=gated or bool(found and found.gates),
-        indexed=indexed or bool(found and found.indexers),
-        stepped=stepped,
-    )
+    kinds = present | set(found.weights if found else ())
+    settings = resolve_settings(given, gated=GATES in kinds, indexed=INDEXERS in kinds, stepped=stepped)
 
     settings.layer_sparsities(len(layers))  # raises on a list of the wrong length
-    if found is not None or (settings.mode == "vsa" and not gated):
-        gates.check_accepts_weights(transformer)
-    return Change(target, transformer, choices, settings, stepped, found)
+    if found is not None or (settings.mode == "vsa" and GATES not in present):
+        check_accepts_weights(transformer)
+    return _Change(target, transformer, given, settings, stepped, found)
 
 
-def _choices_of_bare_processor(attn: Any) -> Choices:
+def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
     processor = attn.processor
     if isinstance(processor, VSAAttnProcessor) and processor._slot is None:
-        return Choices(sparsity=processor.sparsity, mode=processor.mode, backend=processor.backend)
-    return Choices()
+        return {"sparsity": processor.sparsity, "mode": processor.mode, "backend": processor.backend}
+    return {}
 
 
 def _remove_bare_processors(transformer: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reading the token grid off the rotary tables, for when no model is in sight to state it.
+"""Reading the token grid off the rotary tables, for a processor that was set by hand and sees no model.
 
 Each channel of a table follows one axis. In raster order the width channels first change at row 1, the
 height channels at row W and the time channels at row H*W.
@@ -33,7 +33,7 @@ class GridReader:
             raise ValueError("This model has no rotary tables to read the grid from: call apply_vsa(pipe)")
         cos, sin = rotary
         if cos not in self._grids:
-            refuse_shard(cos)
+            refuse_shard(rotary)
             self._grids[cos] = read_grid(cos, sin)
         return self._grids[cos]
 
@@ -69,10 +69,10 @@ def _channels_follow_axes(tables: Tensor) -> bool:
     return bool(torch.stack(varies).sum(0).max() <= 1)
 
 
-def refuse_shard(table: Tensor) -> None:
-    """A rank's share of a table can look like a whole, shorter video. Only its storage gives it away."""
+def refuse_shard(rotary: Rotary | None) -> None:
+    """A rank's share of a table looks like a whole, shorter video, except that it is a view of a larger storage."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and table.untyped_storage().nbytes() > table.nbytes:
+    if distributed and rotary is not None and rotary[0].untyped_storage().nbytes() > rotary[0].nbytes:
         raise ValueError(
             "Under enable_parallelism a layer sees only part of the video and cannot tell its size: "
             "call apply_vsa(pipe), and use a pipeline that gives the transformer the video's size"

@@ -1,25 +1,33 @@
-"""The attention processor."""
+"""The attention processor: one layer's work, from its projections through attention to its output."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
+import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
+from vsa_backend import ops
 from vsa_backend.attention import DENSE_WINS_BELOW, attend, key_mask
 from vsa_backend.config import read_mode, read_sparsity, resolve_mode
+from vsa_backend.models.compat import (
+    DiffusersProcessor,
+    attention_backend,
+    context_parallel_config,
+    has_hooks,
+    inherit_configuration,
+)
 from vsa_backend.models.families import family_of_layer, stock_processor_of
-from vsa_backend.models.families.family import Family, Inputs
-from vsa_backend.models.gates import GATE
+from vsa_backend.models.families.family import Family, LayerInputs, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
-from vsa_backend.models.indexers import INDEXER, selector_of
-from vsa_backend.models.notices import Notices, ShortSequenceWarning
-from vsa_backend.models.plan import Plan, detach_plan
-from vsa_backend.models.projections import project_gate, project_out, project_qkv, text_mask_of
-from vsa_backend.models.ulysses import Ulysses, context_parallel_config
-from vsa_backend.models.views import LayerView, Watcher
+from vsa_backend.models.ulysses import Ulysses
+from vsa_backend.models.watching import LayerView, Watcher
+from vsa_backend.models.weights.gates import GATES
+from vsa_backend.models.weights.indexer import INDEXERS, selector_of
 from vsa_backend.ops.backend import check_backend
-from vsa_backend.sparsity import DEFAULT_SPARSITY, kept_tiles
+from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Shape, Tiling
 
 _BARE = (
@@ -32,33 +40,65 @@ _SHORT = (
 )
 
 
-class _Call(NamedTuple):
-    """What one layer runs with in one forward."""
+class ForwardSettings(NamedTuple):
+    """What one forward runs with. It is appended to the rotary tables, the one argument that every block hands on.
+
+    So a checkpointed block is recomputed with the settings of its own forward, whatever has changed since. It is a
+    named tuple because FSDP, the offload hooks and torch.compile all pass those on intact.
+    """
 
     grid: Shape
-    kept: int
+    kept: tuple[int, ...]  # tiles, for each layer; compiled blocks take changing integers, but not floats
     mode: str
     backend: str
-    first_head: int = 0  # of those that this rank attends with
+    dense_step: bool = False
+    baseline: bool = False  # run the stock processor
+
+    def appended_to(self, rotary: Rotary | None) -> tuple[Any, ...]:
+        return (*(rotary or ()), self)
 
 
-class VSAAttnProcessor:
-    """Video Sparse Attention for `transformer.set_attn_processor(...)`.
+def _split_off_settings(rotary: Any) -> tuple[Rotary | None, ForwardSettings | None]:
+    if isinstance(rotary, tuple) and isinstance(rotary[-1], ForwardSettings):
+        return rotary[:-1] or None, rotary[-1]
+    return rotary, None
+
+
+class ShortSequenceWarning(UserWarning):
+    """The video has too few tokens for sparse attention to pay."""
+
+
+class Notices:
+    """Gives each warning once, not in every layer and step. Compiled code gives none, as that would break its graph."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
+        if not torch.compiler.is_compiling() and message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, category, stacklevel=2)
+
+
+class VSAAttnProcessor(DiffusersProcessor):
+    """Video Sparse Attention for `transformer.set_attn_processor(...)`. It makes every step and layer sparse.
 
     Cross-attention and text layers that are given this processor behave as stock.
 
     Args:
-        sparsity: The share of key tiles that each query tile drops, at least 0 and below 1.
+        sparsity: the share of key tiles that each query tile drops, at least 0 and below 1.
         mode: "vsa" for weights trained with VSA, "grouped" for stock weights, "pooled", or "auto", which is
             "vsa" where the layer has a gate, "pooled" where it has an indexer, and otherwise "grouped".
         backend: "triton", "torch", or "auto" for Triton wherever its kernels cover the input.
+
+    Raises:
+        ValueError: if a setting is out of range.
+
+    Example:
+        >>> pipe.transformer.set_attn_processor(VSAAttnProcessor(sparsity=0.9))
     """
 
-    # diffusers' set_attention_backend and enable_parallelism write these.
-    _attention_backend: Any = None
-    _parallel_config: Any = None
-
-    # apply_vsa writes these: the layer's family, and which of a plan's tile counts is the layer's.
+    # apply_vsa writes these: the layer's family, and which entry of `ForwardSettings.kept` is the layer's.
     _family: Family | None = None
     _slot: int | None = None
 
@@ -85,101 +125,86 @@ class VSAAttnProcessor:
         attention_mask: Tensor | None = None,
         image_rotary_emb: Any = None,  # diffusers passes it only to a parameter of this name
     ) -> Tensor | tuple[Tensor, Tensor]:
-        rotary, plan = detach_plan(image_rotary_emb)
-        inputs = Inputs(hidden_states, encoder_hidden_states, attention_mask, rotary)
+        rotary, settings = _split_off_settings(image_rotary_emb)
+        inputs = LayerInputs(hidden_states, encoder_hidden_states, attention_mask, rotary)
         family = self._family or family_of_layer(attn, inputs)
-        if family is None:
-            return self._run_stock(stock_processor_of(attn, inputs), attn, inputs)
-        if plan is not None and plan.baseline:
-            return self._run_stock(family.stock_processor, attn, inputs)
-        return self._run_layer(family, attn, inputs, self._settings(attn, inputs, plan))
+        if family is None or (settings is not None and settings.baseline):
+            stock = stock_processor_of(attn, inputs) if family is None else family.stock_processor
+            return inherit_configuration(stock(), self)(attn, *inputs)
+        if settings is None or self._slot is None:
+            settings = self._own_settings(attn, inputs, settings)
 
-    def _run_stock(self, processor_class: type, attn: nn.Module, inputs: Inputs) -> Any:
-        processor = processor_class()
-        processor._attention_backend = self._attention_backend
-        processor._parallel_config = self._parallel_config
-        return processor(attn, *inputs)
-
-    def _settings(self, attn: nn.Module, inputs: Inputs, plan: Plan | None) -> _Call:
-        if plan is None:
-            self._notices.warn(_BARE)
-        if plan is None or self._slot is None:  # set by hand, so its own settings are the last word
-            mode = resolve_mode(self.mode, gated=hasattr(attn, GATE), indexed=hasattr(attn, INDEXER))
-            grid, backend = self._own_grid(inputs, plan, mode), self.backend
-            kept = kept_tiles(self.sparsity, Tiling(grid).in_mode(mode).video_tiles)
-        else:
-            grid, kept, mode, backend = plan.grid, plan.kept[self._slot], plan.mode, plan.backend
-        tiles = Tiling(grid).in_mode(mode).video_tiles
-        if kept < tiles and math.prod(grid) < DENSE_WINS_BELOW[mode]:
-            self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
-        return _Call(grid, tiles if plan is not None and plan.dense_step else kept, mode, backend)
-
-    def _own_grid(self, inputs: Inputs, plan: Plan | None, mode: str) -> Shape:
-        if plan is not None and (mode == "grouped" or not Tiling(plan.grid).is_flat):
-            return plan.grid
-        if mode != "grouped":
-            return self._read_grid(inputs.rotary)
-        if inputs.rotary is not None:
-            refuse_shard(inputs.rotary[0])
-        return (inputs.video.shape[1],)
-
-    def _run_layer(self, family: Family, attn: nn.Module, inputs: Inputs, call: _Call) -> Any:
         parallel = context_parallel_config(self)
-        ulysses = None if parallel is None else Ulysses(parallel, math.prod(call.grid))
-        _check_tokens(call.grid, inputs.video.shape[1], ulysses)
-        text_mask = text_mask_of(family, inputs)
-
-        tensors = project_qkv(family, attn, inputs, call.backend)
-        if call.mode == "vsa" and hasattr(attn, GATE):
-            tensors.append(project_gate(family, attn, inputs))
+        ulysses = None if parallel is None else Ulysses(parallel, math.prod(settings.grid))
+        _check_tokens(settings.grid, hidden_states.shape[1], ulysses)
+        text_mask = _text_mask_of(family, inputs)
+        tensors = _project_qkv(family, attn, inputs, settings.backend)
+        if settings.mode == "vsa" and hasattr(attn, GATES.attribute):
+            tensors.append(_project_gate(family, attn, inputs))
         if ulysses is None:
-            out = self._attend(family, attn, call, text_mask, *tensors)
+            out = self._attention(family, attn, settings, 0, text_mask, *tensors)
         else:
-            call = call._replace(first_head=ulysses.rank * tensors[0].shape[2] // ulysses.ranks)
-            out = ulysses.gather_heads(
-                self._attend(family, attn, call, text_mask, *map(ulysses.gather_tokens, tensors))
+            first_head = ulysses.rank * tensors[0].shape[2] // ulysses.ranks
+            out = self._attention(
+                family, attn, settings, first_head, text_mask, *map(ulysses.gather_tokens, tensors)
             )
-        return project_out(family, attn, out, inputs.video.shape[1])
+            out = ulysses.gather_heads(out)
+        return _project_out(family, attn, out, hidden_states.shape[1])
 
-    def _attend(
+    def _own_settings(
+        self, attn: nn.Module, inputs: LayerInputs, sent: ForwardSettings | None
+    ) -> ForwardSettings:
+        """A processor that was set by hand takes only the grid and the dense steps from an earlier `apply_vsa`."""
+        if sent is None:
+            self._notices.warn(_BARE)
+        mode = resolve_mode(
+            self.mode, gated=hasattr(attn, GATES.attribute), indexed=hasattr(attn, INDEXERS.attribute)
+        )
+        if sent is not None and (mode == "grouped" or not Tiling(sent.grid).is_flat):
+            grid = sent.grid
+        elif mode == "grouped":
+            refuse_shard(inputs.rotary)
+            grid = (inputs.video.shape[1],)
+        else:
+            grid = self._read_grid(inputs.rotary)
+        kept = kept_tiles(self.sparsity, Tiling(grid).in_mode(mode).video_tiles)
+        return ForwardSettings(
+            grid, (kept,), mode, self.backend, dense_step=sent is not None and sent.dense_step
+        )
+
+    def _attention(
         self,
         family: Family,
         attn: nn.Module,
-        call: _Call,
+        settings: ForwardSettings,
+        first_head: int,
         text_mask: Tensor | None,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         gate: Tensor | None = None,
     ) -> Tensor:
-        tiling = Tiling(call.grid, q.shape[1] - math.prod(call.grid), family.text == "first").in_mode(
-            call.mode
-        )
-        select = selector_of(attn, call.first_head)
+        """Over all tokens, and the heads from `first_head` on."""
+        mode, tokens, selector = settings.mode, math.prod(settings.grid), selector_of(attn, first_head)
+        tiling = Tiling(settings.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
+        kept = settings.kept[self._slot or 0]
+        if kept < tiling.video_tiles and tokens < DENSE_WINS_BELOW[mode]:
+            self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
+        kept = tiling.video_tiles if settings.dense_step else kept
         if self._watcher is not None:  # under autocast, q and k may still be wider than v
             self._watcher(
                 LayerView(
-                    attn, q.to(v.dtype), k.to(v.dtype), tiling, text_mask, call.mode, call.backend, select
+                    attn, q.to(v.dtype), k.to(v.dtype), tiling, text_mask, mode, settings.backend, selector
                 )
             )
-        if call.kept == tiling.video_tiles and gate is None:
+        if kept == tiling.video_tiles and gate is None:
             mask = key_mask(tiling, text_mask)
-            return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=self._attention_backend)
+            return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=attention_backend(self))
         return attend(
-            q,
-            k,
-            v,
-            None if tiling.is_flat else tiling.grid,
-            sparsity=None,
-            top_k=call.kept,
-            gate=gate,
-            mode=call.mode,
-            backend=call.backend,
-            text_tokens=tiling.text_tokens,
-            text_first=tiling.text_first,
-            text_mask=text_mask,
-            select=select,
-        )
+            q, k, v, None if tiling.is_flat else tiling.grid, top_k=kept, gate=gate, mode=mode,
+            backend=settings.backend, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
+            text_mask=text_mask, selector=selector,
+        )  # fmt: skip
 
 
 def _check_tokens(grid: Shape, tokens: int, ulysses: Ulysses | None) -> None:
@@ -189,3 +214,114 @@ def _check_tokens(grid: Shape, tokens: int, ulysses: Ulysses | None) -> None:
             f"The grid {'x'.join(map(str, grid))} gives this layer {expected} video tokens, but it got "
             f"{tokens}. If the processor was set after enable_parallelism, call apply_vsa(pipe) instead"
         )
+
+
+def _project_qkv(family: Family, attn: Any, inputs: LayerInputs, backend: str) -> list[Tensor]:
+    """q, k and v as [batch, tokens, heads, head_dim], normalised and rotated, with any text tokens joined."""
+    two_streams = getattr(attn, "add_q_proj", None) is not None
+    states = inputs.video if two_streams else _join(family, inputs.video, inputs.text)
+    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in _linear_qkv(family, attn, states))
+
+    rotary = None if inputs.rotary is None else _per_head(inputs.rotary, q)
+    start = states.shape[1] - inputs.video.shape[1] if family.text == "first" else 0
+    rotation = {"start": start, "interleaved": family.interleaved, "backend": backend}
+    q = _norm_and_rotate(q, attn.norm_q, rotary, rotation)
+    k = _norm_and_rotate(k, attn.norm_k, rotary, rotation)
+    if not two_streams:
+        return [q, k, v]
+
+    linears = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
+    text_q, text_k, text_v = (linear(inputs.text).unflatten(2, (attn.heads, -1)) for linear in linears)
+    text_q = _norm_and_rotate(text_q, attn.norm_added_q, None, rotation)
+    text_k = _norm_and_rotate(text_k, attn.norm_added_k, None, rotation)
+    return [_join(family, q, text_q), _join(family, k, text_k), _join(family, v, text_v)]
+
+
+def _project_gate(family: Family, attn: Any, inputs: LayerInputs) -> Tensor:
+    """Shaped like q."""
+    return attn.to_gate_compress(_join(family, inputs.video, inputs.text)).unflatten(2, (attn.heads, -1))
+
+
+def _project_out(family: Family, attn: Any, out: Tensor, video_tokens: int) -> Tensor | tuple[Tensor, Tensor]:
+    """What the block expects back: the video tokens, and in joint attention the text tokens too."""
+    out = out.flatten(2)
+    if family.text is None:
+        return _to_out(attn, out)
+    if attn.to_add_out is None:
+        return _split(family, _to_out(attn, out), video_tokens)
+    video, text = _split(family, out, video_tokens)
+    return _to_out(attn, video), attn.to_add_out(text)
+
+
+def _text_mask_of(family: Family, inputs: LayerInputs) -> Tensor | None:
+    """The layer's mask as [batch, text_tokens]. Hiding text keys is all that a mask may do."""
+    mask, (batch, video_tokens, _) = inputs.mask, inputs.video.shape
+    if mask is None:
+        return None
+    if family.text is not None and inputs.text is not None and mask.dtype == torch.bool:
+        if mask.shape == (batch, inputs.text.shape[1]):
+            return mask
+        if mask.shape == (batch, 1, 1, video_tokens + inputs.text.shape[1]):
+            video, text = _split(family, mask[:, 0, 0], video_tokens)
+            torch._assert_async(video.all(), "VSA cannot honour an attention mask that hides video tokens")
+            return text
+    raise ValueError(
+        f"VSA cannot honour this attention mask ({mask.dtype}, shape {tuple(mask.shape)}) in {family.name}'s "
+        "video attention: only a boolean mask over the text keys of joint attention is supported"
+    )
+
+
+def _linear_qkv(family: Family, attn: Any, states: Tensor) -> tuple[Tensor, ...]:
+    linears = (attn.to_q, attn.to_k, attn.to_v)
+    if not (family.fuses_qkv and attn.fused_projections):
+        return tuple(linear(states) for linear in linears)
+    if any(hasattr(linear, "lora_A") and not linear.merged for linear in linears):
+        raise RuntimeError(
+            "fuse_qkv_projections() bypasses this model's LoRA: call unfuse_qkv_projections(), "
+            "and fuse_lora() before fusing again"
+        )
+    return attn.to_qkv(states).chunk(3, dim=-1)
+
+
+def _norm_and_rotate(x: Tensor, norm: Any, rotary: Rotary | None, rotation: dict[str, Any]) -> Tensor:
+    if _is_plain_rms_norm(norm):
+        if rotary is None:
+            return ops.rms_norm(x, norm.weight, eps=norm.eps, backend=rotation["backend"])
+        return ops.rms_norm(x, norm.weight, eps=norm.eps, rotary=rotary, **rotation)
+    if norm is not None:
+        across_heads = norm.weight is not None and norm.weight.shape[0] != x.shape[-1]
+        x = (norm(x.flatten(2)).view_as(x) if across_heads else norm(x)).to(x.dtype)
+    return x if rotary is None else ops.rope(x, *rotary, **rotation)
+
+
+def _is_plain_rms_norm(norm: Any) -> bool:
+    """An offloaded norm must be called as a module: only then does its weight come to the device."""
+    if not isinstance(norm, (nn.RMSNorm, RMSNorm)):
+        return False
+    return norm.weight is not None and not has_hooks(norm)
+
+
+def _per_head(rotary: Rotary, q: Tensor) -> Rotary:
+    """Tables of [batch, tokens, heads * head_dim] are split like q."""
+    cos, sin = (table.unflatten(2, q.shape[2:]) if table.ndim == 3 else table for table in rotary)
+    return cos.to(q.device), sin.to(q.device)
+
+
+def _to_out(attn: Any, x: Tensor) -> Tensor:
+    if attn.to_out is None:
+        return x
+    linear, dropout = attn.to_out
+    return dropout(linear(x))
+
+
+def _join(family: Family, video: Tensor, text: Tensor | None) -> Tensor:
+    if text is None:
+        return video
+    return torch.cat([text, video] if family.text == "first" else [video, text], dim=1)
+
+
+def _split(family: Family, joined: Tensor, video_tokens: int) -> tuple[Tensor, Tensor]:
+    """(video, text)"""
+    if family.text == "first":
+        return joined[:, -video_tokens:], joined[:, :-video_tokens]
+    return joined[:, :video_tokens], joined[:, video_tokens:]

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
+from vsa_backend.models.compat import ulysses_group
 from vsa_backend.tiles import Grid
 
 
@@ -13,8 +14,7 @@ class Ulysses:
     """The exchange for one video, under the `ContextParallelConfig` that diffusers has set up."""
 
     def __init__(self, config: Any, tokens: int) -> None:
-        self.group = config._ulysses_mesh.get_group()
-        self.rank, self.ranks = config._ulysses_local_rank, config.ulysses_degree
+        (self.group, self.rank), self.ranks = ulysses_group(config), config.ulysses_degree
         # As `tensor_split` cuts, which is how diffusers hands out tokens that the degree does not divide.
         self.shares = [tokens // self.ranks + int(rank < tokens % self.ranks) for rank in range(self.ranks)]
         self.share = self.shares[self.rank]
@@ -30,25 +30,7 @@ class Ulysses:
         return incoming.unflatten(0, (self.ranks, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _AllToAll.apply(rows, sent, received, self.group)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.way_back = (received, sent, group)
-        incoming = rows.new_empty(sum(received), *rows.shape[1:])
-        torch.distributed.all_to_all_single(incoming, rows.contiguous(), received, sent, group=group)
-        return incoming
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
-
-
-def context_parallel_config(owner: Any) -> Any:
-    """What `enable_parallelism` left on a processor or a transformer, or None."""
-    return getattr(getattr(owner, "_parallel_config", None), "context_parallel_config", None)
+        return wait_tensor(all_to_all_single_autograd(rows.contiguous(), received, sent, self.group))
 
 
 def check_parallelism(config: Any, heads: int, grid: Grid | None = None) -> None:

@@ -36,10 +36,17 @@ def device_obstacle(device: torch.device) -> str | None:
     if torch.version.hip:
         return "they need an NVIDIA GPU, and this PyTorch is built for ROCm"
     if torch.cuda.get_device_capability(device) < (8, 0):
-        return f"they need an Ampere card (A100, RTX 30) or newer, and this is a {torch.cuda.get_device_name(device)}"
+        return f"they need an Ampere GPU (A100, RTX 30) or newer, and this is a {torch.cuda.get_device_name(device)}"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton builds its launcher with a C compiler on first use, and there is none (install gcc)"
     return None
+
+
+def has_tma(device: torch.device) -> bool:
+    """Whether the kernels read tiles with TMA. Only for a device that has no obstacle."""
+    from vsa_backend.kernels import launch
+
+    return launch.has_tma(device)
 
 
 def _input_obstacle(dtype: torch.dtype, head_dim: int) -> str | None:

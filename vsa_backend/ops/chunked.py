@@ -59,7 +59,7 @@ class Chunk:
         """Where the pooled keys lie among the keys."""
         return slice(self.keys.tokens.shape[-1], None)
 
-    def dropped(self) -> Tensor:
+    def dropped_weight(self) -> Tensor:
         """Each query's weight on the pooled keys."""
         return self.weights[..., self.pooled].sum(-1, keepdim=True)
 
@@ -123,16 +123,16 @@ def sparse(
     q, corrections = problem.q, problem.corrections
     out = q.new_zeros(q.shape, dtype=working_dtype(q.dtype))
     lse = out.new_zeros((*q.shape[:3], 1))
-    dropped = torch.zeros_like(lse)
+    dropped_weight = torch.zeros_like(lse)
     for chunk in _chunks(problem):
         rows = chunk.weights @ chunk.v
         if corrections:
-            rows += chunk.dropped() * (chunk.q @ corrections.slope[:, :, None].to(out.dtype))
-            chunk.queries.add_to(dropped, chunk.dropped())
+            rows += chunk.dropped_weight() * (chunk.q @ corrections.slope[:, :, None].to(out.dtype))
+            chunk.queries.add_to(dropped_weight, chunk.dropped_weight())
         chunk.queries.add_to(out, rows)
         chunk.queries.add_to(lse, chunk.lse.masked_fill(chunk.queries.tokens[..., None] < 0, 0) / math.log(2))
     if corrections:
-        corrections.dropped.copy_(dropped[..., 0].mT)
+        corrections.dropped_weight.copy_(dropped_weight[..., 0].mT)
     if problem.gate is not None and problem.coarse is not None:
         out.addcmul_(problem.gate, spread(problem.coarse, problem.tiling))
     return out.to(q.dtype), lse[..., 0].mT.contiguous()
@@ -153,8 +153,8 @@ def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProbl
             grad_bias, grad_slope = correction_grads
             through_slope = grad_out @ corrections.slope[:, :, None].to(dtype).mT
             grad_weights[..., chunk.pooled] += (through_slope * chunk.q).sum(-1, keepdim=True)
-            chunk.queries.add_to(grad_q, chunk.dropped() * through_slope)
-            grad_slope += (chunk.dropped() * chunk.q).flatten(2, 3).mT @ grad_out.flatten(2, 3)
+            chunk.queries.add_to(grad_q, chunk.dropped_weight() * through_slope)
+            grad_slope += (chunk.dropped_weight() * chunk.q).flatten(2, 3).mT @ grad_out.flatten(2, 3)
         delta = (chunk.weights * grad_weights).sum(-1, keepdim=True)
         grad_logits = grad_weights.sub_(delta).mul_(chunk.weights)
         if corrections and chunk.tiles.start < tiling.video_tiles:

@@ -3,10 +3,22 @@
 import torch
 from torch import Tensor
 
-from vsa_backend import grouping
 from vsa_backend.ops.backend import choose_backend, without_autocast, working_dtype
 from vsa_backend.ops.checks import check_alike
-from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
+from vsa_backend.tiles import (
+    CUT_SAMPLES,
+    DIRECTIONS,
+    JITTER,
+    JITTER_RANGE,
+    LOGIT_SAMPLES,
+    SQUARINGS,
+    SUBSPACE_ROUNDS,
+    TILE_TOKENS,
+    TWO_MEANS_ROUNDS,
+    Tiling,
+    ceil_div,
+    halving_levels,
+)
 
 
 def group_tokens(q: Tensor, k: Tensor, *, backend: str = "auto") -> Tensor:
@@ -20,6 +32,14 @@ def group_tokens(q: Tensor, k: Tensor, *, backend: str = "auto") -> Tensor:
 
     Returns:
         int32 [batch, heads, tokens]. Each row is a permutation, and tile j holds `row[64 * j : 64 * j + 64]`.
+
+    Raises:
+        ValueError: if q and k differ in shape, dtype or device.
+
+    Example:
+        >>> q, k = torch.randn(2, 1, 200, 2, 64)
+        >>> group_tokens(q, k)[0, 0].sort().values.tolist() == list(range(200))
+        True
     """
     check_alike(q=q, k=k)
     return _group(q.detach(), k.detach(), choose_backend(backend, q.device, q.dtype, q.shape[-1]))
@@ -37,7 +57,7 @@ def order_of(q: Tensor, k: Tensor, tiling: Tiling, backend: str) -> Tensor:
 
 def _video_order(q: Tensor, k: Tensor, backend: str) -> Tensor:
     if backend == "triton":
-        from vsa_backend.kernels import grouping as kernels
+        from vsa_backend.kernels.tiling import grouping as kernels
 
         return kernels.group_tokens(q, k)
     batch, tokens, heads, _ = q.shape
@@ -63,8 +83,8 @@ def _(q: Tensor, k: Tensor, backend: str) -> Tensor:
 def _sample(length: Tensor | int, count: int, device: torch.device) -> Tensor:
     """One position in each of `count` equal strata."""
     stratum = torch.arange(count, device=device)
-    offset = stratum * grouping.JITTER_RANGE + stratum * grouping.JITTER % grouping.JITTER_RANGE
-    return offset * length // (count * grouping.JITTER_RANGE)
+    offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
+    return offset * length // (count * JITTER_RANGE)
 
 
 def _orthonormal(columns: Tensor) -> Tensor:
@@ -79,11 +99,11 @@ def _orthonormal(columns: Tensor) -> Tensor:
 
 def _features(q: Tensor, k: Tensor) -> Tensor:
     """[tokens, features]: each token's logits as a key and as a query, along the sampled logits' singular vectors."""
-    sampled = _sample(len(q), grouping.LOGIT_SAMPLES, q.device)
+    sampled = _sample(len(q), LOGIT_SAMPLES, q.device)
     k = k - k[sampled].mean(0)  # what all keys share changes no softmax
     queries, keys = q[sampled], k[sampled]
-    key_directions = q[_sample(len(q), grouping.DIRECTIONS, q.device)].T
-    for _ in range(grouping.SUBSPACE_ROUNDS):
+    key_directions = q[_sample(len(q), DIRECTIONS, q.device)].T
+    for _ in range(SUBSPACE_ROUNDS):
         query_directions = keys.T @ _orthonormal(keys @ key_directions)
         key_directions = queries.T @ _orthonormal(queries @ query_directions)
     return torch.cat([k @ key_directions, q @ query_directions], 1)
@@ -93,11 +113,11 @@ def _cut_directions(samples: Tensor, first_half: Tensor) -> Tensor:
     """For each group's samples, the normal of a plane that has `first_half` of them on its positive side."""
     samples = samples - samples.mean(1, keepdim=True)
     power = samples.mT @ samples
-    for _ in range(grouping.SQUARINGS):
+    for _ in range(SQUARINGS):
         power = power / (power.amax((1, 2), keepdim=True) + 1e-30)
         power = power @ power
     direction = power.take_along_dim(power.norm(dim=2, keepdim=True).argmax(1, keepdim=True), 1)
-    for _ in range(grouping.TWO_MEANS_ROUNDS):
+    for _ in range(TWO_MEANS_ROUNDS):
         rank = (direction @ samples.mT).argsort(descending=True, stable=True).argsort()
         # The samples sum to zero, so one half's sum points along the difference of the halves' means.
         direction = (rank < first_half[:, None, None]).to(samples.dtype) @ samples
@@ -109,14 +129,12 @@ def _halve(features: Tensor) -> Tensor:
     tokens, device = len(features), features.device
     tiles, order = ceil_div(tokens, TILE_TOKENS), torch.arange(tokens, device=device)
     position = order
-    for level in grouping.levels(tiles):
+    for level in halving_levels(tiles):
         halves = 2 << level
         bounds = (torch.arange(halves + 1, device=device) * tiles // halves * TILE_TOKENS).clamp_(max=tokens)
         starts, sizes = bounds[:-1:2], bounds[::2].diff()
-        sampled = starts[:, None] + _sample(sizes[:, None], grouping.CUT_SAMPLES, device)
-        directions = _cut_directions(
-            features[order[sampled]], bounds.diff()[::2] * grouping.CUT_SAMPLES // sizes
-        )
+        sampled = starts[:, None] + _sample(sizes[:, None], CUT_SAMPLES, device)
+        directions = _cut_directions(features[order[sampled]], bounds.diff()[::2] * CUT_SAMPLES // sizes)
         half = torch.bucketize(position, bounds, right=True) - 1
         by_score = (features[order] * directions[half // 2]).sum(1).argsort(descending=True, stable=True)
         ranked = by_score[(half // 2)[by_score].argsort(stable=True)]

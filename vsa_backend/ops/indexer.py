@@ -37,6 +37,14 @@ def indexer_topk(
     Returns:
         The selection [batch, queries, k], whose indices ascend and count from the first of all keys, and the fp32
         softmax over its scores. A short row is padded with -1 and 0. Neither has a gradient.
+
+    Raises:
+        ValueError: if the shapes do not agree, or `offsets` do not rise from 0 to the length.
+
+    Example:
+        >>> queries, keys, weights = torch.randn(1, 9, 4, 32), torch.randn(1, 9, 32), torch.randn(1, 9, 4)
+        >>> indexer_topk(queries, keys, weights, 3, causal=True)[0].indices[0, 1].tolist()
+        [0, 1, -1]
     """
     check_alike(queries=queries)
     batch, length, heads, dim = queries.shape
@@ -90,7 +98,7 @@ def _index(
     queries: Tensor, keys: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, k: int, backend: str
 ) -> tuple[Tensor, Tensor]:
     if backend == "triton":
-        from vsa_backend.kernels import indexer
+        from vsa_backend.kernels.selection import indexer
 
         return indexer.indexer_topk(queries, keys, weights, starts, ends, k)
     indices, probabilities = _outputs(queries, keys, weights, starts, ends, k)

@@ -46,7 +46,7 @@ def _mass(
 ) -> Tensor:
     tiling = Tiling(tuple(grid), text_tokens, text_first)
     if backend == "triton":
-        from vsa_backend.kernels import mass
+        from vsa_backend.kernels.selection import mass
 
         return mass.tile_mass(q, k, tiling, text_mask)
     keys = k.float().permute(0, 2, 3, 1) * k.shape[-1] ** -0.5

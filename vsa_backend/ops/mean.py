@@ -14,7 +14,23 @@ from vsa_backend.tiles import Tiling
 
 
 def block_mean(x: Tensor, grid: Sequence[int] | int, *, backend: str = "auto") -> Tensor:
-    """The mean of each tile's real tokens: [batch, tokens, heads, dim] to fp32 [batch, tiles, heads, dim]."""
+    """The mean of each tile's real tokens.
+
+    Args:
+        x: [batch, tokens, heads, dim].
+        grid: the video's grid, or the length of a flat sequence, whose tiles are runs of 64 tokens.
+        backend: "triton", "torch" or "auto".
+
+    Returns:
+        fp32 [batch, tiles, heads, dim].
+
+    Raises:
+        ValueError: if `grid` does not have as many tokens as `x`.
+
+    Example:
+        >>> block_mean(torch.ones(1, 210, 2, 64), (5, 6, 7)).shape
+        torch.Size([1, 8, 2, 64])
+    """
     check_alike(x=x)
     return _mean(x, checked_tiling(x, grid).grid, choose_backend(backend, x.device, x.dtype, x.shape[-1]))
 
@@ -53,7 +69,7 @@ def spread(x: Tensor, tiling: Tiling) -> Tensor:
 def _mean(x: Tensor, grid: Sequence[int], backend: str) -> Tensor:
     tiling = Tiling(tuple(grid))
     if backend == "triton":
-        from vsa_backend.kernels import mean
+        from vsa_backend.kernels.tiling import mean
 
         return mean.block_means([x], tiling)
     return (tile_sums(x, tiling) / tile_sizes(tiling, x.device)[:, None, None]).contiguous()
@@ -63,7 +79,7 @@ def _mean(x: Tensor, grid: Sequence[int], backend: str) -> Tensor:
 def _mean_backward(grad: Tensor, grid: Sequence[int], dtype: torch.dtype, backend: str) -> Tensor:
     tiling = Tiling(tuple(grid))
     if backend == "triton":
-        from vsa_backend.kernels import mean
+        from vsa_backend.kernels.tiling import mean
 
         grad_x = grad.new_zeros((len(grad), tiling.tokens, *grad.shape[2:]), dtype=dtype)
         mean.add_gradients([grad_x], grad, tiling)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vsa_backend.ops.backend import choose_backend, working_dtype
-from vsa_backend.ops.block_sparse import fake_grads
 from vsa_backend.ops.checks import check_alike, describe
+from vsa_backend.ops.registration import empty_gradients
 
 
 def rms_norm(
@@ -26,6 +26,16 @@ def rms_norm(
     Args:
         weight: [heads * dim] normalises across heads, and [dim] each head by itself.
         rotary: `(cos, sin)` applies `rope`, with `start` and `interleaved`, in the same pass.
+
+    Returns:
+        A tensor shaped like x.
+
+    Raises:
+        ValueError: if the weight or the tables do not fit x.
+
+    Example:
+        >>> rms_norm(torch.full((1, 1, 1, 2), 5.0), torch.tensor([1.0, 3.0]), eps=0).flatten()
+        tensor([1., 3.])
     """
     check_alike(x=x)
     heads, dim = x.shape[2:]
@@ -49,13 +59,23 @@ def rope(
     interleaved: bool = True,
     backend: str = "auto",
 ) -> Tensor:
-    """`x * cos + turned(x) * sin`, where `turned` makes (-b, a) of each pair of channels (a, b).
+    """`x * cos + rotate_half(x) * sin`, where `rotate_half` makes (-b, a) of each pair of channels (a, b).
 
     Args:
         x: [batch, tokens, heads, dim].
         cos, sin: [rows, dim] or [1 or batch, rows, 1 or heads, dim]. They get no gradient.
         start: the token of the tables' first row, if they cover only a part. Other tokens pass unchanged.
         interleaved: whether pairs are neighbouring channels, or channels i and i + dim / 2.
+
+    Returns:
+        A tensor shaped like x.
+
+    Raises:
+        ValueError: if the tables do not fit x, or require a gradient.
+
+    Example:
+        >>> rope(torch.tensor([[[[1.0, 2.0]]]]), cos=torch.zeros(1, 2), sin=torch.ones(1, 2)).flatten()
+        tensor([-2.,  1.])
     """
     check_alike(x=x)
     cos, sin = _checked_tables(x, (cos, sin), start)
@@ -83,7 +103,7 @@ def _checked_tables(x: Tensor, tables: Sequence[Tensor], start: int | None) -> t
     return cos, sin
 
 
-def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
+def _rotate_half(x: Tensor, interleaved: bool) -> Tensor:
     axis, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
     a, b = x.unflatten(-1, pairs).unbind(axis)
     return torch.stack([-b, a], axis).flatten(-2)
@@ -91,8 +111,8 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
 
 def _rotate_(x: Tensor, cos: Tensor, sin: Tensor, start: int, interleaved: bool, transpose: bool) -> None:
     part = x.narrow(1, start, cos.shape[1])
-    turned = -_quarter_turn(part * sin, interleaved) if transpose else _quarter_turn(part, interleaved) * sin
-    part.mul_(cos).add_(turned)
+    rotated = -_rotate_half(part * sin, interleaved) if transpose else _rotate_half(part, interleaved) * sin
+    part.mul_(cos).add_(rotated)
 
 
 def _working_copy(x: Tensor) -> Tensor:
@@ -156,16 +176,16 @@ def _norm_rope_backward(
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.settings = inputs[4:]
+    x, weight, cos, sin, *ctx.constants = inputs
+    ctx.save_for_backward(x, weight, cos, sin)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, cos, sin = ctx.saved_tensors
-    grads = _norm_rope_backward(grad, x, weight, [] if cos is None else [cos, sin], *ctx.settings)
-    return *grads, *[None] * (8 - len(grads))
+    grads = _norm_rope_backward(grad, x, weight, [] if cos is None else [cos, sin], *ctx.constants)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 _norm_rope.register_fake(lambda x, *_: x.new_empty(x.shape))
-_norm_rope_backward.register_fake(lambda grad, x, weight, *_: fake_grads(x, weight))
+_norm_rope_backward.register_fake(lambda grad, x, weight, *_: empty_gradients(x, weight))
 _norm_rope.register_autograd(_backward, setup_context=_save)

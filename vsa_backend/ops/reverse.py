@@ -10,7 +10,23 @@ from vsa_backend.selection import ReverseIndex, Selection, kept_or, key_tiles_of
 
 
 def reverse_index(selection: Selection, *, backend: str = "auto") -> ReverseIndex:
-    """`(offsets, indices)`: a CSR row for each leading index and key tile, built with no host synchronisation."""
+    """For each key tile, the query tiles that keep it. It never waits for the GPU.
+
+    Args:
+        selection: [..., query tiles, width].
+        backend: "triton", "torch" or "auto".
+
+    Returns:
+        `(offsets, indices)`: a CSR row, in ascending order, for each leading index and key tile.
+
+    Raises:
+        ValueError: if the selection has no dimension of query tiles.
+
+    Example:
+        >>> offsets, query_tiles = reverse_index(topk_select(torch.tensor([[0.0, 1.0], [0.0, 1.0]]), 1))
+        >>> offsets.tolist(), query_tiles.tolist()
+        ([0, 0, 2], [0, 1])
+    """
     if selection.counts.ndim == 0:
         raise ValueError(
             "the selection needs a dimension of query tiles: indices must be [..., query tiles, width]"
@@ -24,9 +40,9 @@ def _reverse(indices: Tensor, counts: Tensor, key_tiles: int, backend: str) -> t
     selection = Selection(indices, counts, key_tiles)
     query_tiles, width = indices.shape[-2:]
     if backend == "triton":
-        from vsa_backend.kernels import lists
+        from vsa_backend.kernels.attention.reverse import lists_of, reverse
 
-        return lists.reverse(lists.lists_of(selection), query_tiles, key_tiles)[:]
+        return reverse(lists_of(selection), query_tiles, key_tiles)[:]
     kept = kept_or(selection, -1).reshape(-1, query_tiles * width)
     rows = torch.arange(len(kept) * key_tiles + 1, device=kept.device)
     padding = len(rows) - 1

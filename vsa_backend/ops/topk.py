@@ -1,23 +1,32 @@
 """Choosing tiles: exactly k a row, ties to the lower index, with no gradient."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import choose_backend, without_autocast
+from vsa_backend.ops.backend import choose_backend
 from vsa_backend.ops.checks import checked_k, describe
-from vsa_backend.ops.mean import tile_sizes
 from vsa_backend.selection import Selection, equal_rows
-from vsa_backend.tiles import Shape, Tiling
 
 
 def topk_select(scores: Tensor, k: int, *, backend: str = "auto") -> Selection:
-    """The k best of each row of [..., query tiles, key tiles], compared in fp32, in ascending order of index.
+    """The k best of each row.
 
-    NaN counts as -inf.
+    Args:
+        scores: [..., query tiles, key tiles], compared in fp32. NaN counts as -inf, and ties go to the lower index.
+        k: how many to keep in each row.
+        backend: "triton", "torch" or "auto".
+
+    Returns:
+        A `Selection` whose indices ascend.
+
+    Raises:
+        ValueError: if k is not from 1 to the number of key tiles.
+
+    Example:
+        >>> topk_select(torch.tensor([[3.0, 1.0, 2.0]]), 2).indices.tolist()
+        [[0, 2]]
     """
     if scores.ndim == 0 or not scores.is_floating_point():
         raise ValueError(f"scores must be a float tensor [..., key tiles], got {describe(scores)}")
@@ -27,15 +36,22 @@ def topk_select(scores: Tensor, k: int, *, backend: str = "auto") -> Selection:
 
 
 def topk_mask(scores: Tensor, k: int, *, backend: str = "auto") -> Tensor:
-    """What `topk_select` keeps, as a bool mask shaped like `scores`."""
+    """What `topk_select` keeps, as a mask.
+
+    Args:
+        scores, k, backend: as in `topk_select`.
+
+    Returns:
+        A bool tensor shaped like `scores`.
+
+    Raises:
+        ValueError: if k is not from 1 to the number of key tiles.
+
+    Example:
+        >>> topk_mask(torch.tensor([3.0, 1.0, 2.0]), 2).tolist()
+        [True, False, True]
+    """
     return topk_select(scores, k, backend=backend).to_mask()
-
-
-def select_tiles(
-    q_mean: Tensor, k_mean: Tensor, grid: Shape, kept: int, by_size: bool, backend: str
-) -> Selection:
-    """Top-k of the tile scores, scale * q_mean . k_mean, plus the log of the key tile's size if `by_size`."""
-    return equal_rows(_select(q_mean.detach(), k_mean.detach(), grid, kept, by_size, backend))
 
 
 def best_indices(scores: Tensor, k: int, backend: str) -> Tensor:
@@ -50,40 +66,6 @@ def best_indices(scores: Tensor, k: int, backend: str) -> Tensor:
 _top_k = torch.library.custom_op("vsa::top_k", best_indices, mutates_args=())
 
 
-def best_tiles(score: Callable[[range], Tensor], q_mean: Tensor, kept: int, backend: str) -> Tensor:
-    """The top-k of every query tile, given a function that scores a range of them."""
-    _, tiles, _, dim = q_mean.shape
-    # The scores of this many query tiles take at most the memory of the output, which does not exist yet.
-    step = 16 * dim
-    parts = [best_indices(score(range(tiles)[at : at + step]), kept, backend) for at in range(0, tiles, step)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
-
-
-def _tile_scores(q_mean: Tensor, k_mean: Tensor, grid: Shape, by_size: bool, rows: range) -> Tensor:
-    with without_autocast(q_mean.device):
-        scores = q_mean[:, rows.start : rows.stop].transpose(1, 2) @ k_mean.permute(0, 2, 3, 1)
-    scores *= q_mean.shape[-1] ** -0.5
-    return scores.add_(tile_sizes(Tiling(grid), scores.device).log()) if by_size else scores
-
-
-@torch.library.custom_op("vsa::select_tiles", mutates_args=())
-def _select(
-    q_mean: Tensor, k_mean: Tensor, grid: Sequence[int], kept: int, by_size: bool, backend: str
-) -> Tensor:
-    score: Callable[..., Tensor] = _tile_scores
-    if backend == "triton":
-        from vsa_backend.kernels import coarse
-
-        score = coarse.tile_scores
-    return best_tiles(partial(score, q_mean, k_mean, tuple(grid), by_size), q_mean, kept, backend)
-
-
 @_top_k.register_fake
 def _(scores: Tensor, k: int, backend: str) -> Tensor:
     return scores.new_empty((*scores.shape[:-1], k), dtype=torch.int32)
-
-
-@_select.register_fake
-def _(q_mean: Tensor, k_mean: Tensor, grid: Sequence[int], kept: int, by_size: bool, backend: str) -> Tensor:
-    batch, tiles, heads, _ = q_mean.shape
-    return q_mean.new_empty((batch, heads, tiles, kept), dtype=torch.int32)

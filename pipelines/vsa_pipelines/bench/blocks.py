@@ -11,7 +11,8 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from torch import Tensor, nn
 
 from vsa_backend import apply_vsa
-from vsa_backend.tiles import Grid
+from vsa_backend._internal import Grid
+from vsa_backend.models._internal import float32_modules
 from vsa_pipelines.bench.measure import Case, check, relative_error
 
 Arguments = dict[str, Any]
@@ -123,7 +124,7 @@ class BlockBenchmark:
 
 def cast_as_when_loaded(model: Any) -> None:
     """bf16, except for what `from_pretrained` keeps in fp32."""
-    kept = set(model._keep_in_fp32_modules or ())
+    kept = float32_modules(model)
     for name, parameter in model.named_parameters():
         if kept.isdisjoint(name.split(".")):
             parameter.data = parameter.data.bfloat16()

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.console import UserError
 
-Row = dict[str, Any]
+Measurement = dict[str, Any]
 
 _MILLISECONDS_A_CASE = 250
 _FEWEST_CALLS, _MOST_CALLS = 5, 100
@@ -24,7 +24,7 @@ class Case:
     function: Callable[..., Any]
     inputs: Sequence[Tensor] = ()
     backward: bool = False
-    notes: Row = field(default_factory=dict)
+    notes: Measurement = field(default_factory=dict)
 
 
 class Benchmark(Protocol):
@@ -38,7 +38,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return (torch.dist(got.float(), want.float()) / want.float().norm()).item()
 
 
-def check(name: str, errors: Sequence[float], tolerance: float) -> Row:
+def check(name: str, errors: Sequence[float], tolerance: float) -> Measurement:
     """The note that goes with a case which passed."""
     if not all(error <= tolerance for error in errors):
         raise UserError(
@@ -76,8 +76,8 @@ def _cost(call: Callable[[], object]) -> tuple[float, float]:
     return round(statistics.median(_times(call, count)), 3), round(extra / 2**20, 1)
 
 
-def measure(case: Case) -> Row:
-    row: Row = {"case": case.name}
+def measure(case: Case) -> Measurement:
+    row: Measurement = {"case": case.name}
     with torch.no_grad():
         row["forward_ms"], row["forward_mib"] = _cost(lambda: case.function(*case.inputs))
     if case.backward:

@@ -1,6 +1,6 @@
-"""The attention op beside its peers."""
+"""The attention op beside its peers, and each stage's kernel beside its plain PyTorch form."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vsa_backend import video_sparse_attention
+from vsa_backend import ops, video_sparse_attention
+from vsa_backend._internal import DEFAULT_SPARSITY, grouped_attention, kept_tiles, sdpa, tile_mass
 from vsa_backend.ops import block_sparse_attention, group_tokens
-from vsa_backend.ops.dense import sdpa
-from vsa_backend.ops.grouped import grouped_attention
-from vsa_backend.sparsity import DEFAULT_SPARSITY, kept_tiles
-from vsa_pipelines.bench.fastvideo import fastvideo_cases
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
-from vsa_pipelines.bench.spark import spark_cases
+from vsa_pipelines.bench.peers import fastvideo_cases, spark_cases
 from vsa_pipelines.bench.workloads import Workload
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.console import UserError
 
 _DENSE_UP_TO = 120_000  # tokens; past that one call takes seconds
 _CHECKED_TILES = 150  # a row, at most: with more the torch backend would take minutes
@@ -97,6 +94,52 @@ class OpBenchmark:
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """cuDNN where the card has it: on Hopper it is PyTorch's fastest."""
+    """cuDNN where the GPU has it: on Hopper it is PyTorch's fastest."""
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         return sdpa(q, k, v)
+
+
+@dataclass(frozen=True)
+class StageBenchmark:
+    workload: Workload
+
+    @property
+    def name(self) -> str:
+        return self.workload.name
+
+    def _stages(self, device: torch.device) -> dict[str, Callable[..., Any]]:
+        grid, kept = self.workload.grid, self.workload.kept
+        q, k, v, gate = self.workload.inputs(device)
+        selection, angles = self.workload.selection(q, k), v[0, :, 0].float()
+        # An indexer of four heads for each attention head, on tiles.
+        keys = ops.block_mean(k, grid)[0].transpose(0, 1)[..., :64].contiguous()
+        queries = torch.stack([keys.roll(head, 1) for head in range(4)], 2)
+        return {
+            "rms_norm with rope": partial(
+                ops.rms_norm, q, gate[0, 0].flatten(), rotary=(angles.cos(), angles.sin())
+            ),
+            "block_mean": partial(ops.block_mean, q, grid),
+            "topk_select": partial(ops.topk_select, self.workload.scores(q, k), kept),
+            "block_sparse_attention": partial(ops.block_sparse_attention, q, k, v, grid, selection),
+            "reverse_index": partial(ops.reverse_index, selection),
+            "token_table": partial(ops.token_table, selection, grid),
+            "indexer_topk": partial(ops.indexer_topk, queries, keys, keys[..., :4], kept),
+            "tile_mass": partial(tile_mass, q, k, grid),
+            "flash_attention": partial(ops.flash_attention, q, k, v),
+            "flash_attention, causal": partial(ops.flash_attention, q, k, v, True),
+        }
+
+    def cases(self, device: torch.device) -> Iterator[Case]:
+        for name, stage in self._stages(device).items():
+            kernel, plain = partial(stage, backend="auto"), partial(stage, backend="torch")
+            notes = check(name, [relative_error(_main_result(kernel()), _main_result(plain()))], 1e-2)
+            yield Case(name, kernel, notes=notes)
+            yield Case(f"{name}, torch", plain)
+
+
+def _main_result(result: Any) -> Tensor:
+    if isinstance(result, Tensor):
+        return result
+    if isinstance(result, ops.Selection):
+        return result.to_mask()
+    return max(map(_main_result, result), key=Tensor.numel)

@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 
 from vsa_pipelines.bench import blocks, workloads
-from vsa_pipelines.bench.measure import Benchmark, Row, measure
-from vsa_pipelines.bench.op import OpBenchmark
-from vsa_pipelines.bench.stages import StageBenchmark
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.bench.measure import Benchmark, Measurement, measure
+from vsa_pipelines.bench.op import OpBenchmark, StageBenchmark
+from vsa_pipelines.console import UserError
 from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.machine import describe_backends, versions
 
@@ -45,7 +44,7 @@ def run_suites(suites: Sequence[str], only: Sequence[str] | None, output: Path) 
         raise UserError(f"{output} is a folder. Give --output the name of a JSON file.")
     check_writable(output.parent)
 
-    rows: list[Row] = []
+    rows: list[Measurement] = []
     report = {
         "version": FORMAT_VERSION,
         "card": torch.cuda.get_device_name(),
@@ -65,8 +64,8 @@ def run_suites(suites: Sequence[str], only: Sequence[str] | None, output: Path) 
     print(f"\nWrote {output}")
 
 
-def _rows(benchmark: Benchmark) -> Iterator[Row]:
-    """A case that does not fit the card is reported, and the others still run."""
+def _rows(benchmark: Benchmark) -> Iterator[Measurement]:
+    """A case that does not fit the GPU is reported, and the others still run."""
     try:
         for case in benchmark.cases(torch.device("cuda")):
             try:
@@ -77,7 +76,7 @@ def _rows(benchmark: Benchmark) -> Iterator[Row]:
         yield {"case": "the other cases", "skipped": "out of memory"}
 
 
-def format_row(row: Row) -> str:
+def format_row(row: Measurement) -> str:
     costs = "".join(
         f"{row[f'{part}_ms']:11.3f} ms{row[f'{part}_mib']:8.0f} MiB"
         for part in ("forward", "with_backward")

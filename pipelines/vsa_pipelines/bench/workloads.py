@@ -7,10 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vsa_backend._internal import Grid, Tiling, kept_tiles, tile_table
 from vsa_backend.ops import Selection, block_mean, topk_select
-from vsa_backend.ops.table import tile_table
-from vsa_backend.sparsity import kept_tiles
-from vsa_backend.tiles import Grid, Tiling
 
 
 @dataclass(frozen=True)

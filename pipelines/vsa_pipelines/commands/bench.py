@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-HELP = "Measure time and memory on this card, beside dense attention and any installed FastVideo or comfy-kitchen."
+HELP = "Measure time and memory on this GPU, beside dense attention and any installed FastVideo or comfy-kitchen."
 
 SUITES = {
     "op": "the attention op, forward and backward",

@@ -39,15 +39,13 @@ def run(args: argparse.Namespace) -> None:
     prompt, folder = clean_prompt(args.prompt), args.output.expanduser()
     check_writable(folder)
 
-    from vsa_pipelines.comparison.montage import montage
-    from vsa_pipelines.comparison.plots import plot_mass, plot_quality, save_figure
+    from vsa_pipelines.comparison.plots import montage, plot_mass, plot_quality, plot_tiles, save_figure
     from vsa_pipelines.comparison.report import build_report, summary
-    from vsa_pipelines.comparison.results import compare
-    from vsa_pipelines.comparison.tile_plot import plot_tiles
-    from vsa_pipelines.generation.job import check_layer_count, plan
+    from vsa_pipelines.comparison.runs import compare
+    from vsa_pipelines.generation.job import check_layer_count, prepare_job
     from vsa_pipelines.video import write_video
 
-    job = plan(args, None, args.device)
+    job = prepare_job(args, None, args.device)
     for sparsity in args.sparsity:
         check_layer_count(job.model, sparsity)
     job.announce()

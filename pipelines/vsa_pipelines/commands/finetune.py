@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 
-from vsa_pipelines.console import say
+from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import clean_captions
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
-from vsa_pipelines.defaults import given_as_options
-from vsa_pipelines.errors import UserError
 from vsa_pipelines.finetune.options import Options
+from vsa_pipelines.model.defaults import given_as_options
 
 HELP = "Fine-tune a Wan model for sparse attention on your own clips."
 

@@ -33,13 +33,12 @@ def run(args: argparse.Namespace) -> None:
     prompts = read_prompts(args.prompt_file) if args.prompt_file else [clean_prompt(args.prompt)]
     paths = output_paths(args.output, len(prompts))
 
-    from vsa_pipelines.generation.job import plan
-    from vsa_pipelines.generation.measuring import describe_attention, describe_peak_memory
+    from vsa_pipelines.generation.job import describe_attention, describe_peak_memory, prepare_job
     from vsa_pipelines.generation.ranks import Ranks
     from vsa_pipelines.video import write_video
 
     ranks = Ranks.from_environment()
-    job = plan(args, args.sparsity, ranks.device(args.device))
+    job = prepare_job(args, args.sparsity, ranks.device(args.device))
     ranks.check(job.model, job.placement.device)
     if ranks.rank == 0:
         job.announce()

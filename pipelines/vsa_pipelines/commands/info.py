@@ -12,8 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
-    from vsa_pipelines.generation.advice import installation_advice
-    from vsa_pipelines.machine import describe_backends, versions
+    from vsa_pipelines.machine import describe_backends, installation_advice, versions
 
     print(", ".join(f"{name} {version or 'not installed'}" for name, version in versions().items()))
     print(*describe_backends(), sep="\n")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vsa_backend.tiles import Tiling
-from vsa_pipelines.comparison.results import Results, SparseRun, for_each_layer
+from vsa_backend._internal import Tiling
+from vsa_pipelines.comparison.runs import Results, SparseRun, for_each_layer
 from vsa_pipelines.generation.job import Job
 
 FORMAT_VERSION = 1

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vsa_pipelines.console import say
+from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import Row, clean_captions
-from vsa_pipelines.errors import UserError
 from vsa_pipelines.files import read_text
 
 VIDEO_FIELDS = ("file_name", "video", "video_path", "file_path", "path")

@@ -1,4 +1,4 @@
-"""The small trained Wan pipeline that ships inside the package, and the code that makes and measures it."""
+"""The small trained Wan pipeline that ships inside the package. scripts/demo trains and judges it."""
 
 from pathlib import Path
 

@@ -1,6 +1,7 @@
 """The Wan pipeline being fine-tuned. Its parts load one at a time, so each can be freed after its job."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,17 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from vsa_backend.models.adapter_files import MANIFEST
-from vsa_backend.sparsity import DEFAULT_SPARSITY
-from vsa_pipelines.data.buckets import Size, make_buckets
-from vsa_pipelines.data.dataset import Dataset
-from vsa_pipelines.data.decode import ClipFormat
-from vsa_pipelines.defaults import Defaults, read_defaults
-from vsa_pipelines.errors import UserError
+from vsa_backend._internal import DEFAULT_SPARSITY
+from vsa_backend.models._internal import MANIFEST
+from vsa_pipelines.console import UserError
+from vsa_pipelines.data.dataset import Dataset, Texts
+from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
 from vsa_pipelines.files import read_json_object
-from vsa_pipelines.generation.fastwan import FastWanScheduler
-from vsa_pipelines.generation.loading import no_warning_about_gates
-from vsa_pipelines.generation.source import ModelSource
+from vsa_pipelines.model.decoding import guard_decoding
+from vsa_pipelines.model.defaults import Defaults, read_defaults
+from vsa_pipelines.model.fastwan import FastWanScheduler
+from vsa_pipelines.model.loading import no_warning_about_gates
+from vsa_pipelines.model.source import ModelSource
 
 PARTS = ("tokenizer", "text_encoder", "vae", "scheduler", "transformer")
 
@@ -107,3 +108,35 @@ def _check_supported(source: ModelSource) -> None:
             f"{source.name} has two transformers, and fine-tuning takes models with one: "
             "Wan 2.1, or 2.2 TI2V-5B."
         )
+
+
+class Sampler:
+    """Holds the VAE on the device for as long as it lives."""
+
+    def __init__(self, base: BaseModel, transformer: Any, texts: Texts, device: torch.device) -> None:
+        vae = base.load("vae").to(device)
+        guard_decoding(vae, base.folder / "vae")
+        self._pipe = base.pipeline(transformer=transformer, vae=vae, scheduler=base.load("scheduler"))
+        self._settings = base.settings
+        self._texts = texts
+        self._device = device
+
+    def __call__(self, prompts: Sequence[str], seeds: Sequence[int], output_type: str) -> Any:
+        settings = self._settings
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        if isinstance(self._pipe.scheduler, FastWanScheduler):
+            self._pipe.scheduler.generator = generators
+        return self._pipe(
+            prompt_embeds=self._embed(prompts),
+            negative_prompt_embeds=self._embed([settings.negative_prompt or ""] * len(prompts)),
+            height=settings.height,
+            width=settings.width,
+            num_frames=settings.num_frames,
+            num_inference_steps=settings.steps,
+            guidance_scale=settings.guidance,
+            generator=generators,
+            output_type=output_type,
+        ).frames
+
+    def _embed(self, prompts: Sequence[str]) -> torch.Tensor:
+        return torch.stack([self._texts.embedding(prompt) for prompt in prompts]).to(self._device)

@@ -74,5 +74,5 @@ def _assemble(dataset: Dataset, draws: list[_Draw], device: torch.device) -> Bat
 
 
 def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory would wait for the card to finish the previous step."""
+    """A copy from pageable memory would wait for the GPU to finish the previous step."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

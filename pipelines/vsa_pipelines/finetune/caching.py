@@ -12,25 +12,21 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from vsa_pipelines.console import say
-from vsa_pipelines.data.cache import Cache, check_free_space, digest, fingerprint
+from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import Clip
-from vsa_pipelines.data.dataset import Dataset, Example, Texts
+from vsa_pipelines.data.dataset import Cache, Dataset, Example, Texts, check_free_space, digest, fingerprint
 from vsa_pipelines.data.decode import decode_clips
-from vsa_pipelines.data.encode import encode_captions, encode_videos
-from vsa_pipelines.errors import UserError
 from vsa_pipelines.files import check_writable
-from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.finetune.base_model import BaseModel, Sampler
 from vsa_pipelines.finetune.batches import NO_PROMPT
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype
-from vsa_pipelines.finetune.sampling import Sampler
 from vsa_pipelines.machine import release_memory
 
 _PIXELS_AT_ONCE = 1 << 25  # one clip of 480x832x81, or many small ones
 _CAPTIONS_AT_ONCE = 8
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 Entries = Iterator[tuple[str, torch.Tensor]]
 
 
@@ -59,8 +55,8 @@ class Caching:
     def _videos(self, videos: list[tuple[Path, tuple[str, ...]]]) -> list[Example]:
         recipe = digest("video", self._fingerprint("vae"), repr(self._base.clip_format))
         keys = [digest(recipe, path.name, _fingerprint_if_readable(path)) for path, _ in videos]
-        jobs = {key: path for key, (path, _) in zip(keys, videos, strict=True)}
-        self._fill("latents", jobs, 4 * math.prod(self._base.latent_shape), self._encode_videos)
+        tasks = {key: path for key, (path, _) in zip(keys, videos, strict=True)}
+        self._fill("latents", tasks, 4 * math.prod(self._base.latent_shape), self._encode_videos)
         examples = [
             Example(key, shape, captions)
             for key, (_, captions) in zip(keys, videos, strict=True)
@@ -78,9 +74,9 @@ class Caching:
         size = self._dtype.itemsize * self._base.source.transformer.config.text_dim  # of one token
         # A token takes at least one character, and a caption ends with one more.
         tokens = sum(min(len(text) + 2, settings.text_length) for text in keys)
-        jobs = {key: text for text, key in keys.items()}
-        self._fill("captions", jobs, size * tokens // len(keys), self._encode_captions)
-        if not all(map(self._cache.shape, jobs)):
+        tasks = {key: text for text, key in keys.items()}
+        self._fill("captions", tasks, size * tokens // len(keys), self._encode_captions)
+        if not all(map(self._cache.shape, tasks)):
             raise UserError(
                 f"{self._cache.folder} is incomplete. Every process must see the same --cache-dir."
             )
@@ -90,26 +86,26 @@ class Caching:
         settings = self._base.settings.stated() | {"sparsity": None}  # the samples are dense
         recipe = digest("sample", self._fingerprint("transformer", "scheduler"), settings)
         drawn = [prompt for _ in range(self._options.samples_per_prompt) for prompt in prompts]
-        jobs = {
+        tasks = {
             digest(recipe, texts.keys[prompt], seed): (prompt, seed)
             for seed, prompt in enumerate(drawn, self._options.seed)
         }
         shape = self._base.latent_shape
-        self._fill("the model's samples", jobs, 4 * math.prod(shape), partial(self._generate, texts))
-        return [Example(key, shape, (prompt,)) for key, (prompt, _) in jobs.items()]
+        self._fill("the model's samples", tasks, 4 * math.prod(shape), partial(self._generate, texts))
+        return [Example(key, shape, (prompt,)) for key, (prompt, _) in tasks.items()]
 
     def _fill(
-        self, name: str, jobs: dict[str, Job], size: int, make: Callable[[dict[str, Job]], Entries]
+        self, name: str, tasks: dict[str, Task], size: int, make: Callable[[dict[str, Task]], Entries]
     ) -> None:
         """Write the entries that are missing, of at most `size` bytes each."""
         accelerator = self._accelerator
-        missing = [key for key in jobs if not self._cache.shape(key)]
+        missing = [key for key in tasks if not self._cache.shape(key)]
         if missing:
             check_writable(self._cache.folder)
         fix = "Free some space or choose another --cache-dir."
         check_free_space(self._cache.folder, size * len(missing), f"caching {name} needs", fix)
         accelerator.wait_for_everyone()  # nobody writes until all agree on what is missing
-        mine = {key: jobs[key] for key in missing[accelerator.process_index :: accelerator.num_processes]}
+        mine = {key: tasks[key] for key in missing[accelerator.process_index :: accelerator.num_processes]}
         if mine:
             hidden = not accelerator.is_main_process
             for key, value in tqdm(
@@ -121,34 +117,34 @@ class Caching:
             release_memory()
         accelerator.wait_for_everyone()
 
-    def _encode_videos(self, jobs: dict[str, Path]) -> Entries:
-        keys, vae = list(jobs), None
-        decoded = decode_clips(list(jobs.values()), self._base.clip_format, say)
+    def _encode_videos(self, tasks: dict[str, Path]) -> Entries:
+        keys, vae = list(tasks), None
+        decoded = decode_clips(list(tasks.values()), self._base.clip_format, say)
         for _, alike in itertools.groupby(decoded, lambda item: item[1].frames.shape):
             for group in _groups(alike, self._clips_at_once):
                 vae = vae or self._base.load("vae").to(self._accelerator.device)
                 latents = encode_videos(vae, torch.from_numpy(np.stack([clip.frames for _, clip in group])))
                 yield from zip([keys[index] for index, _ in group], latents.cpu(), strict=True)
 
-    def _encode_captions(self, jobs: dict[str, str]) -> Entries:
+    def _encode_captions(self, tasks: dict[str, str]) -> Entries:
         dtype = torch.float32 if self._dtype == torch.float32 else torch.bfloat16  # T5 overflows in fp16
         encoder = self._base.load("text_encoder", dtype).to(self._accelerator.device)
         pipe = self._base.pipeline(tokenizer=self._base.load("tokenizer"), text_encoder=encoder)
         length, cut = self._base.settings.text_length, 0
-        for keys in _groups(jobs, _CAPTIONS_AT_ONCE):
-            embeddings = encode_captions(pipe, [jobs[key] for key in keys], length)
+        for keys in _groups(tasks, _CAPTIONS_AT_ONCE):
+            embeddings = encode_captions(pipe, [tasks[key] for key in keys], length)
             cut += sum(len(embedding) == length for embedding in embeddings)
             yield from zip(keys, embeddings, strict=True)
         if cut:
             say(
-                f"{cut} of {len(jobs)} captions fill all {length} tokens (--text-length): any more is cut off"
+                f"{cut} of {len(tasks)} captions fill all {length} tokens (--text-length): any more is cut off"
             )
 
-    def _generate(self, texts: Texts, jobs: dict[str, tuple[str, int]]) -> Entries:
+    def _generate(self, texts: Texts, tasks: dict[str, tuple[str, int]]) -> Entries:
         device = self._accelerator.device
         sampler = Sampler(self._base, self._base.load("transformer", self._dtype).to(device), texts, device)
-        for keys in _groups(jobs, self._clips_at_once):
-            prompts, seeds = zip(*(jobs[key] for key in keys), strict=True)
+        for keys in _groups(tasks, self._clips_at_once):
+            prompts, seeds = zip(*(tasks[key] for key in keys), strict=True)
             yield from zip(keys, sampler(prompts, seeds, "latent").float().cpu(), strict=True)
 
     def _fingerprint(self, *parts: str) -> list[Any]:
@@ -162,7 +158,26 @@ def _fingerprint_if_readable(video: Path) -> Any:
         return str(video)  # decoding will fail too, and report it
 
 
-def _groups(items: Iterable[Job], size: int) -> Iterator[Sequence[Job]]:
+def _groups(items: Iterable[Task], size: int) -> Iterator[Sequence[Task]]:
     remaining = iter(items)
     while group := list(itertools.islice(remaining, size)):
         yield group
+
+
+@torch.no_grad()
+def encode_videos(vae: Any, frames: torch.Tensor) -> torch.Tensor:
+    """Bytes [batch, frames, height, width, 3] to the normalised latents that the transformer sees."""
+    pixels = frames.to(vae.device).permute(0, 4, 1, 2, 3).to(vae.dtype) / 127.5 - 1
+    latents = vae.encode(pixels).latent_dist.mode().float()
+    mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
+    std = latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
+    return (latents - mean) / std
+
+
+@torch.no_grad()
+def encode_captions(pipe: Any, captions: list[str], text_length: int) -> list[torch.Tensor]:
+    """[tokens, dim] for each caption, without the zero rows that pad it to `text_length`."""
+    padded, _ = pipe.encode_prompt(
+        captions, do_classifier_free_guidance=False, max_sequence_length=text_length
+    )
+    return [rows[: int(rows.any(dim=1).nonzero().max()) + 1] for rows in padded.cpu()]

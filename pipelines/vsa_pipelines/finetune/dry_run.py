@@ -2,11 +2,10 @@
 
 import json
 
-from vsa_pipelines.console import say
+from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import Clip
 from vsa_pipelines.data.decode import ClipFormat, decode_clips
-from vsa_pipelines.defaults import Defaults
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.model.defaults import Defaults
 
 _THUMBNAIL = ((64, 64),)
 _FPS = 16  # Wan's

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from vsa_backend.models import dense_baseline
-from vsa_backend.models.watching import watch_layers
+from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
 from vsa_pipelines.finetune.batches import Batch
-from vsa_pipelines.finetune.mass_loss import layer_loss
 
 TIMESTEPS = 1000
 
@@ -56,3 +57,19 @@ def mass(models: Models, batch: Batch) -> torch.Tensor:
 
 
 LOSSES: dict[str, Loss] = {"flow": flow, "distill": distill, "mass": mass}
+
+
+def layer_loss(view: LayerView) -> Tensor:
+    """The mean over heads and video tokens.
+
+    The gradient is taken at once and rides on the result, so that only one layer's scores exist at a time.
+    """
+    indexer = getattr(view.attn, INDEXERS.attribute)
+    target = F.normalize(view.mass, p=1, dim=-1)  # without what falls on text
+    predicted = indexer.scores(*view.means, view.tiling.grid).log_softmax(-1)
+    loss = view.token_mean(F.kl_div(predicted, target, reduction="none").sum(-1))
+
+    weights = list(indexer.parameters())
+    pairs = zip(weights, torch.autograd.grad(loss, weights), strict=True)
+    carrier = torch.stack([(weight * gradient).sum() for weight, gradient in pairs]).sum()
+    return loss.detach() + (carrier - carrier.detach())

@@ -1,10 +1,15 @@
-"""What a run is asked to do. The `vsa finetune` command describes each field."""
+"""What a run is asked to do, and the sparsity and learning rate of each step. Steps count from 1.
 
+The `vsa finetune` command describes each option.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
-from vsa_pipelines.defaults import Defaults
+from vsa_pipelines.model.defaults import Defaults
 
 _LEARNING_RATES = {"full": 1e-6, "indexer": 3e-3}
 
@@ -51,3 +56,37 @@ class Options:
     @property
     def peak_learning_rate(self) -> float:
         return self.learning_rate or _LEARNING_RATES.get(self.train, 1e-4)
+
+
+_INCREMENT = Fraction("0.03")  # FastVideo's
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """Sparsity climbs from 0 during the first `steps` steps, and is exactly `target` from then on."""
+
+    target: float
+    steps: int
+
+    def sparsity(self, step: int) -> float:
+        if step > self.steps:
+            return self.target
+        levels = math.ceil(Fraction(str(self.target)) / _INCREMENT)
+        return float(levels * (step - 1) // self.steps * _INCREMENT)
+
+
+def ramp_steps(options: Options) -> int:
+    """The last step is always at the target. A frozen model has nothing to get used to."""
+    if options.train == "indexer":
+        return 0
+    return min(int(Fraction(str(options.ramp_fraction)) * options.steps), options.steps - 1)
+
+
+def learning_rate(options: Options, step: int) -> float:
+    warmup = options.lr_warmup_steps
+    if step <= warmup:
+        return options.peak_learning_rate * step / warmup
+    if options.lr_scheduler == "cosine":
+        progress = (step - 1 - warmup) / (options.steps - warmup)
+        return options.peak_learning_rate * (1 + math.cos(math.pi * progress)) / 2
+    return options.peak_learning_rate

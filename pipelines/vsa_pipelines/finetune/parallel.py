@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.console import UserError
 from vsa_pipelines.finetune.options import Options
 
 FSDP2_CONFIG = Path(__file__).with_name("fsdp2.yaml")
@@ -66,7 +66,7 @@ def _check_launch(options: Options) -> None:
             "accelerate launch --multi_gpu."
         )
     if options.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda: PyTorch finds no CUDA card. `vsa info` says why.")
+        raise UserError("--device cuda: PyTorch finds no CUDA GPU. `vsa info` says why.")
     if missing := set(options.report_to) - {str(tracker) for tracker in get_available_trackers()}:
         raise UserError(f"--report-to {min(missing)}: accelerate finds no such tracker. Install its package.")
 

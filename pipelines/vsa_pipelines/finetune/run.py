@@ -7,25 +7,35 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
-from vsa_backend.models import apply_vsa, settings_of
+from vsa_backend import apply_vsa
+from vsa_backend.models import settings_of
+from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.data.clips import Clip
 from vsa_pipelines.data.dataset import Dataset
-from vsa_pipelines.errors import UserError
-from vsa_pipelines.finetune.announce import announce_machine, announce_plan, announce_result, tell
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import step_batches
 from vsa_pipelines.finetune.caching import Caching
-from vsa_pipelines.finetune.checkpoints import State, load_checkpoint, read_state, save_checkpoint
-from vsa_pipelines.finetune.options import Options
-from vsa_pipelines.finetune.output import Output
+from vsa_pipelines.finetune.checkpoints import (
+    State,
+    check_recipe,
+    data_recipe,
+    load_checkpoint,
+    read_state,
+    run_recipe,
+    save_checkpoint,
+)
+from vsa_pipelines.finetune.options import Options, Ramp, learning_rate, ramp_steps
+from vsa_pipelines.finetune.output import Output, check_room, save_result, save_samples
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG, activation_dtype, start_accelerator
-from vsa_pipelines.finetune.progress import Diverged, Progress
-from vsa_pipelines.finetune.recipe import check_recipe, data_recipe, run_recipe
-from vsa_pipelines.finetune.saving import check_room, save_result, save_samples
-from vsa_pipelines.finetune.schedule import Ramp, learning_rate, ramp_steps
-from vsa_pipelines.finetune.trainable import TRAINABLE, make_trainable
-from vsa_pipelines.finetune.trainer import Trainer
-from vsa_pipelines.generation.loading import as_user_error
+from vsa_pipelines.finetune.progress import (
+    Diverged,
+    Progress,
+    announce_machine,
+    announce_result,
+    announce_start,
+    tell,
+)
+from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable
 from vsa_pipelines.machine import release_memory
 
 
@@ -35,7 +45,7 @@ def finetune(clips: list[Clip], options: Options) -> None:
     except torch.OutOfMemoryError as error:
         raise UserError(
             "the GPU ran out of memory. Lower --batch-size, --num-frames or the size, keep gradient "
-            f"checkpointing on, or shard the model over several cards with {FSDP2_CONFIG}."
+            f"checkpointing on, or shard the model over several GPUs with {FSDP2_CONFIG}."
         ) from error
 
 
@@ -59,7 +69,7 @@ def _run(clips: list[Clip], options: Options) -> None:
             load_checkpoint(checkpoint, trainer)
         elif accelerator.is_main_process:
             output.forget_earlier_run()
-        announce_plan(trainer, base, dataset, options, start)
+        announce_start(trainer, base, dataset, options, start)
 
         accelerator.init_trackers("vsa-finetune", start.recipe)
         _train(trainer, base, dataset, options, start)

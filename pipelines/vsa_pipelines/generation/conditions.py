@@ -5,10 +5,10 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from vsa_pipelines.console import UserError
 from vsa_pipelines.data.decode import ClipFormat, UnusableClip, decode_clip
-from vsa_pipelines.errors import UserError
-from vsa_pipelines.generation.kinds import WAN_IMAGE, WAN_VACE
-from vsa_pipelines.generation.model import Model
+from vsa_pipelines.model.kinds import WAN_IMAGE, WAN_VACE
+from vsa_pipelines.model.loading import Model
 
 _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
 

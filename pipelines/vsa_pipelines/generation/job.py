@@ -1,28 +1,28 @@
-"""From the command's options to frames: check everything, say the plan, load, then run each prompt."""
+"""From the command's options to frames: check everything, announce it, load, then run each prompt."""
 
 import argparse
 import math
+import sys
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+import psutil
 import torch
 from PIL import Image
 
-from vsa_backend.models import ShortSequenceWarning
-from vsa_backend.ops.backend import choose_backend
+from vsa_backend._internal import Tiling, choose_backend, kept_tiles
+from vsa_backend.models import ShortSequenceWarning, settings_of
 from vsa_pipelines import demo
-from vsa_pipelines.console import say
-from vsa_pipelines.defaults import Defaults
+from vsa_pipelines.console import UserError, as_user_error, say
 from vsa_pipelines.demo.prompts import unnamed_attributes
-from vsa_pipelines.errors import UserError
-from vsa_pipelines.generation.advice import cpu_cost, installation_advice
 from vsa_pipelines.generation.conditions import conditions, read_image
-from vsa_pipelines.generation.decoding import is_out_of_memory
-from vsa_pipelines.generation.loading import as_user_error, load
-from vsa_pipelines.generation.model import Model, choose_model
 from vsa_pipelines.generation.options import Sparsity, wanted_settings
-from vsa_pipelines.generation.placement import Placement, choose_placement
+from vsa_pipelines.machine import installation_advice
+from vsa_pipelines.model.decoding import is_out_of_memory
+from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.loading import Model, choose_model, load
+from vsa_pipelines.model.placement import GIB, Placement, choose_placement, cpu_cost
 from vsa_pipelines.video import Frames, as_frames
 
 
@@ -76,7 +76,7 @@ class Job:
             raise UserError(_out_of_memory(self.placement)) from error
 
 
-def plan(args: argparse.Namespace, sparsity: Sparsity | None, device: str | None) -> Job:
+def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str | None) -> Job:
     """Everything that can be checked without the weights is checked here."""
     wanted = wanted_settings(args)
     image = None if args.image is None else read_image(args.image)
@@ -169,3 +169,34 @@ def _out_of_memory(placement: Placement) -> str:
     stronger = {"none": "model", "model": "group", "group": "sequential"}.get(placement.offload)
     offload = f"--offload {stronger}, or " if stronger else ""
     return f"{placement.device} ran out of memory. Try {offload}a smaller --height, --width or --num-frames."
+
+
+def describe_attention(job: Job, pipe: Any) -> str:
+    settings = settings_of(pipe)
+    tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
+    sparsities = settings.sparsity if isinstance(settings.sparsity, tuple) else (settings.sparsity,)
+    kept = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
+    span = f"{min(kept)}" if min(kept) == max(kept) else f"{min(kept)} to {max(kept)}"
+    dense_steps = settings.dense_steps(pipe.num_timesteps)
+    dense = " and ".join(
+        f"{count} {noun}{'s' * (count > 1)}"
+        for count, noun in ((dense_steps, "step"), (settings.dense_layers, "layer"))
+        if count
+    )
+    exceptions = f" (first {dense} dense)" if dense else ""
+    return f"mode {settings.mode}, {span} of {tiles} tiles kept{exceptions}, backend {job.backend}"
+
+
+def describe_peak_memory(device: torch.device) -> str:
+    """The most that this process has held."""
+    if device.type == "cuda":
+        return f"peak memory {torch.cuda.max_memory_allocated(device) / GIB:.1f} GiB on the GPU"
+    return f"peak memory {_peak_resident_bytes() / GIB:.1f} GiB"
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # not on Windows
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

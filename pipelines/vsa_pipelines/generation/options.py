@@ -3,11 +3,8 @@
 import argparse
 from pathlib import Path
 
-from vsa_pipelines.defaults import SAMPLERS, Defaults, given_as_options
-from vsa_pipelines.errors import UserError
-
-DTYPES = ("bfloat16", "float16", "float32")
-OFFLOADS = ("auto", "none", "model", "group", "sequential")
+from vsa_pipelines.console import UserError
+from vsa_pipelines.model.defaults import DTYPES, OFFLOADS, SAMPLERS, Defaults, given_as_options
 
 Sparsity = float | tuple[float, ...]  # one for the model, or one for each layer
 

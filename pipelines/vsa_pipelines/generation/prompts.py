@@ -4,9 +4,9 @@ import itertools
 import os
 from pathlib import Path
 
+from vsa_pipelines.console import UserError
 from vsa_pipelines.data.clips import clean_captions
-from vsa_pipelines.data.lists import read_lines
-from vsa_pipelines.errors import UserError
+from vsa_pipelines.data.layouts import read_lines
 from vsa_pipelines.files import check_writable
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")

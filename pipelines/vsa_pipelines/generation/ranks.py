@@ -5,19 +5,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from diffusers import ContextParallelConfig, ParallelConfig
-from torch.distributed.device_mesh import init_device_mesh
+from diffusers import ContextParallelConfig
 
-from vsa_backend.models.targets import transformers_of
-from vsa_backend.models.ulysses import check_parallelism
-from vsa_pipelines.errors import UserError
-from vsa_pipelines.generation.loading import as_user_error
-from vsa_pipelines.generation.model import Model
+from vsa_backend.models._internal import allow_parallelism_on_cpu, check_parallelism, transformers_of
+from vsa_pipelines.console import UserError, as_user_error
+from vsa_pipelines.model.loading import Model
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Ranks:
         try:
             for transformer in transformers_of(pipe).values():
                 if device.type == "cpu":
-                    transformer._resolve_parallel_config = partial(self._set_up_on_cpu, transformer)
+                    allow_parallelism_on_cpu(transformer)
                 transformer.enable_parallelism(config=self._config(model))
             yield
         finally:
@@ -79,10 +75,3 @@ class Ranks:
     def _config(self, model: Model) -> Any:
         uneven = math.prod(model.grid) % self.count != 0
         return ContextParallelConfig(ulysses_degree=self.count, ulysses_anything=uneven)
-
-    def _set_up_on_cpu(self, transformer: Any, context: Any) -> Any:
-        """In place of the step of `enable_parallelism` that divides by the number of GPUs."""
-        mesh = init_device_mesh("cpu", context.mesh_shape, mesh_dim_names=context.mesh_dim_names)
-        transformer._parallel_config = ParallelConfig(context_parallel_config=context)
-        transformer._parallel_config.setup(self.rank, self.count, torch.device("cpu"), mesh=mesh)
-        return transformer._parallel_config

@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diffusers import CogVideoXTransformer3DModel
 from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
 from torch import nn
 
-from vsa_backend.models.families.family import Family, Inputs, patched_grid
+from vsa_backend.models.families.family import Family, LayerInputs, patched_grid
 from vsa_backend.tiles import Grid
 
 
 class CogVideoX(Family):
     name = "CogVideoX"
-    models = (CogVideoXTransformer3DModel,)
     stock_processor = CogVideoXAttnProcessor2_0
     rope = None
     text = "first"
@@ -23,7 +21,7 @@ class CogVideoX(Family):
         latents = arguments["hidden_states"].transpose(1, 2)  # frames come before channels here
         return patched_grid(latents, (config.patch_size_t or 1, config.patch_size, config.patch_size))
 
-    def is_video_layer(self, attn: nn.Module, inputs: Inputs) -> bool:
+    def is_video_layer(self, attn: nn.Module, inputs: LayerInputs) -> bool:
         if not isinstance(attn, Attention) or attn.is_cross_attention or attn.add_q_proj is not None:
             return False
         return isinstance(attn.norm_q, nn.LayerNorm) and inputs.text is not None

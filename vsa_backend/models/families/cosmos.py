@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diffusers import CosmosTransformer3DModel
 from diffusers.models.transformers.transformer_cosmos import CosmosAttnProcessor2_0
 
 from vsa_backend.models.families.family import Family, patched_grid
@@ -12,7 +11,6 @@ from vsa_backend.tiles import Grid
 
 class Cosmos(Family):
     name = "Cosmos"
-    models = (CosmosTransformer3DModel,)
     stock_processor = CosmosAttnProcessor2_0
     interleaved = False
 

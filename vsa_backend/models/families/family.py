@@ -10,7 +10,7 @@ from vsa_backend.tiles import Grid
 Rotary = tuple[Tensor, Tensor]
 
 
-class Inputs(NamedTuple):
+class LayerInputs(NamedTuple):
     """What an attention layer is called with."""
 
     video: Tensor  # [batch, tokens, channels]
@@ -23,7 +23,6 @@ class Family:
     """The defaults describe a model with interleaved RoPE whose text enters through cross-attention."""
 
     name: str
-    models: tuple[type, ...]
     stock_processor: type
 
     blocks: tuple[str, ...] = ("transformer_blocks",)  # the transformer's lists of blocks
@@ -43,12 +42,12 @@ class Family:
     def prepare_parallelism(self, transformer: nn.Module) -> None:
         """Called before each forward under `enable_parallelism`."""
 
-    # A processor set with `set_attn_processor` sees no model, and must know the layers by their looks.
+    # A processor set with `set_attn_processor` sees no model, so it tells layers apart by attributes and inputs.
 
-    def is_video_layer(self, attn: nn.Module, inputs: Inputs) -> bool:
+    def is_video_layer(self, attn: nn.Module, inputs: LayerInputs) -> bool:
         return False
 
-    def other_layer_processor(self, attn: nn.Module, inputs: Inputs) -> type | None:
+    def other_layer_processor(self, attn: nn.Module, inputs: LayerInputs) -> type | None:
         """The stock processor, if this is the family's cross-attention or text refiner."""
         return None
 

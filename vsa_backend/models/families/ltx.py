@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from diffusers import LTXVideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx import LTXAttention, LTXVideoAttnProcessor
 from torch import nn
 
-from vsa_backend.models.families.family import Family, Inputs
+from vsa_backend.models.compat import input_splitter, set_parallel
+from vsa_backend.models.families.family import Family, LayerInputs
 from vsa_backend.tiles import Grid
 
 
 class LTXVideo(Family):
     name = "LTX-Video"
-    models = (LTXVideoTransformer3DModel,)
     stock_processor = LTXVideoAttnProcessor
 
     def grid(self, module: nn.Module, arguments: Mapping[str, Any]) -> Grid | None:
@@ -26,16 +25,16 @@ class LTXVideo(Family):
 
         diffusers splits LTX-Video's text and mask too, but never gathers the mask, so cross-attention fails.
         """
-        splitter = transformer._diffusers_hook.get_hook("cp_input---")
+        splitter = input_splitter(transformer)
         if splitter is not None and "encoder_hidden_states" in splitter.metadata:
             splitter.metadata = {
                 name: split for name, split in splitter.metadata.items() if "encoder" not in name
             }
             for block in transformer.transformer_blocks:
-                block.attn2.processor._parallel_config = None
+                set_parallel(block.attn2.processor, None)
 
-    def is_video_layer(self, attn: nn.Module, inputs: Inputs) -> bool:
+    def is_video_layer(self, attn: nn.Module, inputs: LayerInputs) -> bool:
         return isinstance(attn, LTXAttention) and inputs.text is None
 
-    def other_layer_processor(self, attn: nn.Module, inputs: Inputs) -> type | None:
+    def other_layer_processor(self, attn: nn.Module, inputs: LayerInputs) -> type | None:
         return LTXVideoAttnProcessor if isinstance(attn, LTXAttention) else None

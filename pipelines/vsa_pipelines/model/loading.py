@@ -1,0 +1,226 @@
+"""From a model's name, adapter and settings to a diffusers pipeline with sparse attention applied."""
+
+import functools
+import importlib.util
+import inspect
+import logging
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from safetensors import SafetensorError
+
+from vsa_backend import apply_vsa, load_vsa
+from vsa_backend._internal import Grid
+from vsa_backend.models._internal import GATES, INDEXERS, MANIFEST
+from vsa_pipelines import demo
+from vsa_pipelines.console import UserError, as_user_error
+from vsa_pipelines.model.decoding import guard_decoding
+from vsa_pipelines.model.defaults import Defaults, read_defaults
+from vsa_pipelines.model.fastwan import STEPS, FastWanScheduler, check_steps
+from vsa_pipelines.model.kinds import WAN_IMAGE, WAN_VACE, PipelineKind
+from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
+from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, ModelSource
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Model:
+    source: ModelSource
+    kind: PipelineKind
+    adapter: Path | None = None
+    settings: Defaults = field(default_factory=Defaults)
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """(height, width, num_frames), which every kind of pipeline has defaults for."""
+        height, width, num_frames = self.settings.height, self.settings.width, self.settings.num_frames
+        assert height and width and num_frames
+        return height, width, num_frames
+
+    @property
+    def fps(self) -> float:
+        assert self.settings.fps
+        return self.settings.fps
+
+    @property
+    def steps(self) -> int:
+        assert self.settings.steps
+        return self.settings.steps
+
+    @property
+    def grid(self) -> Grid:
+        return self.source.geometry().grid(*self.size)
+
+
+def choose_model(
+    model: PathLike | None, adapter: PathLike | None, wanted: Defaults, *, mode: str | None, from_image: bool
+) -> Model:
+    """Settings come from `wanted`, else the adapter's folder, else the model's, else the table."""
+    if model is None and adapter is None and mode not in ("grouped", "pooled"):  # those are for stock weights
+        adapter = demo.ADAPTER
+    folder = None if adapter is None else Path(adapter).expanduser()
+    if folder is not None and (folder / INDEX_FILE).exists():
+        warnings.warn(f"{folder} is a whole fine-tuned pipeline, so it is used as the model.", stacklevel=2)
+        model, folder = folder, None
+    if folder is not None and not (folder / MANIFEST).is_file():
+        raise UserError(f"there is no adapter at {folder} (no {MANIFEST}). Give what `vsa finetune` wrote.")
+    source = ModelSource(DEMO_NAME if model is None else model)
+    settings = source.defaults()
+    if folder is not None:  # an adapter records the sparsity it was trained for
+        settings = replace(settings, sparsity=None).overridden_by(read_defaults(folder))
+    kind = WAN_IMAGE if from_image and source.index.get("expand_timesteps") else source.kind  # 2.2 TI2V
+    if kind.needs_package and not importlib.util.find_spec(kind.needs_package):
+        raise UserError(
+            f"{kind.class_name} does not run without its guardrail: pip install {kind.needs_package}"
+        )
+    return Model(source, kind, folder, _with_sampler(kind, settings, wanted))
+
+
+def _with_sampler(kind: PipelineKind, settings: Defaults, wanted: Defaults) -> Defaults:
+    if (wanted.sampler or settings.sampler) != "fastwan":
+        return settings.overridden_by(wanted)
+    if not kind.class_name.startswith("Wan"):
+        raise UserError(f"the fastwan sampler is for distilled Wan models, and this is a {kind.class_name}.")
+    check_steps(wanted.steps or STEPS)
+    return settings.overridden_by(Defaults(steps=STEPS, guidance=1.0)).overridden_by(wanted)
+
+
+def load_pipeline(
+    model: PathLike | None = None,
+    *,
+    adapter: PathLike | None = None,
+    sparsity: float | Sequence[float] | None = None,
+    mode: str | None = None,
+    dense_fraction: float | None = None,
+    dense_layers: int | None = None,
+    backend: str | None = None,
+    sampler: str | None = None,
+    image_to_video: bool = False,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    offload: str = "auto",
+) -> Any:
+    """The diffusers pipeline that `vsa generate` runs, ready to call with a prompt.
+
+    Args:
+        model: a folder or a Hub ID. None is the demo model.
+        adapter, sampler, device, dtype, offload: as the options of `vsa generate`.
+        sparsity, mode, dense_fraction, dense_layers, backend: passed to `apply_vsa`.
+        image_to_video: chooses that form of a model that has both (Wan 2.2 TI2V).
+
+    Returns:
+        The pipeline, on its device. The size, frames, steps and guidance that suit the model are its call's defaults.
+
+    Raises:
+        ValueError: if the model cannot be found or loaded, or a setting does not suit it.
+
+    Example:
+        >>> pipe = load_pipeline("demo", device="cpu")
+        >>> pipe("a red circle moving right", num_frames=5, num_inference_steps=1).frames[0].shape
+        (5, 128, 128, 3)
+    """
+    chosen = choose_model(model, adapter, Defaults(sampler=sampler), mode=mode, from_image=image_to_video)
+    if image_to_video and chosen.kind not in (WAN_IMAGE, WAN_VACE):
+        raise UserError(
+            f"{chosen.source.name} makes video from text alone, so it has no image-to-video form."
+        )
+    placement = choose_placement(chosen.source, math.prod(chosen.grid), device, dtype, offload)
+    attention = {
+        "sparsity": sparsity,
+        "mode": mode,
+        "dense_fraction": dense_fraction,
+        "dense_layers": dense_layers,
+        "backend": backend,
+    }
+    return load(chosen, placement, attention)
+
+
+def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> Any:
+    """`attention` holds keywords of `apply_vsa`, None where the model or its adapter should decide."""
+    folder = model.source.weights_folder()
+    pipe = _from_pretrained(model, folder, placement.dtype)
+    guard_decoding(pipe.vae, folder / "vae")
+    if "guider" in pipe.components and model.settings.guidance is not None:
+        pipe.guider = pipe.guider.new(guidance_scale=model.settings.guidance)
+    given: dict[str, Any] = {"sparsity": model.settings.sparsity}
+    given |= {name: value for name, value in attention.items() if value is not None}
+    with as_user_error():  # gates must exist before the offloading hooks are set
+        if model.adapter is not None:
+            load_vsa(pipe, model.adapter)
+        apply_vsa(pipe, **given)
+    placement.move(pipe)
+    return pipe
+
+
+def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype) -> Any:
+    pipeline_class = with_defaults(getattr(diffusers, model.kind.class_name), model.settings)
+    parts = {"scheduler": FastWanScheduler()} if model.settings.sampler == "fastwan" else {}
+    try:
+        with no_warning_about_gates():
+            return pipeline_class.from_pretrained(
+                str(folder), dtype=part_dtypes(model.source, dtype), use_safetensors=True, **parts
+            )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(
+            f"cannot load {model.source.name}, which must be complete and have safetensors weights: {error}"
+        ) from error
+
+
+@contextmanager
+def no_warning_about_gates() -> Iterator[None]:
+    """diffusers reports a checkpoint's gates and indexers as unused weights, just before `apply_vsa` loads them."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not any(name in record.getMessage() for name in (GATES.attribute, INDEXERS.attribute))
+
+    logger = logging.getLogger("diffusers.models.modeling_utils")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+# What pipelines call each setting. One that is not listed has the same name; each takes only some.
+_ARGUMENT_NAMES = {
+    "steps": ("num_inference_steps",),
+    "guidance": ("guidance_scale",),
+    "guidance_2": ("guidance_scale_2",),
+    "text_length": ("max_sequence_length",),
+    "fps": ("fps", "frame_rate"),
+}
+# A default that gives way when the caller passes the other argument.
+_GIVES_WAY_TO = {"negative_prompt": "negative_prompt_embeds", "guidance_scale_2": "guidance_scale"}
+
+
+def with_defaults(stock: Any, defaults: Defaults) -> Any:
+    """A subclass of `stock` under the same name, so that `save_pretrained` still writes a stock pipeline."""
+    signature = inspect.signature(stock.__call__)
+    arguments = {
+        name: value
+        for setting, value in defaults.stated().items()
+        for name in _ARGUMENT_NAMES.get(setting, (setting,))
+        if name in signature.parameters
+    }
+
+    @functools.wraps(stock.__call__)
+    def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(pipe, *args, **kwargs).arguments
+        del given["self"]
+        if isinstance(pipe.scheduler, FastWanScheduler):
+            pipe.scheduler.generator = given.get("generator")
+        kept = {
+            name: value for name, value in arguments.items() if given.get(_GIVES_WAY_TO.get(name, "")) is None
+        }
+        return stock.__call__(pipe, **kept | given)
+
+    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})

@@ -1,0 +1,193 @@
+"""A model, in a folder or on the Hugging Face Hub, as far as its configs describe it. No weights are read."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub.errors import HFValidationError
+
+from vsa_backend._internal import Grid, ceil_div
+from vsa_backend.models._internal import recorded_settings, video_layers
+from vsa_pipelines import demo
+from vsa_pipelines.console import UserError
+from vsa_pipelines.files import read_json_object
+from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults
+from vsa_pipelines.model.kinds import KINDS, known_defaults
+
+
+@dataclass(frozen=True)
+class Geometry:
+    compression: Grid  # frames and pixels to a latent; the first frame has a latent frame of its own
+    patch: Grid  # latents to a token
+    multiples: Grid  # of (num_frames - 1, height, width)
+    longest_axis: int | None = None  # in tokens, where the rotary tables end
+
+    def grid(self, height: int, width: int, num_frames: int) -> Grid:
+        latent_frames = (num_frames - 1) // self.compression[0] + 1
+        return (
+            ceil_div(latent_frames, self.patch[0]),
+            height // (self.compression[1] * self.patch[1]),
+            width // (self.compression[2] * self.patch[2]),
+        )
+
+    def check(self, height: int, width: int, num_frames: int) -> None:
+        """Raise unless the model makes exactly this size: pipelines round, with only a log line."""
+        sizes = (("--num-frames", num_frames, 1), ("--height", height, 0), ("--width", width, 0))
+        faults = [
+            _fault(option, size, multiple, offset)
+            for (option, size, offset), multiple in zip(sizes, self.multiples, strict=True)
+            if (size - offset) % multiple
+        ]
+        if faults:
+            raise UserError(" ".join(faults))
+        for (option, size, _), tokens in zip(sizes, self.grid(height, width, num_frames), strict=True):
+            if self.longest_axis is not None and tokens > self.longest_axis:
+                raise UserError(
+                    f"{option} {size} is {tokens} tokens, and this model has positions for "
+                    f"{self.longest_axis}. Choose a smaller value."
+                )
+
+    def size_like(self, aspect: float, area: int) -> tuple[int, int]:
+        """The valid (height, width) nearest to `area` pixels with width / height = `aspect`."""
+        _, rows, columns = self.multiples
+        height = math.sqrt(area / aspect)
+        return max(1, round(height / rows)) * rows, max(1, round(height * aspect / columns)) * columns
+
+
+def _fault(option: str, size: int, multiple: int, offset: int) -> str:
+    below = size - (size - offset) % multiple
+    nearest = " or ".join(str(valid) for valid in (below, below + multiple) if valid > 0)
+    rule = f"a multiple of {multiple}" + (f", plus {offset}" if offset else "")
+    return f"{option} {size} does not suit this model, which needs {rule}: use {nearest}."
+
+
+DEMO_NAME = "demo"
+INDEX_FILE = "model_index.json"
+
+
+class ModelSource:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        """`model` is a folder, else a Hub ID. The string "demo" is the built-in model, unlike "./demo"."""
+        self.name = os.fspath(model)
+        folder = demo.MODEL if model == DEMO_NAME else Path(model).expanduser()
+        self.on_hub = not folder.exists()
+        self.folder = _fetch_configs(self.name) if self.on_hub else folder.absolute()
+        self.index = _read_index(self.folder, self.name)
+        self.kind = KINDS[self.index["_class_name"]]
+
+    def weights_folder(self) -> Path:
+        """The folder with everything in it, downloaded if need be."""
+        if not self.on_hub:
+            return self.folder
+        return Path(getattr(diffusers, self.kind.class_name).download(self.name, use_safetensors=True))
+
+    @cached_property
+    def skeletons(self) -> dict[str, Any]:
+        """Each part that has weights, built on the meta device: its full config and shapes, and no memory."""
+        parts = {
+            part: _skeleton(self.folder / part, *entry)
+            for part, entry in self.index.items()
+            if isinstance(entry, list)
+            and entry[0] is not None
+            and re.match("transformer|vae|.*encoder", part)
+        }
+        if "vae" not in parts or not {"transformer", "transformer_2"} & set(parts):
+            raise UserError(f"{self.name}: {INDEX_FILE} must list a transformer and a vae.")
+        return parts
+
+    @property
+    def transformer(self) -> Any:
+        return self.skeletons["transformer" if "transformer" in self.skeletons else "transformer_2"]
+
+    @property
+    def layers(self) -> int:
+        """How many video attention layers a transformer has."""
+        return len(video_layers(self.transformer))
+
+    def defaults(self) -> Defaults:
+        """The table's settings for this model, overridden by the file beside it."""
+        known = known_defaults(self._own_name(), self.index, self.transformer.config)
+        if "sparsity" in recorded_settings(self.transformer):  # saved after apply_vsa, which restores it
+            known = replace(known, sparsity=None)
+        return known.overridden_by(read_defaults(self.folder))
+
+    def geometry(self) -> Geometry:
+        config = self.transformer.config
+        frames, pixels = _compression(self.skeletons["vae"])
+        patch = config.patch_size
+        depth, rows, columns = (config.patch_size_t or 1, patch, patch) if isinstance(patch, int) else patch
+        return Geometry(
+            compression=(frames, pixels, pixels),
+            patch=(depth, rows, columns),
+            multiples=(
+                frames * self.kind.latent_frame_step,
+                math.lcm(pixels * rows, self.kind.size_multiple),
+                math.lcm(pixels * columns, self.kind.size_multiple),
+            ),
+            longest_axis=config.get("rope_max_seq_len"),
+        )
+
+    def _own_name(self) -> str:
+        """Without the folders above it, except in the Hub's cache: models--OWNER--NAME/snapshots/COMMIT."""
+        folder = Path(os.path.normpath(self.folder))
+        return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
+
+
+def _fetch_configs(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise UserError(f"there is no folder {name}, and a Hub ID has the form OWNER/NAME.")
+    try:
+        patterns = [INDEX_FILE, DEFAULTS_FILE, "*/config.json"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except (OSError, HFValidationError) as error:
+        raise UserError(
+            f"there is no folder {name}, and the Hugging Face Hub did not supply a model of that name. Check "
+            f"the spelling and the connection; a gated model needs `hf auth login`. The Hub's client said: "
+            f"{str(error).strip().splitlines()[0]}"
+        ) from error
+
+
+def _read_index(folder: Path, name: str) -> dict[str, Any]:
+    if not (folder / INDEX_FILE).is_file():
+        raise UserError(
+            f"{name} is not a diffusers pipeline: it has no {INDEX_FILE}. Use the model's diffusers release, "
+            "such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers. What `vsa finetune` wrote goes to --adapter."
+        )
+    index = read_json_object(folder / INDEX_FILE)
+    if str(class_name := index.get("_class_name")) not in KINDS:
+        raise UserError(
+            f"{name} is a {class_name}, and the pipelines that can be run are {', '.join(KINDS)}."
+        )
+    return index
+
+
+def _skeleton(folder: Path, library: str, class_name: str) -> Any:
+    part_class = getattr(
+        {"diffusers": diffusers, "transformers": transformers}.get(library), class_name, None
+    )
+    if part_class is None:
+        raise UserError(f"{folder} is a {library}.{class_name}, which is not in diffusers or transformers.")
+    config = read_json_object(folder / "config.json")
+    with torch.device("meta"):
+        if library == "diffusers":
+            return part_class.from_config(config)
+        return part_class(part_class.config_class.from_dict(config))
+
+
+def _compression(vae: Any) -> tuple[int, int]:
+    """Frames and pixels to a latent, which each family's VAE states in its own way."""
+    config = vae.config
+    if "scale_factor_spatial" in config:  # Wan
+        return config.scale_factor_temporal, config.scale_factor_spatial
+    if isinstance(vae, diffusers.AutoencoderKLCogVideoX):
+        return int(config.temporal_compression_ratio), 2 ** (len(config.block_out_channels) - 1)
+    stated = vae if "spatial_compression_ratio" in vars(vae) else config  # LTX computes them
+    return stated.temporal_compression_ratio, stated.spatial_compression_ratio

@@ -1,0 +1,1 @@
+"""Training and judging the demo model. The scripts beside this folder are its entry points."""

@@ -1,0 +1,142 @@
+"""How well the demo model follows its prompts, what sparse attention costs it, and what an indexer gains."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import WanPipeline
+from torch import Tensor
+
+import vsa_backend
+from demo.judge import accuracy, psnr, read_clip, write_sheet
+from vsa_backend import apply_vsa
+from vsa_backend._internal import kept_tiles, select_tiles
+from vsa_backend.models import dense_baseline, settings_of
+from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
+from vsa_backend.ops import topk_mask
+from vsa_pipelines.demo.prompts import PROMPTS
+from vsa_pipelines.model.defaults import Defaults
+
+SPARSITY = 0.875
+# Each keeps 6 tiles of the demo's video, which has 48 boxes and 36 grouped tiles.
+VARIANTS = {
+    "dropped": ("vsa", SPARSITY),
+    "pooled": ("pooled", SPARSITY),
+    "grouped": ("grouped", 0.85),
+    "fine-tuned": ("vsa", SPARSITY),
+}
+
+
+def load_model(model: Path, device: torch.device) -> WanPipeline:
+    """In bfloat16 on a GPU, where the kernels need it."""
+    dtypes = {
+        "transformer": torch.bfloat16 if device.type == "cuda" else torch.float32,
+        "default": torch.float32,
+    }
+    pipe = WanPipeline.from_pretrained(model, dtype=dtypes, use_safetensors=True).to(device)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def sample(pipe: WanPipeline, settings: Defaults, labels: Sequence[int] = range(len(PROMPTS))) -> Tensor:
+    """A clip for each prompt, from -1 to 1. A prompt's seed is its index, on the CPU's generator."""
+    frames = pipe(
+        [PROMPTS[label].caption for label in labels],
+        height=settings.height,
+        width=settings.width,
+        num_frames=settings.num_frames,
+        num_inference_steps=settings.steps,
+        guidance_scale=settings.guidance,
+        max_sequence_length=settings.text_length,
+        generator=[torch.Generator().manual_seed(seed) for seed in labels],
+        output_type="pt",
+    ).frames
+    return 2 * frames.transpose(1, 2) - 1
+
+
+def sample_variants(
+    model: Path, adapter: Path | None, settings: Defaults, device: torch.device
+) -> dict[str, Tensor]:
+    """Dense attention, each mode on the stock weights, and the adapter if there is one."""
+    clips = {"dense": sample(load_model(model, device), settings)}
+    for name, (mode, sparsity) in VARIANTS.items():
+        pipe = load_model(model, device)
+        if name == "fine-tuned":
+            if adapter is None:
+                continue
+            vsa_backend.load_vsa(pipe, adapter)
+        vsa_backend.apply_vsa(pipe, sparsity=sparsity, mode=mode, dense_fraction=0, dense_layers=0)
+        clips[name] = sample(pipe, settings)
+    return clips
+
+
+def score(variants: Mapping[str, Tensor], sheet: Path) -> dict[str, Any]:
+    """Each variant's accuracy, misread prompts, and PSNR against the variant named "dense"."""
+    write_sheet(sheet, variants, [prompt.caption for prompt in PROMPTS])
+    scores: dict[str, Any] = {}
+    for name, clips in variants.items():
+        readings = [read_clip(clip) for clip in clips]
+        pairs = zip(PROMPTS, readings, strict=True)
+        scores[name] = {
+            "accuracy": accuracy(readings, PROMPTS),
+            "wrong": {prompt.caption: " ".join(seen) for prompt, seen in pairs if seen != prompt},
+        }
+        if "dense" in variants and name != "dense":
+            scores[name]["psnr"] = psnr(clips, variants["dense"])
+    return scores
+
+
+# A quarter of the prompts, in which every word occurs equally often. Four in a row differ only in direction.
+HELD_OUT = tuple(label for label in range(len(PROMPTS)) if label % 4 == (label // 8 + label // 4 % 2 * 2) % 4)
+TRAINING = tuple(label for label in range(len(PROMPTS)) if label not in HELD_OUT)
+
+
+def measure_indexers(pipe: Any, settings: Defaults) -> dict[str, Any]:
+    """With every step and layer sparse. The pipeline is left without its indexers."""
+    with dense_baseline(pipe):
+        dense = sample(pipe, settings, HELD_OUT)
+    apply_vsa(pipe, sparsity=0, dense_fraction=0, dense_layers=0)
+    report = {"mode": settings_of(pipe).mode, **_mass_kept(pipe, settings)}
+    apply_vsa(pipe, sparsity=SPARSITY)
+    report["indexer"] = _quality_and_time(pipe, settings, dense)
+    INDEXERS.delete(pipe.transformer)
+    report["tile_means"] = _quality_and_time(pipe, settings, dense)
+    return report
+
+
+def _mass_kept(pipe: Any, settings: Defaults) -> dict[str, Any]:
+    """Every selection is scored on the same q and k, those of a run that keeps all tiles."""
+    shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def record(layer: int, view: LayerView) -> None:
+        for name, kept in _selections(view).items():
+            shares[name][layer].append(view.share_kept(kept))
+
+    with watch_layers(pipe, record):
+        sample(pipe, settings, HELD_OUT)
+    by_layer = {name: list(map(statistics.fmean, layers.values())) for name, layers in shares.items()}
+    overall = {name: statistics.fmean(layers) for name, layers in by_layer.items()}
+    return {"mass_kept": overall, "mass_kept_by_layer": by_layer}
+
+
+def _selections(view: LayerView) -> dict[str, Tensor]:
+    kept, grid = kept_tiles(SPARSITY, view.tiling.video_tiles), view.tiling.grid
+    return {
+        "tile_means": select_tiles(*view.means, grid, kept, False, "torch").to_mask(),
+        "tile_means_and_sizes": select_tiles(*view.means, grid, kept, True, "torch").to_mask(),
+        "indexer": view.selection(kept).to_mask(),
+        "true_mass": topk_mask(view.mass, kept, backend="torch"),
+    }
+
+
+def _quality_and_time(pipe: Any, settings: Defaults, dense: Tensor) -> dict[str, float]:
+    sample(pipe, settings.overridden_by(Defaults(steps=1)), HELD_OUT)  # compiles the kernels
+    if dense.is_cuda:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    quality = psnr(sample(pipe, settings, HELD_OUT), dense)  # waits for the GPU
+    return {"psnr": quality, "seconds": time.perf_counter() - start}

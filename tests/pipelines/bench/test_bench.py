@@ -1,0 +1,99 @@
+"""What `vsa bench` would time, at toy size. Times themselves are not tested."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from vsa_pipelines import cli
+from vsa_pipelines.bench import blocks, op, peers, report
+from vsa_pipelines.bench.op import StageBenchmark
+from vsa_pipelines.bench.workloads import Workload
+from vsa_pipelines.commands import bench
+from vsa_pipelines.console import UserError
+
+CPU = torch.device("cpu")
+TOY = Workload("toy", (5, 8, 9), heads=2, sparsity=0.7, dim=64)
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine without a GPU")
+
+
+def run_cases(benchmark):
+    with torch.enable_grad():
+        return {case.name: case.function(*case.inputs) for case in benchmark.cases(CPU)}
+
+
+def test_the_command_offers_every_suite():
+    assert list(bench.SUITES) == list(report.SUITES)
+
+
+def test_op_cases(monkeypatch):
+    for module in op, peers:
+        monkeypatch.setattr(module, "find_spec", lambda name: None)
+    assert list(run_cases(op.OpBenchmark(TOY, full=True))) == [
+        "vsa",
+        "grouped",
+        "grouping alone",
+        "pooled",
+        "vsa, kernel alone",
+        "dense",
+    ]
+
+
+def test_hot_tiles_are_kept_by_every_query_tile():
+    hot = dataclasses.replace(TOY, hot_tiles=2)
+    kept_by_all = hot.selection(*hot.inputs(CPU)[:2]).to_mask().all(-2)
+    assert (kept_by_all.sum(-1) >= 2).all()
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    right = op.video_sparse_attention
+
+    def wrong(*args, backend="auto", **keywords):
+        return right(*args, **keywords) * (1 if backend == "torch" else 1.1)
+
+    monkeypatch.setattr(op, "video_sparse_attention", wrong)
+    with pytest.raises(UserError, match="vsa gave a wrong result"):
+        run_cases(op.OpBenchmark(TOY))
+
+
+def test_each_stage_is_paired_with_its_torch_form():
+    names = list(run_cases(StageBenchmark(TOY)))
+    assert names[1::2] == [f"{name}, torch" for name in names[::2]] != []
+
+
+@pytest.mark.filterwarnings("ignore:This video has fewer")
+@pytest.mark.parametrize(
+    "benchmark_", [blocks.WAN[0], *blocks.FAMILIES], ids=lambda benchmark: benchmark.name
+)
+def test_block_cases(benchmark_):
+    narrow = {"num_attention_heads": 1} | ({"cross_attention_dim": 64} if "LTX" in benchmark_.name else {})
+    results = run_cases(dataclasses.replace(benchmark_, grid=(2, 5, 7), config=benchmark_.config | narrow))
+    stock, grouped, pooled, vsa = (out[0] if isinstance(out, tuple) else out for out in results.values())
+    assert not torch.equal(stock, grouped)
+    assert not torch.equal(grouped, pooled)
+    assert not torch.equal(stock, pooled)
+    assert not torch.equal(pooled, vsa)
+
+
+def test_an_unknown_workload_is_named(capsys):
+    assert cli.main(["bench", "--workload", "4k"]) == 1
+    assert "no workload is called 4k. Choose from paper, 480p" in capsys.readouterr().err
+
+
+@no_gpu
+def test_without_a_gpu(capsys):
+    assert cli.main(["bench"]) == 1
+    assert "need a GPU" in capsys.readouterr().err
+    assert cli.main(["info"]) == 0
+    assert "torch backend. The Triton kernels need an NVIDIA GPU" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(report.SUITES, "op", [op.OpBenchmark(TOY)])
+    assert cli.main(["bench", "--suite", "op", "-o", str(tmp_path / "bench.json")]) == 0
+    rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    assert [row["case"] for row in rows if row["with_backward_ms"] > 0] == ["vsa", "dense"]
+    assert cli.main(["info"]) == 0
+    assert "triton backend" in capsys.readouterr().out

@@ -1,0 +1,190 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from tests import tiny
+from tests.models.cases import train_indexers
+from tests.pipelines.helpers import TINY, decode, save
+from vsa_backend.config import Settings
+from vsa_backend.ops import grouped, stages
+from vsa_pipelines.cli import build_parser
+from vsa_pipelines.comparison.mass import MassRecorder
+from vsa_pipelines.comparison.plots import _frame_spans, montage
+from vsa_pipelines.comparison.quality import psnr, ssim
+from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
+from vsa_pipelines.comparison.runs import Results, SparseRun, Timed
+from vsa_pipelines.generation.job import prepare_job
+
+
+def planned(*options):
+    args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
+    return prepare_job(args, args.sparsity, "cpu")
+
+
+@pytest.mark.parametrize(("mode", "tiles"), [("auto", 2), ("pooled", 4)])
+def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, tiles):
+    options = ["--model", wan, "--num-frames", 13, "--mode", mode, "--dense-layers", 0]
+    finished = vsa("compare", "a $cat$", "--output", "out", *options, "--sparsity", 0.75, 0, "0,0.5")
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["tiles"] == tiles
+    sparse, dense, per_layer = report["runs"]
+    assert [run["sparsity"] for run in report["runs"]] == [0.75, 0, [0, 0.5]]
+    assert all(report[name] == sparse[name] for name in ("psnr", "ssim", "speedup"))
+    assert report["speedup"] == pytest.approx(report["dense"]["seconds"] / sparse["seconds"])
+    assert 0 < sparse["denoising_seconds"] < sparse["seconds"]
+    assert sparse["psnr"] < dense["psnr"]
+    assert sparse["mass_kept"] < per_layer["mass_kept"] < dense["mass_kept"] == 1
+    assert per_layer["mass_kept_by_layer_and_step"][0] == [1, 1]
+    assert f"{sparse['psnr']:.1f} dB" in finished.out
+    assert decode(tmp_path / "out/comparison.mp4").shape == (13, 2 * (80 + 16), 2 * 96 + 4, 3)
+    for name in ("mass", "quality", "tiles"):
+        with Image.open(tmp_path / f"out/{name}.png") as plot:
+            assert np.asarray(plot).std() > 10
+
+    # The same two videos, made apart from the command.
+    videos = [
+        (job := planned(*options, "--sparsity", value)).frames(job.load(), "a $cat$") for value in (0, 0.75)
+    ]
+    assert report["psnr"] == pytest.approx(psnr(*videos), abs=0.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compare_runs_in_half_precision_over_two_transformers(vsa, tmp_path, device):
+    model = save(tiny.tiny_wan_pipeline(attention_head_dim=64, boundary_ratio=0.9), tmp_path / "model")
+    options = ["--model", model, "--num-frames", 9, "--device", device, "--dtype", "bfloat16"]
+    vsa("compare", "a cat", "-o", "out", *options)
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["machine"]["backend"] == ("triton" if device == "cuda" else "torch")
+    assert all(0 < share < 1 for layer in report["runs"][0]["mass_kept_by_layer_and_step"] for share in layer)
+
+
+def test_a_list_of_the_wrong_length_is_refused_early(vsa, weightless):
+    finished = vsa(
+        "compare", "a cat", "-o", "out", "--model", weightless, "--sparsity", "0.5,0.7,0.9", status=1
+    )
+    assert "3 values between commas, and the model has 2 layers" in finished.err
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize(
+    ("build", "mode", "calls_of_the_prompt"),
+    [
+        (tiny.tiny_wan_pipeline, "vsa", [0, 1, 4, 5]),
+        (tiny.tiny_hunyuan_pipeline, "pooled", [0, 1, 2, 3]),
+        (tiny.tiny_cogvideox_pipeline, "pooled", [0, 1, 2, 3]),
+    ],
+)
+def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
+    tmp_path, monkeypatch, build, mode, calls_of_the_prompt, indexed
+):
+    model = save(build(), tmp_path, replace(TINY, text_length=None))
+    job = planned(
+        "--model", model, "--mode", mode, "--sparsity", 0.7, "--dense-layers", 0, "--dense-fraction", 0
+    )
+    shares, stock = [], stages.block_sparse_attention
+
+    def spy(q, k, v, grid, selection, **options):
+        shares.append(share_on_kept_tokens(q[-1], k[-1], grid, selection.to_mask()[-1], **options))
+        return stock(q, k, v, grid, selection, **options)
+
+    monkeypatch.setattr(stages, "block_sparse_attention", spy)
+    pipe, recorder = job.load(), MassRecorder(job, [(0.7, 0.7)])
+    if indexed:
+        train_indexers(pipe.transformer)
+    with recorder.watching(pipe):
+        job.run(pipe, "a cat", "latent")
+    expected = np.reshape([shares[call] for call in calls_of_the_prompt], (2, 2)).T
+    np.testing.assert_allclose(recorder.mass_kept[0], expected, atol=1e-5)
+
+
+def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkeypatch):
+    model = save(tiny.tiny_cogvideox_pipeline(), tmp_path, replace(TINY, text_length=None))
+    job = planned("--model", model, "--sparsity", 0.5, "--dense-layers", 0, "--dense-fraction", 0)
+    shares, tiles, stock = [], [], grouped._grouped
+
+    def spy(q, k, v, order, text_mask, text_tokens, *settings):
+        results = stock(q, k, v, order, text_mask, text_tokens, *settings)
+        tiles.append(order[-1, :, text_tokens:].argsort() // 64)
+        member = torch.nn.functional.one_hot(tiles[-1]).double()
+        kept = member @ torch.nn.functional.one_hot(results[-1][-1].long(), 3).sum(2).double() @ member.mT
+        logits = torch.einsum("qhd,khd->hqk", q[-1, text_tokens:], k[-1]) / q.shape[-1] ** 0.5
+        shares.append(1 - (logits.softmax(-1)[..., text_tokens:] * (1 - kept)).sum(-1).mean().item())
+        return results
+
+    monkeypatch.setattr(grouped, "_grouped", spy)
+    pipe, recorder = job.load(), MassRecorder(job, [(0.5, 0.5)])
+    with recorder.watching(pipe):
+        job.run(pipe, "a cat", "latent")
+    np.testing.assert_allclose(recorder.mass_kept[0], np.reshape(shares, (2, 2)).T, atol=1e-5)
+    assert recorder.snapshot.tile_of_token.tolist() == tiles[3][0].tolist()
+
+
+def share_on_kept_tokens(q, k, grid, kept, *, text_tokens, text_first, text_mask, **_):
+    is_video = torch.ones(len(q), dtype=torch.bool)
+    is_video[slice(text_tokens) if text_first else slice(math.prod(grid), None)] = False
+    logits = torch.einsum("qhd,khd->hqk", q[is_video].double(), k.double()) / q.shape[-1] ** 0.5
+    if text_mask is not None:
+        logits[..., ~is_video] = logits[..., ~is_video].masked_fill(~text_mask[-1], -math.inf)
+    tile = np.ravel_multi_index(np.indices(grid).reshape(3, -1) // 4, [math.ceil(size / 4) for size in grid])
+    return 1 - (logits.softmax(-1)[..., is_video] * ~kept[:, tile][:, :, tile]).sum(-1).mean().item()
+
+
+def test_psnr_and_ssim_match_their_definitions():
+    random = np.random.default_rng(0)
+    video = random.integers(0, 200, (2, 14, 17, 3), np.uint8)
+    assert psnr(video, video + 5) == pytest.approx(20 * math.log10(255 / 5))
+    assert (psnr(video, video), ssim(video, video)) == (100, pytest.approx(1))
+
+    noisy = video + random.integers(0, 56, video.shape, np.uint8)
+    x, y = (sliding_window_view(frames / 255, (11, 11), axis=(1, 2)) for frames in (video, noisy))
+    weights = np.exp(-((np.indices((11, 11)) - 5) ** 2).sum(0) / (2 * 1.5**2))
+
+    def mean(windows):
+        return (windows * weights).sum((-1, -2), keepdims=True) / weights.sum()
+
+    dx, dy = x - mean(x), y - mean(y)
+    above = (2 * mean(x) * mean(y) + 1e-4) * (2 * mean(dx * dy) + 9e-4)
+    below = (mean(x) ** 2 + mean(y) ** 2 + 1e-4) * (mean(dx**2) + mean(dy**2) + 9e-4)
+    assert ssim(video, noisy) == pytest.approx((above / below).mean(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("by_layer", "suggested"),
+    [
+        ([0.8, 0.75, 0.85, 0.8], []),
+        ([0.8, 0.8, 0.5, 0.8], [2]),
+        ([0.5, 0.9, 0.9, 0.6, 0.9, 0.9, 0.9, 0.4], [0, 7]),  # a quarter at most, the worst first
+    ],
+)
+def test_layers_that_stand_out_are_suggested(by_layer, suggested):
+    assert layers_to_keep_dense(np.array(by_layer)[:, None]) == suggested
+
+
+@pytest.mark.parametrize(("mode", "speedup"), [("vsa", 2), ("pooled", 0.5)])
+def test_the_summary_says_when_its_advice_or_sparsity_may_not_pay(mode, speedup):
+    video, mass_kept = Timed(None, 1, 1), np.array([[0.8], [0.4], [0.8]])
+    settings = Settings(sparsity=0.5, mode=mode, dense_fraction=0, dense_layers=0, backend="torch")
+    run = SparseRun("sparsity 0.5", settings, video, 30, 0.9, speedup, speedup, mass_kept)
+    text = "\n".join(summary(Results(video, [run], None)))
+    assert "--sparsity 0.5,0,0.5" in text
+    assert ("can make them worse" in text) == (mode == "vsa")
+    assert ("Dense attention was faster" in text) == (speedup < 1)
+
+
+def test_the_montage_keeps_the_order_of_its_videos():
+    videos = [np.full((1, 32, 64, 3), value, np.uint8) for value in (10, 20, 30)]
+    assert montage(videos, ["a", "b", "c"])[0, -1, [0, 100, -1], 0].tolist() == [10, 20, 30]
+
+
+@pytest.mark.parametrize(
+    ("num_frames", "token_frames", "last_frames"),
+    [(1, 1, [0]), (33, 9, [12, 28, 32]), (81, 11, [24, 56, 80]), (57, 8, [24, 56])],
+)
+def test_a_tile_is_drawn_over_the_frames_that_it_covers(num_frames, token_frames, last_frames):
+    assert [span[-1] for span in _frame_spans(num_frames, token_frames)] == last_frames

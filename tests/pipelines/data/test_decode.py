@@ -1,0 +1,116 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.pipelines.data.make import flat, write_clip
+from vsa_pipelines.data.decode import (
+    ClipFormat,
+    UnusableClip,
+    choose_frames,
+    decode_clip,
+    make_buckets,
+    nearest_bucket,
+)
+
+SQUARE = ((32, 32),)
+FILM = Fraction(24000, 1001)
+
+
+def levels(decoded):
+    return decoded.frames.mean(axis=(1, 2, 3))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.MOV", "a.webm", "a.mkv", "a.gif", "a.avi", "12:30 é.mp4"])
+def test_every_container(tmp_path, name):
+    path = write_clip(tmp_path / name, flat([0, 255, 255, 0, 255], 48, 64), fps=10)
+    decoded = decode_clip(path, ClipFormat(SQUARE, 5, 10))
+    assert decoded.frames.shape == (5, 32, 32, 3) and decoded.fps == 10
+    assert levels(decoded) == pytest.approx([0, 255, 255, 0, 255], abs=3)
+
+
+def test_tags_that_are_not_utf8(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", flat([0, 255]))
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("cp1252")))
+    assert levels(decode_clip(path, ClipFormat(SQUARE, 2, 16))) == pytest.approx([0, 255], abs=3)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+@pytest.mark.parametrize("fps", [16, 30, FILM])
+def test_exactly_enough_frames_is_enough(tmp_path, suffix, fps):
+    path = write_clip(tmp_path / f"a{suffix}", flat(range(0, 195, 3)), fps)
+    decoded = decode_clip(path, ClipFormat(SQUARE, 65, float(fps), strict_fps=True))
+    assert levels(decoded) == pytest.approx(range(0, 195, 3), abs=2)
+
+
+def test_resampling_takes_the_nearest_frames_and_a_skip_gives_both_counts(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", flat(range(0, 202, 2)), FILM)
+    decoded = decode_clip(path, ClipFormat(SQUARE, 65, 16, strict_fps=True))
+    assert decoded.fps == 16
+    assert levels(decoded) == pytest.approx([2 * round(tick * FILM / 16) for tick in range(65)], abs=2)
+    with pytest.raises(UnusableClip, match=r"101 frames at 23\.98 fps are 67 at 16 fps, and 81 are needed"):
+        decode_clip(path, ClipFormat(SQUARE, 81, 16, strict_fps=True))
+    assert decode_clip(path, ClipFormat(SQUARE, 81, 16)).fps == pytest.approx(FILM)
+
+
+def test_a_slow_clip_keeps_its_own_rate():
+    assert choose_frames(np.arange(9) / 8, ClipFormat(SQUARE, 5, 16, strict_fps=True)) == ([0, 1, 2, 3, 4], 8)
+
+
+@given(st.lists(st.floats(0.001, 0.3), min_size=9, max_size=60), st.integers(1, 9), st.floats(1, 60))
+def test_frames_are_distinct_and_in_order_at_any_timing(gaps, needed, fps):
+    indices, _ = choose_frames(np.cumsum(gaps), ClipFormat(SQUARE, needed, fps))
+    assert len(indices) == needed and indices == sorted(set(indices))
+    assert indices[0] == 0 and indices[-1] < len(gaps)
+
+
+@pytest.mark.parametrize(
+    ("rotation", "shape", "corner"),
+    [(0, (32, 64), (0, 0)), (90, (64, 32), (-1, 0)), (-90, (64, 32), (0, -1)), (180, (32, 64), (-1, -1))],
+)
+def test_a_rotation_tag_is_obeyed(tmp_path, rotation, shape, corner):
+    frames = flat([0], 64, 128)
+    frames[:, :32, :32] = 255
+    path = write_clip(tmp_path / "phone.mov", frames, rotation=rotation)
+    (image,) = decode_clip(path, ClipFormat(((32, 64), (64, 32)), 1, 16)).frames
+    assert image.shape[:2] == shape and image[corner].min() > 250
+
+
+def test_cropping_is_central_and_does_not_stretch(tmp_path):
+    frames = flat([0], 32, 96)
+    frames[:, :, 32:64] = (255, 0, 0)
+    (image,) = decode_clip(write_clip(tmp_path / "a.mp4", frames), ClipFormat(SQUARE, 1, 16)).frames
+    assert image[:, 3:-3].mean(axis=(0, 1)) == pytest.approx([255, 0, 0], abs=6)
+
+
+def test_wide_pixels_are_widened(tmp_path):
+    path = write_clip(tmp_path / "dvd.mp4", flat([9]), pixel_aspect=2)
+    assert decode_clip(path, ClipFormat(((32, 32), (16, 32)), 1, 16)).frames.shape == (1, 16, 32, 3)
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5])
+def test_a_cut_off_file_is_unusable(tmp_path, kept):
+    noise = np.random.default_rng(0).integers(0, 256, (9, 32, 32, 3), dtype=np.uint8)
+    path = write_clip(tmp_path / "a.mp4", noise)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(UnusableClip):
+        decode_clip(path, ClipFormat(SQUARE, 9, 16))
+
+
+def test_common_shapes_find_their_bucket():
+    buckets = make_buckets((480, 832), (16, 16))
+    shapes = [(1080, 1920), (1920, 1080), (512, 512), (480, 640)]
+    expected = [(480, 832), (832, 480), (624, 624), (544, 720)]
+    assert [nearest_bucket(buckets, *shape) for shape in shapes] == expected
+
+
+@given(st.integers(1, 80), st.integers(1, 80), st.sampled_from([8, 16, 32]))
+def test_no_bucket_is_invalid_or_larger_than_asked_for(rows, columns, multiple):
+    size = (rows * multiple, columns * multiple)
+    buckets = make_buckets(size, (multiple, multiple))
+    assert buckets[0] == size
+    for height, width in buckets:
+        assert 0.8 <= height * width / (size[0] * size[1]) <= 1 and height % multiple == width % multiple == 0

@@ -1,0 +1,189 @@
+import csv
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vsa_pipelines.console import UserError
+from vsa_pipelines.data.layouts import find_clips
+from vsa_pipelines.data.manifests import CAPTION_FIELDS, VIDEO_FIELDS, read_manifest
+
+PAIRS = [("a.mp4", "A café, at dusk"), ("sub/b.mp4", "A dog; it runs")]
+CSV = 'file_name,caption\na.mp4,"A café, at dusk"\nsub/b.mp4,A dog; it runs\n'
+RECORDS = [{"video": video, "text": caption} for video, caption in PAIRS]
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def read(folder, data=""):
+    skips = []
+    clips = find_clips(folder / data, skips.append)
+    return [
+        (clip.video and clip.video.relative_to(folder).as_posix(), *clip.captions) for clip in clips
+    ], skips
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write(tmp_path, {"a.mp4": "", "sub/b.mp4": ""})
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CSV,
+        CSV.encode("utf-8-sig"),
+        CSV.encode("utf-16"),
+        CSV.encode("cp1252"),
+        CSV.replace("\n", "\r\n"),
+        CSV.replace("\n", "\r"),
+        CSV.replace("é", "e\u0301").replace("at ", "at\u00a0"),
+        CSV.replace("dog", "\x1b[31mdog\x1b[0m"),
+        CSV.replace("sub/b", ".\\SUB\\B"),
+        CSV.replace("file_name,caption", "File Name , CAPTION"),
+        CSV.replace("mp4,", "mp4, "),
+        "My clips, 2026\n\n" + CSV.replace("\nsub", "\n\n  \n,\nsub") + ",,\n",
+        'sep=;\nfile_name;caption;\na.mp4;A café, at dusk;\nsub/b.mp4;"A dog; it runs";\n',
+        "caption\tfps\tpath\nA café, at dusk\t16\ta.mp4\nA dog; it runs\t24\tsub/b.mp4",
+        '"file_name", "caption"\n"a.mp4", "A café, at dusk"\n"sub/b.mp4", "A dog; it runs"',
+        ',video,prompt\n0,a.mp4,"A café,\nat dusk"\n1,sub/b.mp4,A dog; it runs\n',
+    ],
+)
+def test_csv_reads_the_same_however_it_was_saved(folder, content):
+    write(folder, {"Metadata.CSV": content})
+    assert read(folder) == (PAIRS, [])
+
+
+@pytest.mark.parametrize("name", ["metadata.json", "metadata.jsonl"])
+@pytest.mark.parametrize("content", [json.dumps(RECORDS, indent=2), "\n\n".join(map(json.dumps, RECORDS))])
+def test_json_is_read_as_an_array_or_as_lines(folder, name, content):
+    write(folder, {name: content.encode("utf-16")})
+    assert read(folder) == read(folder, name) == (PAIRS, [])
+
+
+def test_every_field_name(folder):
+    for video in VIDEO_FIELDS:
+        for caption in CAPTION_FIELDS:
+            write(folder, {"metadata.jsonl": json.dumps({video: "a.mp4", caption: "x"})})
+            assert read(folder) == ([("a.mp4", "x")], [])
+
+
+def test_two_caption_columns_are_pointed_out(folder, capsys):
+    write(folder, {"metadata.csv": "prompt,video,caption\nshort,a.mp4,long"})
+    assert read(folder) == ([("a.mp4", "long")], [])
+    assert "caption and prompt" in capsys.readouterr().err
+
+
+def test_fastvideo_paths_are_under_videos_and_captions_may_be_lists(folder):
+    records = [{"path": "a.mp4", "cap": ["one", "two"]}, {"path": "c.mp4", "cap": "three"}]
+    write(folder, {"videos2caption.json": json.dumps(records), "videos/a.mp4": "", "videos/c.mp4": ""})
+    assert read(folder) == ([("videos/a.mp4", "one", "two"), ("videos/c.mp4", "three")], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metadata.csv", CSV.replace('"', ""), "line 2: more values than the header's 2 columns"),
+        ("metadata.csv", CSV.replace('dusk"', "dusk"), "line 2: a quote is not closed"),
+        ("metadata.csv", CSV.replace("caption", "words"), "line 1: no header.*caption, text, prompt, cap"),
+        ("metadata.csv", "video,text,Text\na.mp4,x,y", "line 1: two columns are called text"),
+        ("metadata.csv", "video,text\n", "lists no clips"),
+        ("metadata.jsonl", '{"video": "a.mp4", "text": "x"}\n{"video": }', "line 2: not valid JSON"),
+        ("metadata.jsonl", '\n\n{"video": "a.mp4", "text": 7}', "line 3: the caption must be text"),
+        ("metadata.json", '[{"video": "a.mp4", "text": "x"}, "b"]', "record 2: expected an object"),
+        ("metadata.json", '{"a.mp4": "x"}', "line 1: a record needs one of file_name"),
+        ("videos.txt", "a.mp4", "needs its captions beside it"),
+    ],
+)
+def test_errors_name_file_line_and_cause(folder, name, content, message):
+    write(folder, {name: content})
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(folder)
+
+
+def test_rows_that_cannot_be_used_are_reported_by_line(folder):
+    write(folder, {"metadata.csv": "video,text\ngone.mp4,x\nsub/b.mp4,\n,y\na.mp4,kept"})
+    clips, skips = read(folder)
+    assert clips == [("a.mp4", "kept")]
+    causes = [
+        "line 2: gone.mp4 was not found",
+        "line 3: sub/b.mp4 has no caption",
+        "line 4: it names no video",
+    ]
+    assert all(cause in skip for cause, skip in zip(causes, skips, strict=True))
+
+
+def test_two_manifests_are_not_guessed_between(folder):
+    write(folder, {"metadata.csv": CSV, "metadata.json": "[]"})
+    with pytest.raises(UserError, match="Give one of them as --data"):
+        read(folder)
+    assert read(folder, "metadata.csv") == (PAIRS, [])
+
+
+@given(st.text(st.characters(exclude_categories=["Cs", "Cc", "M"]) | st.sampled_from(',;"\n\t|')), st.data())
+def test_any_caption_survives_a_spreadsheet(tmp_path_factory, caption, data):
+    path = tmp_path_factory.getbasetemp() / "spreadsheet.csv"
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, delimiter=data.draw(st.sampled_from(",;\t")))
+        writer.writerows([["video", "text"], ["a.mp4", f"x{caption}"], ["b.mp4", "next"]])
+    first, second = read_manifest(path)
+    assert len(first.captions[0].split()) == len(f"x{caption}".split())
+    assert [first.captions[0].count(mark) for mark in ',;"|'] == [caption.count(mark) for mark in ',;"|']
+    assert (second.video, second.captions) == ("b.mp4", ("next",))
+
+
+def test_captions_beside_clips(tmp_path):
+    clips = {"A.MP4": "", "c.webm": "", "empty.gif": "", "lone.mkv": "", "video.mov": "", "x/d.1.mp4": ""}
+    captions = {"a.TXT": "one\r\ntwo\n", "c.webm.txt": "c", "empty.txt": " \n", "video.txt": "v"}
+    write(tmp_path, clips | captions | {"x/d.1.txt": "é".encode("cp1252"), "._A.MP4": "", ".git/e.mp4": ""})
+    (tmp_path / "x" / "loop").symlink_to(tmp_path)
+    found, skips = read(tmp_path)
+    assert found == [("A.MP4", "one two"), ("c.webm", "c"), ("video.mov", "v"), ("x/d.1.mp4", "é")]
+    assert len(skips) == 2 and "empty.txt is empty" in skips[0] and "no lone.txt" in skips[1]
+
+
+@pytest.mark.parametrize(
+    ("videos", "captions", "expected"),
+    [
+        ("a\nb\nc", "A\nB\nC\n\n", "aA bB cC"),
+        ("a\n\nb\nc", "A\n\nB\nC", "aA bB cC"),
+        ("a\nb\nc", "A\n \nB\nC", "aA bB cC"),
+        ("\na\nb\nc", "A\nB\nC", "aA bB cC"),
+        ("a\nb\nc", "A\n\nC", "aA cC"),
+        ("a\n\nc", "A\nB\nC", "aA cC"),
+        ('"a"\nb', "A\u2028\x0c\nB", "aA bB"),
+    ],
+)
+def test_a_blank_line_does_not_shift_the_pairs(tmp_path, videos, captions, expected):
+    write(tmp_path, {"a": "", "b": "", "c": "", "Video.txt": videos, "captions.txt": captions})
+    for data in ("", "Video.txt", "captions.txt"):
+        clips, skips = read(tmp_path, data)
+        assert " ".join(map("".join, clips)) == expected
+        assert len(skips) == (expected == "aA cC")
+
+
+@pytest.mark.parametrize(("videos", "captions"), [("a\nb\nc", "A\nB"), ("a\n\nc\nd", "A\nB\n\nD")])
+def test_lists_that_do_not_line_up_are_refused(tmp_path, videos, captions):
+    write(tmp_path, {"videos.txt": videos, "prompts.txt": captions})
+    with pytest.raises(UserError, match=r"videos\.txt has 3 videos.*at line [23] only one"):
+        read(tmp_path)
+
+
+def test_a_prompt_list_alone(tmp_path):
+    write(tmp_path, {"prompts.txt": "one\r\n\r\n two \r\n".encode("utf-16")})
+    assert read(tmp_path) == read(tmp_path, "prompts.txt") == ([(None, "one"), (None, "two")], [])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [("", "no clip with a caption"), ("gone", "does not exist"), ("a.mp4", "not a manifest")],
+)
+def test_nothing_to_read_is_an_error(folder, data, message):
+    with pytest.raises(UserError, match=message):
+        read(folder, data)

@@ -1,0 +1,69 @@
+"""What the tests run in other processes. A fork server imports this once, so each child starts at once.
+
+CUDA does not survive a fork, so beside a GPU each child starts afresh.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+
+import diffusers
+import torch
+from safetensors.torch import save_file
+
+from vsa_pipelines import load_pipeline
+from vsa_pipelines.cli import main
+from vsa_pipelines.finetune import checkpoints, run
+
+PRELOADED = (diffusers.WanPipeline, run)  # or each child would import them when it first needs them
+FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def exit_codes(target, *argument_lists):
+    """Run `target` once for each list of arguments, all at the same time."""
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context.set_forkserver_preload([__name__])
+    children = [context.Process(target=target, args=arguments) for arguments in argument_lists]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(90)
+        child.kill()
+    return [child.exitcode for child in children]
+
+
+def on_ranks(count, arguments, environment=()):
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [shared | dict(environment, RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(count)]
+    assert exit_codes(finetune, *((arguments, rank) for rank in ranks)) == [0] * count
+
+
+def finetune(arguments, environment=()):
+    os.environ.update(environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
+    torch.set_num_threads(1)
+    sys.exit(main(["finetune", *arguments]))
+
+
+def finetune_until_killed_while_saving(arguments, checkpoint):
+    def save_half(tensors, file):
+        save_file(tensors, file)
+        if checkpoint in str(file):
+            os.truncate(file, file.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    checkpoints.save_file = save_half
+    finetune(arguments)
+
+
+def generate_latents(model, adapter, prompt, file):
+    pipe = load_pipeline(model, adapter=adapter, device="cpu")
+    latents = pipe(prompt, generator=torch.Generator().manual_seed(0), output_type="latent").frames
+    save_file({"latents": latents}, file)

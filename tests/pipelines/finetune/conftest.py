@@ -1,0 +1,19 @@
+import pytest
+from accelerate.state import AcceleratorState
+
+from tests.pipelines.finetune.runs import Runs, write_data, write_model
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A model, four clips and their cache. Tests that change any of them work on a copy."""
+    folder = tmp_path_factory.mktemp("finetune")
+    write_model(folder / "model")
+    write_data(folder / "data")
+    return folder
+
+
+@pytest.fixture
+def runs(shared, tmp_path, capsys):
+    yield Runs(shared, tmp_path, capsys)
+    AcceleratorState._reset_state(reset_partial_state=True)

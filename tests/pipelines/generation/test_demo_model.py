@@ -1,0 +1,32 @@
+"""The trained model and adapter that ship in the package."""
+
+import pytest
+import torch
+
+from demo.judge import read_clip
+from tests.pipelines.helpers import decode
+from vsa_pipelines import demo
+from vsa_pipelines.demo.prompts import Prompt
+
+
+@pytest.mark.parametrize(
+    ("options", "attention"), [([], "mode vsa, 6 of 48"), (["--model", "demo"], "mode grouped, 5 of 36")]
+)
+def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path, options, attention):
+    prompts = [Prompt("red", "circle", "right"), Prompt("yellow", "square", "up")]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompt.caption for prompt in prompts))
+    finished = vsa("generate", "--prompt-file", "prompts.txt", "--steps", 8, *options)
+    assert finished.out.count(f"{attention} tiles kept") == 2
+    assert "that it knows" not in finished.err
+    videos = [torch.from_numpy(decode(path)) for path in sorted(tmp_path.glob("*.mp4"))]
+    assert [read_clip(video.movedim(-1, 0) / 127.5 - 1) for video in videos] == prompts
+
+
+def test_a_prompt_that_the_demo_cannot_draw_gets_a_warning(vsa):
+    finished = vsa("generate", "a golden cat", "--steps", 1, "--num-frames", 1)
+    assert "no shape and no direction that it knows in 'a golden cat'" in finished.err
+
+
+def test_the_demo_is_at_most_12_mb():
+    files = [path for folder in (demo.MODEL, demo.ADAPTER) for path in folder.rglob("*") if path.is_file()]
+    assert 0 < sum(path.stat().st_size for path in files) <= 12_000_000

@@ -1,0 +1,96 @@
+import io
+from contextlib import redirect_stdout
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import FIXTURES
+from vsa_pipelines.console import UserError, printable, report
+from vsa_pipelines.files import atomic_path, read_text
+from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_path(path) as partial:
+        partial.write_text("new")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_text_reads_the_same_however_it_was_saved(encoding, tmp_path):
+    (tmp_path / "a").write_bytes("café “noir”\r\nthé\r".encode(encoding))
+    assert read_text(tmp_path / "a") == "café “noir”\nthé\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "一只猫在跑".encode("gbk"),
+        "ねこが走る".encode("shift-jis"),
+        "кошка".encode("cp1251"),
+        "café".encode() + b" th\xe9",
+        b"a\0",
+    ],
+)
+def test_text_that_would_be_misread_is_refused_by_line(line, tmp_path):
+    (tmp_path / "a").write_bytes(b"first\n" + line)
+    with pytest.raises(UserError, match=r"line 2: .* Save it as UTF-8"):
+        read_text(tmp_path / "a")
+
+
+def test_control_characters_do_not_reach_the_terminal():
+    assert printable("猫\x1b[2J\r\n") == "猫\\x1b[2J\\r\n"
+
+
+def test_a_result_is_printed_whatever_the_terminals_encoding():
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", newline="\n")) as terminal:
+        report("é猫.mp4")
+    assert terminal.buffer.getvalue() == b"\xe9\\u732b.mp4\n"
+
+
+def test_the_first_format_of_defaults_still_opens():
+    defaults = read_defaults(FIXTURES / "defaults_v1")
+    assert defaults == Defaults(128, 192, 33, 12.5, 20, 3.0, 16, "blurry", 0.8, "model")
+
+
+@given(
+    st.builds(
+        Defaults,
+        height=st.none() | st.integers(1, 4096),
+        fps=st.none() | st.floats(1, 120),
+        negative_prompt=st.none() | st.text(),
+    )
+)
+def test_defaults_round_trip(tmp_path_factory, defaults):
+    folder = tmp_path_factory.mktemp("model")
+    write_defaults(folder, defaults)
+    assert read_defaults(folder) == defaults
+
+
+def test_whole_numbers_with_a_point_and_pasted_spaces_read_as_plain_ones(tmp_path):
+    content = '{"format_version": 1.0, "height": 480.0, "negative_prompt": "blurry,\\u00a0dark\\n"}'
+    (tmp_path / DEFAULTS_FILE).write_text(content)
+    defaults = read_defaults(tmp_path)
+    assert (repr(defaults.height), defaults.negative_prompt) == ("480", "blurry, dark")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"frames": 33}', "unknown setting 'frames'.*num_frames"),
+        ('{"height": "480"}', "height must be a whole number"),
+        ('{"height": 480.5}', "height must be a whole number"),
+        ('{"sparsity": 90}', "share of tiles dropped"),
+        ('{"format_version": 2}', "Upgrade"),
+        ('{\n"height": 480,,}', "line 2"),
+        ("[]", "one JSON object"),
+    ],
+)
+def test_a_bad_defaults_file_is_named_with_its_fault(content, message, tmp_path):
+    (tmp_path / DEFAULTS_FILE).write_text(content)
+    with pytest.raises(UserError, match=f"{DEFAULTS_FILE}.*{message}"):
+        read_defaults(tmp_path)

@@ -1,0 +1,46 @@
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.pipelines.helpers import decode
+from vsa_pipelines.console import UserError
+from vsa_pipelines.video import write_video
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        np.full((5, 32, 48, 3), 128, np.uint8),
+        np.full((5, 32, 48, 3), 0.5, np.float32),
+        torch.full((5, 32, 48, 3), 0.5, dtype=torch.bfloat16),
+        [Image.new("RGB", (48, 32), (128, 128, 128))] * 5,
+    ],
+    ids=["bytes", "floats", "tensor", "images"],
+)
+def test_grey_stays_grey_in_a_file_that_browsers_play(frames, tmp_path):
+    path = tmp_path / "grey.mp4"
+    write_video(frames, path, 23.976)
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")
+        assert float(stream.average_rate) == pytest.approx(23.976, abs=1e-3)
+    assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")  # plays while it downloads
+    decoded = decode(path)
+    assert decoded.shape == (5, 32, 48, 3)
+    assert np.abs(decoded.astype(int) - 128).max() <= 2
+
+
+def test_colours_survive_an_odd_size_and_a_colon_in_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_video(np.broadcast_to(np.uint8([30, 200, 90]), (2, 15, 17, 3)), "take:1/a.mp4", 8)
+    decoded = decode(tmp_path / "take:1/a.mp4")
+    assert decoded.shape == (2, 16, 18, 3)
+    assert np.abs(decoded.astype(int) - [30, 200, 90]).max() <= 4
+
+
+def test_frames_with_nan_are_refused(tmp_path):
+    with pytest.raises(UserError, match="NaN"):
+        write_video(np.full((1, 8, 8, 3), np.nan), tmp_path / "a.mp4", 8)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,245 @@
+"""Block-sparse flash attention, forward.
+
+Subtracting each row's maximum, and rescaling the sums whenever it rises, is a third of a step's instructions. It only
+keeps the weights in range, and bf16 has the range of fp32. So a program with moderate logits runs a *direct* softmax,
+with no maximum, and one with extreme logits runs the online softmax. The two differ in rounding alone.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from vsa_backend.kernels.addressing import (
+    TILE,
+    Strided,
+    descriptor,
+    gather,
+    head_start,
+    scatter,
+    strided,
+    through_order,
+)
+from vsa_backend.kernels.attention.corrections import read_slope
+from vsa_backend.kernels.attention.loop import (
+    LOG2_E,
+    Bundle,
+    Keys,
+    Pair,
+    Pooled,
+    find_bundle,
+    in_registers,
+    logits,
+    pooled_keys,
+    sweep_pooled,
+    sweep_tokens,
+    tokens_again,
+)
+from vsa_backend.kernels.attention.schedule import DenseSchedule, Plan, Schedule, SparseSchedule
+from vsa_backend.kernels.launch import launch
+from vsa_backend.kernels.tiling.table import TileTable
+from vsa_backend.problem import Corrections, SparseProblem
+
+# Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
+REACH = {torch.bfloat16: 96, torch.float16: 0}
+SAMPLES = tl.constexpr(8)
+ONES = tl.constexpr(16)  # columns of ones that sum the weights: the fewest that a product takes
+
+
+@triton.jit
+def _direct_step(
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    """Weights are summed as rounded, so that a key which takes all the weight gives exactly its value."""
+    row_sums, acc = state
+    products, scale, shift = logits(q, k, bias)
+    weights = tl.exp2(products * scale + shift).to(v.dtype)
+    return tl.dot(weights, tl.full([TILE, ONES], 1, v.dtype), row_sums), tl.dot(weights, v, acc)
+
+
+@triton.jit
+def online_start(DIM: tl.constexpr) -> tl.tuple:
+    """A finite first row max keeps a step with no visible key from computing inf - inf."""
+    row_max = tl.full([TILE, 1], -1e30, tl.float32)
+    return row_max, tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, DIM], tl.float32)
+
+
+@triton.jit
+def online_step(
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    row_max, row_sum, acc = state
+    products, scale, shift = logits(q, k, bias)
+    new_max = tl.maximum(row_max, tl.max(products, 1, keep_dims=True) * scale + shift)
+    weights = tl.exp2(products * scale - (new_max - shift))
+    decay = tl.exp2(row_max - new_max)
+    row_sum = row_sum * decay + tl.sum(weights, 1, keep_dims=True)
+    return new_max, row_sum, tl.dot(weights.to(v.dtype), v, acc * decay)
+
+
+@triton.jit
+def softmax_sums(
+    q: Strided,
+    order: tl.tensor,
+    keys: Keys,
+    bundle: Bundle,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    REACH: tl.constexpr,
+) -> tl.tuple:
+    """For each query: the row max (0 in the direct softmax), the row sum and the accumulator.
+
+    Last comes the base-2 log of the denominator without the pooled keys.
+    """
+    # A few of the head's queries, each with its own key, predict most extreme logits, so few programs run both forms.
+    sampled = tl.arange(0, SAMPLES) * (keys.length // SAMPLES)
+    sample_q = gather(q, bundle.place, through_order(order, bundle.place, sampled, keys.length), DIM)
+    sample_k = gather(keys.pair.first, bundle.place, sampled, DIM)
+    tokens = through_order(order, bundle.place, bundle.tokens, keys.length)
+    own = in_registers(gather(q, bundle.place, tokens, DIM))
+    sample = tl.sum(sample_q.to(tl.float32) * sample_k, 1) * (LOG2_E * DIM**-0.5)
+
+    row_max, row_sum = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, 1], tl.float32)
+    acc, kept_lse = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, 1], tl.float32)
+    if REACH > 0 and tl.max(tl.abs(sample)) < REACH / 3:
+        state = tl.zeros([TILE, ONES], tl.float32), acc
+        state = sweep_tokens(_direct_step, state, own, keys, bundle, DIM, CAUSAL)
+        kept_lse = tl.log2(tl.max(state[0], 1, keep_dims=True))
+        row_sums, acc = sweep_pooled(_direct_step, state, own, keys, bundle, DIM)
+        row_sum = tl.max(row_sums, 1, keep_dims=True)
+    if REACH == 0 or tl.min(((row_sum > 2.0**-REACH) & (row_sum < 2.0**REACH)).to(tl.int32)) == 0:
+        online = sweep_tokens(online_step, online_start(DIM), own, keys, bundle, DIM, CAUSAL)
+        kept_lse = online[0] + tl.log2(online[1])
+        row_max, row_sum, acc = sweep_pooled(online_step, online, own, keys, bundle, DIM)
+    return row_max, row_sum, acc, kept_lse
+
+
+class Gated(NamedTuple):
+    """The term gate * coarse. The gate has a row for each token, and `coarse` one for each video tile."""
+
+    gate: Strided
+    coarse: Strided
+
+
+class Extras(NamedTuple):
+    """What a mode adds to attention over the kept tiles."""
+
+    gated: Gated | None = None
+    pooled: Pooled | None = None
+    pooled_k_desc: TensorDescriptor | None = None
+    pooled_v_desc: TensorDescriptor | None = None
+    video_tiles: int = 0
+    corrections: Corrections | None = None
+
+
+@triton.jit
+def read_gated(
+    gated: Gated, bundle: Bundle, tokens: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
+) -> tl.tuple:
+    """Each query's gate and coarse term, [64, DIM] in fp32. Both are zero for text."""
+    is_video = bundle.tile < video_tiles
+    gate = gather(gated.gate, bundle.place, tl.where(is_video, tokens, -1), DIM)
+    coarse = gather(gated.coarse, bundle.place, tl.where(is_video, bundle.tile + bundle.members, -1), DIM)
+    return gate.to(tl.float32), coarse.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["video_tiles", "length", "frame_pitch", "row_pitch"])
+def _forward(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    out: Strided,
+    lse: tl.tensor,
+    order: tl.tensor,
+    gated: Gated,
+    pooled: Pooled,
+    pooled_k_desc: tl.tensor_descriptor,
+    pooled_v_desc: tl.tensor_descriptor,
+    video_tiles: tl.tensor,
+    corrections: Corrections,
+    queries: TileTable,
+    plan: Plan,
+    length: tl.tensor,
+    frame_pitch: tl.tensor,
+    row_pitch: tl.tensor,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    REACH: tl.constexpr,
+) -> None:
+    bundle = find_bundle(queries, length)
+    if bundle.size == 0:
+        return
+    pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch)
+    keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), corrections, video_tiles, length)
+    row_max, row_sum, acc, kept_lse = softmax_sums(q, order, keys, bundle, DIM, CAUSAL, REACH)
+
+    tokens = tokens_again(bundle, queries)
+    row_sum = tl.where(row_sum == 0, float("inf"), row_sum)  # with no key, output and gradients are zero
+    result = acc * (1 / row_sum)
+    if gated is not None:
+        gate, coarse = read_gated(gated, bundle, tokens, video_tiles, DIM)
+        result += gate * coarse
+    sources, row_lse = through_order(order, bundle.place, tokens, length), row_max + tl.log2(row_sum)
+    at = head_start(bundle.place, tl.num_programs(1), length) + tokens[:, None]
+    if corrections is not None:
+        dropped_weight = 1 - tl.exp2(kept_lse - row_lse)
+        tl.store(corrections.dropped_weight + at, dropped_weight, mask=tokens[:, None] >= 0)
+        own = gather(q, bundle.place, sources, DIM)
+        weighted = (own * dropped_weight).to(own.dtype)
+        result = tl.dot(weighted, read_slope(corrections.slope, bundle.place, DIM), result)
+    scatter(out, bundle.place, sources, result)
+    tl.store(lse + at, row_lse, mask=tokens[:, None] >= 0)
+
+
+def launch_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    schedule: Schedule,
+    extras: Extras,
+    order: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the base-2 log of each query's softmax denominator as [batch, heads, tokens].
+
+    With an `order` [batch, heads, tokens], k, v and the denominators are in that order, and q and the output are not.
+    """
+    batch, length, heads, dim = q.shape
+    out = q.new_empty(q.shape) if out is None else out
+    lse = q.new_empty((batch, heads, length), dtype=torch.float32)
+    keys, values = strided(k), strided(v)
+    # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
+    reach = 0 if schedule.by_query is None else REACH[q.dtype]
+    launch(
+        _forward, (schedule.tiles(length), heads, batch), q.device,
+        strided(q), keys, values, schedule.descriptor(keys), schedule.descriptor(values), strided(out), lse, order,
+        *extras, schedule.queries, schedule.by_query, length, *schedule.pitch,
+        DIM=dim, CAUSAL=-schedule.causal, REACH=reach,
+    )  # fmt: skip
+    return out, lse
+
+
+def prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
+    schedule = SparseSchedule(problem.tiling, problem.selection, problem.text_mask)
+    gated = pooled = None
+    if problem.gate is not None and problem.coarse is not None:
+        gated = Gated(strided(problem.gate), strided(problem.coarse))
+    if problem.k_mean is not None and problem.v_mean is not None:
+        pooled = pooled_keys(schedule, problem.k_mean, problem.v_mean, problem.corrections)
+    pooled_desc = (descriptor(pooled.k), descriptor(pooled.v)) if pooled else (None, None)
+    return schedule, Extras(gated, pooled, *pooled_desc, problem.tiling.video_tiles, problem.corrections)
+
+
+def sparse(
+    problem: SparseProblem, order: Tensor | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return launch_forward(problem.q, problem.k, problem.v, *prepare(problem), order, out)
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    return launch_forward(q, k, v, DenseSchedule(causal), Extras())

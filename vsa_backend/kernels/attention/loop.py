@@ -1,0 +1,287 @@
+"""The loops that every attention kernel runs. A kernel is a step function and what comes before and after.
+
+A step is `state = STEP(state, own, first, second, tokens, bias)`: `own` is what the program holds throughout,
+`first` and `second` are 64 rows of the pair of tensors being swept, and `bias` is added to the products q.k
+(in the hot loop, None or one number for each row).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vsa_backend.kernels.addressing import (
+    EDGE,
+    TILE,
+    Place,
+    Strided,
+    gather,
+    head_start,
+    read_whole,
+    run_of_tokens,
+    strided,
+)
+from vsa_backend.kernels.attention.reverse import WORD, kept_words
+from vsa_backend.kernels.attention.schedule import (
+    MEMBER_BITS,
+    QUARTER,
+    Plan,
+    SparseSchedule,
+    is_filled,
+    is_kept,
+    packed_entries,
+    packed_tokens,
+    read_span,
+)
+from vsa_backend.kernels.tiling.table import TileTable
+from vsa_backend.problem import Corrections
+
+
+class Pair(NamedTuple):
+    """Two tensors that are read at the same tokens: k and v, or q and the output's gradient."""
+
+    first: Strided
+    second: Strided
+    first_desc: tl.tensor_descriptor
+    second_desc: tl.tensor_descriptor
+    frame_pitch: tl.tensor
+    row_pitch: tl.tensor
+
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def in_registers(rows: tl.tensor) -> tl.tensor:
+    """`rows`, as the result of a product. Triton keeps that in registers, and a loaded operand in shared memory."""
+    slot = tl.arange(0, TILE)
+    return tl.dot((slot[:, None] == slot[None, :]).to(rows.dtype), rows).to(rows.dtype)
+
+
+@triton.jit
+def hiding_bias(visible: tl.tensor) -> tl.tensor:
+    """The bias that leaves weight only where `visible` is true."""
+    return tl.where(visible, 0.0, -float("inf"))
+
+
+@triton.jit
+def logits(rows: tl.tensor, columns: tl.tensor, bias: tl.tensor) -> tl.tuple:
+    """(products, scale, shift), of which the base-2 logits with `bias` are products * scale + shift.
+
+    Scaling q or k instead would round it a second time. A bias for whole rows is the shift, which costs less.
+    """
+    scale: tl.constexpr = LOG2_E * rows.shape[1] ** -0.5
+    if bias is None:
+        start, shift = None, 0.0
+    elif bias.shape[1] == 1:
+        start, shift = None, bias * scale
+    else:
+        start, shift = tl.broadcast_to(bias, TILE, TILE), 0.0
+    return tl.dot(rows, columns.T, start), scale, shift
+
+
+class Bundle(NamedTuple):
+    """A tile of queries or, if tiles are small, up to four side by side, which then load their keys together."""
+
+    place: Place
+    tile: tl.tensor  # the first
+    row: tl.tensor  # of that tile in [batch, heads, tiles]
+    size: tl.tensor  # in tiles; 0 leaves the program idle
+    members: tl.tensor  # [64]: which of the tiles each slot belongs to
+    tokens: tl.tensor  # [64], and -1 for padding
+
+
+@triton.jit
+def _tokens_at(table: TileTable, tile: tl.tensor, members: tl.tensor, quarters_each: tl.tensor) -> tl.tensor:
+    return table.tokens + (tile + members) * TILE + (tl.arange(0, TILE) - members * quarters_each * QUARTER)
+
+
+@triton.jit
+def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
+    """For a program of a (tiles, heads, batch) grid. With no table, a tile is a run of 64 of the `length` tokens."""
+    place = Place(tl.program_id(2), tl.program_id(1))
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # last tiles first: they take longest
+    row = (place.batch * tl.num_programs(1) + place.head) * tl.num_programs(0) + tile
+    slot = tl.arange(0, TILE)
+    if table is None:
+        size, members = tl.full([], 1, tl.int32), tl.zeros_like(slot)
+        tokens = run_of_tokens(tile * TILE, length)
+    else:
+        size = tl.load(table.bundles + tile)
+        quarters_each = 4 // tl.maximum(size, 1)
+        members = tl.minimum(slot // QUARTER // quarters_each, size - 1)  # -1 in an idle program
+        tokens = tl.load(_tokens_at(table, tile, members, quarters_each), mask=members >= 0, other=-1)
+    return Bundle(place, tile, row, size, members, tokens)
+
+
+@triton.jit
+def tokens_again(bundle: Bundle, table: TileTable) -> tl.tensor:
+    """`bundle.tokens`, for use after the loops, which have no registers to spare for them."""
+    if table is None:
+        tokens = bundle.tokens
+    else:
+        tokens = tl.load(_tokens_at(table, bundle.tile, bundle.members, 4 // bundle.size))
+    return tokens
+
+
+class Pooled(NamedTuple):
+    """One key and value for each video tile, which stand in for it wherever it is dropped."""
+
+    k: Strided
+    v: Strided
+    bias: Tensor  # the corrections' bias, or else the tile's log size in units of q.k, padded to whole steps with -inf
+    kept: Tensor  # a row of bits for each query tile, set for the tiles that it keeps
+
+
+def pooled_keys(
+    schedule: SparseSchedule, k_mean: Tensor, v_mean: Tensor, corrections: Corrections | None
+) -> Pooled:
+    if corrections:
+        return Pooled(strided(k_mean), strided(v_mean), corrections.bias, schedule.kept)
+    _, tiles, _, dim = k_mean.shape
+    sizes = k_mean.new_zeros(tiles + -tiles % TILE.value, dtype=torch.float32)
+    sizes[:tiles] = schedule.queries.sizes[0, :tiles]
+    return Pooled(strided(k_mean), strided(v_mean), sizes.log_().mul_(dim**0.5), schedule.kept)
+
+
+@triton.jit
+def bias_row(head: tl.tensor, tile: tl.tensor, video_tiles: tl.tensor) -> tl.tuple:
+    """The offset and length of a query tile's row in the corrections' bias. A text tile has none."""
+    return (head * video_tiles + tile) * video_tiles, tl.where(tile < video_tiles, video_tiles, 0)
+
+
+@triton.jit
+def pooled_bias(
+    pooled: Pooled, words: tl.tensor, row: tl.tuple, start: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """For 64 tiles from `start`: a dropped one weighs as much as its tokens, and one that is kept nothing.
+
+    `words` points to a row of `pooled.kept`, or is a column of such pointers. `row` is from `bias_row`, if there
+    are corrections.
+    """
+    slot = tl.arange(0, TILE)
+    word = tl.where(slot < WORD, tl.load(words + start // WORD), tl.load(words + start // WORD + 1))
+    if row is None:
+        bias = tl.load(pooled.bias + start + slot)
+    else:
+        bias = (
+            tl.load(pooled.bias + row[0] + start + slot, mask=start + slot < row[1], other=-float("inf"))
+            * DIM**0.5
+        )
+    return tl.where(word & (1 << (slot % WORD)) != 0, -float("inf"), bias)
+
+
+class Keys(NamedTuple):
+    """All that a query-major kernel attends to. With no plan that is all `length` tokens."""
+
+    pair: Pair
+    plan: Plan
+    pooled: Pooled
+    pooled_desc: tl.tuple
+    corrections: Corrections | None
+    video_tiles: tl.tensor
+    length: tl.tensor
+
+
+@triton.jit
+def sweep_dense(
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    own: tl.tuple,
+    pair: Pair,
+    place: Place,
+    tile: tl.tensor,
+    length: tl.tensor,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tuple:
+    """Take all `length` tokens. CAUSAL -1 hides those after each of the tile's own, and 1 those before."""
+    own_tokens = tile * TILE + tl.arange(0, TILE)
+    for start in range(tile * TILE if CAUSAL > 0 else 0, (tile + 1) * TILE if CAUSAL < 0 else length, TILE):
+        tokens = run_of_tokens(start, length)
+        visible = tokens[None, :] >= 0
+        if CAUSAL != 0:
+            visible &= (tokens[None, :] - own_tokens[:, None]) * CAUSAL >= 0
+        first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
+        state = STEP(state, own, first, second, tokens, hiding_bias(visible))
+    return state
+
+
+@triton.jit
+def sweep(
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    own: tl.tuple,
+    pair: Pair,
+    place: Place,
+    plan: Plan,
+    program: tl.tensor,
+    members: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    """Take the steps that the plan has for `program`. With no `members` nothing is hidden: padding reads as zeros."""
+    slot = tl.arange(0, TILE)
+    box = slot // (EDGE * EDGE) * pair.frame_pitch + slot // EDGE % EDGE * pair.row_pitch + slot % EDGE
+    entries, wholes = read_span(plan, program, 0)
+    quarters = read_span(plan, program, 1)
+    # Reading where they lie a step ahead leaves all of the pipeline's stages to the tiles themselves.
+    upcoming = tl.load(entries, mask=wholes > 0, other=0)
+    for step in range(1, wholes + 1):
+        entry, origin = upcoming, upcoming >> MEMBER_BITS
+        upcoming = tl.load(entries + step, mask=step < wholes, other=0)
+        first = read_whole(pair.first, pair.first_desc, place, origin, origin + box, DIM)
+        second = read_whole(pair.second, pair.second_desc, place, origin, origin + box, DIM)
+        bias = None if members is None else hiding_bias(is_kept(entry, members))
+        state = STEP(state, own, first, second, origin + box, bias)
+
+    table = plan.table.tokens + place.batch * plan.table.sample_stride
+    upcoming_slots = packed_entries(quarters, 0)
+    upcoming_tokens = packed_tokens(table, upcoming_slots)
+    for step in range(1, tl.cdiv(quarters[1], 4) + 1):
+        slots, tokens = upcoming_slots, upcoming_tokens
+        upcoming_slots = packed_entries(quarters, step)
+        upcoming_tokens = packed_tokens(table, upcoming_slots)
+        first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
+        bias = (
+            None if members is None else hiding_bias(is_filled(tl.where(is_kept(slots, members), slots, 0)))
+        )
+        state = STEP(state, own, first, second, tokens, bias)
+    return state
+
+
+@triton.jit
+def sweep_tokens(
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    own: tl.tuple,
+    keys: Keys,
+    bundle: Bundle,
+    DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tuple:
+    """Take a bundle's steps over real keys."""
+    if keys.plan is None:
+        state = sweep_dense(STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.length, DIM, CAUSAL)
+    else:
+        state = sweep(STEP, state, own, keys.pair, bundle.place, keys.plan, bundle.row, bundle.members, DIM)
+    return state
+
+
+@triton.jit
+def sweep_pooled(
+    STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr
+) -> tl.tuple:
+    """Take a bundle's steps over the pooled keys, if there are any."""
+    if keys.pooled is not None:
+        words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
+        head = head_start(bundle.place, tl.num_programs(1), 1)
+        row = None if keys.corrections is None else bias_row(head, bundle.tile, keys.video_tiles)
+        for start in range(0, keys.video_tiles, TILE):
+            tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
+            k = read_whole(keys.pooled.k, keys.pooled_desc[0], bundle.place, start, tiles, DIM)
+            v = read_whole(keys.pooled.v, keys.pooled_desc[1], bundle.place, start, tiles, DIM)
+            state = STEP(state, own, k, v, tiles, pooled_bias(keys.pooled, words, row, start, DIM))
+    return state

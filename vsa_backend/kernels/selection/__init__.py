@@ -1,0 +1,1 @@
+"""Choosing tiles: scores, the indexer, true tile mass and the token table."""

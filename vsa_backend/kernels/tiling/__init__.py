@@ -1,0 +1,1 @@
+"""From tokens to tiles: the tile table, grouping, reordering and tile means."""

@@ -1,0 +1,179 @@
+"""Grouping tokens by content: a few features for each token, then one launch for each level of halving."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from vsa_backend import tiles as sizes
+from vsa_backend.kernels.addressing import TILE, Place, Strided, gather, head_start, run_of_tokens, strided
+from vsa_backend.kernels.launch import LARGE, LARGE_GROUP, SMALL, launch
+from vsa_backend.kernels.topk import find_threshold, pass_threshold
+from vsa_backend.tiles import TILE_TOKENS, ceil_div
+
+DIRECTIONS = tl.constexpr(sizes.DIRECTIONS)
+FEATURES = tl.constexpr(2 * sizes.DIRECTIONS)
+LOGIT_SAMPLES = tl.constexpr(sizes.LOGIT_SAMPLES)
+SUBSPACE_ROUNDS = tl.constexpr(sizes.SUBSPACE_ROUNDS)
+CUT_SAMPLES = tl.constexpr(sizes.CUT_SAMPLES)
+SQUARINGS = tl.constexpr(sizes.SQUARINGS)
+TWO_MEANS_ROUNDS = tl.constexpr(sizes.TWO_MEANS_ROUNDS)
+JITTER, JITTER_RANGE = tl.constexpr(sizes.JITTER), tl.constexpr(sizes.JITTER_RANGE)
+
+
+@triton.jit
+def _sample(length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """One position in each of COUNT equal strata."""
+    stratum = tl.arange(0, COUNT)
+    offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
+    return (offset.to(tl.int64) * length // (COUNT * JITTER_RANGE)).to(tl.int32)
+
+
+@triton.jit
+def _orthonormal(columns: tl.tensor) -> tl.tensor:
+    """Modified Gram-Schmidt."""
+    index = tl.arange(0, DIRECTIONS)[None, :]
+    for done in range(DIRECTIONS):
+        column = tl.sum(tl.where(index == done, columns, 0.0), 1, keep_dims=True)
+        products = tl.sum(column * columns, 0, keep_dims=True)
+        inverse = 1 / (tl.sum(tl.where(index == done, products, 0.0)) + 1e-30)
+        later = tl.where(index > done, columns - column * (products * inverse), columns)
+        columns = tl.where(index == done, column * tl.sqrt(inverse), later)
+    return columns
+
+
+@triton.jit
+def _basis_at(bases: tl.tensor, head: tl.tensor, side: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """Pointers to the directions [DIM, DIRECTIONS] and the mean [DIM] of a head's keys (0) or queries (1)."""
+    first = bases + (head * 2 + side) * (DIRECTIONS + 1) * DIM + tl.arange(0, DIM)
+    return first[:, None] + tl.arange(0, DIRECTIONS)[None, :] * DIM, first + DIRECTIONS * DIM
+
+
+@triton.jit(do_not_specialize=["length"])
+def _find_bases(q: Strided, k: Strided, bases: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> None:
+    """Subspace iteration on the sampled logits, which are never formed: each half round multiplies by k or by q."""
+    place = Place(tl.program_id(1), tl.program_id(0))
+    head = head_start(place, tl.num_programs(0), 1)
+    directions = gather(q, place, _sample(length, DIRECTIONS), DIM).T
+    for _ in range(SUBSPACE_ROUNDS):
+        for side in tl.static_range(2):
+            rows = gather(q if side else k, place, _sample(length, LOGIT_SAMPLES), DIM)
+            mean = tl.sum(rows.to(tl.float32), 0) / LOGIT_SAMPLES
+            tl.store(_basis_at(bases, head, side, DIM)[1], mean)
+            if side == 0:  # what all keys share changes no softmax
+                rows = (rows - mean[None, :]).to(rows.dtype)
+            singular_vectors = _orthonormal(tl.dot(rows, directions)).to(rows.dtype)
+            directions = (tl.dot(rows.T, singular_vectors) * LOGIT_SAMPLES**-0.5).to(rows.dtype)
+            tl.store(_basis_at(bases, head, 1 - side, DIM)[0], directions)
+
+
+@triton.jit(do_not_specialize=["heads", "length"])
+def _project(
+    q: Strided,
+    k: Strided,
+    bases: tl.tensor,
+    features: tl.tensor,
+    order: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """The features of 64 tokens, in units of logits. Also starts their order."""
+    # Heads run fastest, so that programs in flight read neighbouring memory.
+    place = Place(tl.program_id(1), tl.program_id(0) % heads)
+    tokens = run_of_tokens(tl.program_id(0) // heads * TILE, length)
+    at = head_start(place, heads, length) + tokens
+    tl.store(order + at, tokens, mask=tokens >= 0)
+    for side in tl.static_range(2):
+        rows = gather(q if side else k, place, tokens, DIM)
+        directions, mean = _basis_at(bases, head_start(place, heads, 1), side, DIM)
+        centred = (rows - tl.load(mean)[None, :]).to(rows.dtype)
+        projected = tl.dot(centred, tl.load(directions).to(rows.dtype)) * DIM**-0.5
+        columns = side * DIRECTIONS + tl.arange(0, DIRECTIONS)
+        tl.store(features + at[:, None] * FEATURES + columns, projected, mask=tokens[:, None] >= 0)
+
+
+@triton.jit
+def _read_features(features: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.load(features + tokens[:, None] * FEATURES + tl.arange(0, FEATURES)).to(tl.float32)
+
+
+@triton.jit
+def _cut_direction(samples: tl.tensor, first_half: tl.tensor) -> tl.tensor:
+    """[1, FEATURES]: the normal of a plane that has `first_half` of the samples on its positive side."""
+    samples -= tl.sum(samples, 0, keep_dims=True) / CUT_SAMPLES
+    power = tl.dot(samples.T, samples)
+    for _ in tl.static_range(SQUARINGS):
+        power *= 1 / (tl.max(power) + 1e-30)
+        power = tl.dot(power, power)
+    lengths = tl.sum(power * power, 1)
+    longest = tl.argmax(tl.where(lengths > 0, lengths, 0.0), 0)  # the interpreter's argmax raises on NaN
+    direction = tl.sum(tl.where(tl.arange(0, FEATURES)[:, None] == longest, power, 0.0), 0, keep_dims=True)
+    for _ in range(TWO_MEANS_ROUNDS):
+        scores = tl.sum(samples * direction, 1)
+        rank = tl.sum((scores[None, :] > scores[:, None]).to(tl.int32), 1, keep_dims=True)
+        # The samples sum to zero, so one half's sum points along the difference of the halves' means.
+        direction = tl.sum(tl.where(rank < first_half, samples, 0.0), 0, keep_dims=True)
+    return direction
+
+
+@triton.jit
+def _half_start(half: tl.tensor, length: tl.tensor) -> tl.tensor:
+    tile = half.to(tl.int64) * tl.cdiv(length, TILE) // (2 * tl.num_programs(0))
+    return tl.minimum(tile.to(tl.int32) * TILE, length)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _halve(
+    features: tl.tensor,
+    order: tl.tensor,
+    scores: tl.tensor,
+    earlier_order: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Move the tokens of one group that score highest to its first half. The last two tensors are scratch space."""
+    half = 2 * tl.program_id(0)
+    start = _half_start(half, length)
+    first_half, size = _half_start(half + 1, length) - start, _half_start(half + 2, length) - start
+    if first_half == 0:
+        return
+    head = head_start(Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1), length)
+    features += head * FEATURES
+    order, scores, earlier_order = order + head + start, scores + head + start, earlier_order + head + start
+
+    samples = _read_features(features, tl.load(order + _sample(size, CUT_SAMPLES)))
+    direction = _cut_direction(samples, (first_half.to(tl.int64) * CUT_SAMPLES // size).to(tl.int32))
+    for first_row in range(0, size, ROWS):
+        row = first_row + tl.arange(0, ROWS)
+        token = tl.load(order + row, mask=row < size, other=0)
+        tl.store(scores + row, tl.sum(_read_features(features, token) * direction, 1), mask=row < size)
+        tl.store(earlier_order + row, token, mask=row < size)
+    tl.debug_barrier()
+
+    threshold, ties = find_threshold(scores, size, first_half, BLOCK)
+    moved = 0
+    for first in range(0, size, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        high, ties = pass_threshold(scores, at, size, threshold, ties)
+        high_so_far = moved + tl.cumsum(high.to(tl.int32))
+        position = tl.where(high, high_so_far - 1, first_half + at - high_so_far)
+        tl.store(order + position, tl.load(earlier_order + at, mask=at < size), mask=at < size)
+        moved += tl.sum(high.to(tl.int32))
+
+
+def group_tokens(q: Tensor, k: Tensor) -> Tensor:
+    """int32 [batch, heads, tokens]."""
+    batch, length, heads, dim = q.shape
+    tiles, inputs = ceil_div(length, TILE_TOKENS), (strided(q), strided(k))
+    bases = q.new_empty((batch, heads, 2, DIRECTIONS.value + 1, dim), dtype=torch.float32)
+    features = q.new_empty((batch, heads, length, FEATURES.value))
+    order = q.new_empty((batch, heads, length), dtype=torch.int32)
+    launch(_find_bases, (heads, batch), q.device, *inputs, bases, length, dim)
+    launch(_project, (tiles * heads, batch), q.device, *inputs, bases, features, order, heads, length, dim)
+    scratch = torch.empty_like(order, dtype=torch.float32), torch.empty_like(order)
+    for level in sizes.halving_levels(tiles):
+        options = LARGE if length >> level > LARGE_GROUP else SMALL
+        launch(_halve, (1 << level, heads, batch), q.device, features, order, *scratch, length, **options)
+    return order

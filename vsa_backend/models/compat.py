@@ -1,0 +1,112 @@
+"""Every private name of diffusers, accelerate and peft that this project uses.
+
+tests/models/test_compat.py checks each, and names any that moved.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from diffusers import ParallelConfig
+from diffusers.configuration_utils import FrozenDict
+
+
+class DiffusersProcessor:
+    """`set_attention_backend` and `enable_parallelism` write to a processor only if it has these attributes."""
+
+    _attention_backend: Any = None
+    _parallel_config: Any = None
+
+
+def attention_backend(processor: DiffusersProcessor) -> Any:
+    return processor._attention_backend
+
+
+def inherit_configuration(processor: Any, earlier: Any) -> Any:
+    """Give `processor` what `set_attention_backend` and `enable_parallelism` told `earlier`, and return it."""
+    for name in ("_attention_backend", "_parallel_config"):
+        if hasattr(processor, name):
+            setattr(processor, name, getattr(earlier, name, None))
+    return processor
+
+
+def context_parallel_config(owner: Any) -> Any:
+    """What `enable_parallelism` left on a processor or a transformer, or None."""
+    return getattr(getattr(owner, "_parallel_config", None), "context_parallel_config", None)
+
+
+def set_parallel(processor: Any, transformer: Any | None) -> None:
+    """Make `processor` run in parallel as `transformer` does, or with None on its own rank alone."""
+    processor._parallel_config = None if transformer is None else transformer._parallel_config
+
+
+def ulysses_group(config: Any) -> tuple[Any, int]:
+    """The process group of a `ContextParallelConfig`, and this process's rank in it."""
+    return config._ulysses_mesh.get_group(), config._ulysses_local_rank
+
+
+def input_splitter(transformer: Any) -> Any:
+    """The hook that gives each rank its share of the transformer's inputs, or None."""
+    return transformer._diffusers_hook.get_hook("cp_input---")
+
+
+def allow_parallelism_on_cpu(transformer: Any) -> None:
+    """Replace the step of `enable_parallelism` that divides by the number of GPUs."""
+
+    def resolve(context: Any) -> Any:
+        mesh = torch.distributed.init_device_mesh(
+            "cpu", context.mesh_shape, mesh_dim_names=context.mesh_dim_names
+        )
+        config = transformer._parallel_config = ParallelConfig(context_parallel_config=context)
+        config.setup(
+            torch.distributed.get_rank(), torch.distributed.get_world_size(), torch.device("cpu"), mesh=mesh
+        )
+        return config
+
+    transformer._resolve_parallel_config = resolve
+
+
+def has_hooks(module: Any) -> bool:
+    """Whether accelerate or diffusers has wrapped the module's forward, as offloading does."""
+    return hasattr(module, "_hf_hook") or hasattr(module, "_diffusers_hook")
+
+
+def offloading_call(transformer: Any) -> str | None:
+    """The call that offloads this model's weights layer by layer, if one was made."""
+    from diffusers.hooks.group_offloading import _is_group_offload_enabled
+
+    if any(getattr(getattr(module, "_hf_hook", None), "offload", False) for module in transformer.modules()):
+        return "enable_sequential_cpu_offload"
+    return "enable_group_offload" if _is_group_offload_enabled(transformer) else None
+
+
+def loaded_from(transformer: Any) -> str | None:
+    """The folder or Hub id that was given to `from_pretrained`."""
+    return transformer.config.get("_name_or_path")
+
+
+def remove_from_config(transformer: Any, key: str) -> None:
+    transformer._internal_dict = FrozenDict(
+        {name: value for name, value in transformer.config.items() if name != key}
+    )
+
+
+def float32_modules(model: Any) -> set[str]:
+    """The names of the modules that `from_pretrained` keeps in fp32."""
+    return set(model._keep_in_fp32_modules or ())
+
+
+def progress_bar_config(pipe: Any) -> dict[str, Any]:
+    return pipe._progress_bar_config
+
+
+@contextmanager
+def loras_disabled(transformer: Any) -> Iterator[None]:
+    """peft's public switch also rewrites requires_grad, which FSDP and a pending backward rely on."""
+    with ExitStack() as stack:
+        for module in transformer.modules():
+            if hasattr(module, "_disable_adapters"):
+                stack.callback(setattr, module, "_disable_adapters", module._disable_adapters)
+                module._disable_adapters = True
+        yield

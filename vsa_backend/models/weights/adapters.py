@@ -1,0 +1,201 @@
+"""An adapter on disk: `vsa_adapter.json`, and the safetensors file with the gates, indexers and LoRA that it names."""
+
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vsa_backend.config import checked_settings
+from vsa_backend.models.families import model_class_name, video_layers
+from vsa_backend.models.weights.checkpoints import FoundWeights
+from vsa_backend.models.weights.gates import GATES
+from vsa_backend.models.weights.indexer import INDEXERS
+from vsa_backend.models.weights.lora import Lora, check_lora_fits, extract_lora, is_lora_weight
+from vsa_backend.models.weights.modules import check_shapes
+
+MANIFEST = "vsa_adapter.json"
+FORMAT_VERSION = 1
+_WEIGHTS_PREFIX = "vsa_adapter-"
+
+
+class Fitted(NamedTuple):
+    """An adapter's part for one transformer, checked against it."""
+
+    transformer: Any
+    settings: dict[str, Any]
+    found: FoundWeights | None
+    lora: Lora | None
+
+
+def write_adapter(
+    folder: Path, transformers: Mapping[str, Any], settings: Mapping[str, dict[str, Any]]
+) -> None:
+    """Both mappings are by component. Under FSDP every rank must call this, and rank 0 writes."""
+    entries: dict[str, Any] = {}
+    weights: dict[str, Tensor] = {}
+    for component, transformer in transformers.items():
+        entries[component], own_weights = _describe(transformer, settings[component])
+        weights |= {f"{component}.{name}": weight for name, weight in own_weights.items()}
+    sharded = any(hasattr(weight, "full_tensor") for weight in weights.values())
+    weights = {name: _whole(name, weight) for name, weight in weights.items()}
+    if not sharded or torch.distributed.get_rank() == 0:
+        _write_files(folder, {"transformers": entries}, weights)
+
+
+def read_adapter(folder: Path, transformers: dict[str, Any]) -> list[Fitted]:
+    """Raises, naming the difference, unless the adapter fits every transformer."""
+    manifest, weights = _read_files(folder)
+    parts = []
+    for component, transformer in _pair_up(manifest.get("transformers"), transformers, folder).items():
+        prefix = f"{component}."
+        own_weights = {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+        parts.append(_fit(transformer, manifest["transformers"][component], own_weights, folder))
+    return parts
+
+
+def _write_files(folder: Path, description: Mapping[str, Any], weights: dict[str, Tensor]) -> None:
+    """Other files in the folder are left alone.
+
+    The weights are named after their content and the manifest is renamed last, so a save that is cut short
+    at any point leaves the earlier adapter whole.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".vsa_adapter-") as scratch:
+        weights_draft, manifest_draft = Path(scratch, "weights"), Path(scratch, "manifest")
+        save_file(weights, weights_draft)
+        with weights_draft.open("rb") as file:
+            name = f"{_WEIGHTS_PREFIX}{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}.safetensors"
+        manifest = {"format_version": FORMAT_VERSION, "weights": name, **description}
+        manifest_draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        weights_draft.chmod(manifest_draft.stat().st_mode)  # safetensors ignores the umask
+        weights_draft.replace(folder / name)
+        manifest_draft.replace(folder / MANIFEST)
+    for earlier in folder.glob(f"{_WEIGHTS_PREFIX}{'[0-9a-f]' * 12}.safetensors"):
+        if earlier.name != name:
+            earlier.unlink()
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a VSA adapter: it has no {MANIFEST}")
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version!r}, and this vsa-backend reads version {FORMAT_VERSION}. "
+            "If the adapter is newer, upgrade vsa-backend"
+        )
+    name = manifest.get("weights")
+    if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
+        raise FileNotFoundError(f"{path} names the weights {name!r}, and there is no such file beside it")
+    try:
+        return manifest, load_file(folder / name)
+    except SafetensorError as error:
+        raise ValueError(f"{folder / name} is not a readable safetensors file: {error}") from error
+
+
+def _describe(transformer: Any, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A transformer's entry in the manifest, and its weights."""
+    entry: dict[str, Any] = {"model": _identity(transformer), "settings": settings}
+    weights: dict[str, Tensor] = {**GATES.parameters(transformer), **INDEXERS.parameters(transformer)}
+    if any(map(INDEXERS.owns, weights)):
+        entry["indexers"] = True
+    lora = extract_lora(transformer)
+    if lora is not None:
+        entry["lora"] = {"rank": lora.rank, "alpha": lora.alpha, "other_alphas": lora.other_alphas}
+        weights.update(lora.weights)
+    return entry, weights
+
+
+def _identity(transformer: Any) -> dict[str, Any]:
+    return {
+        "class": model_class_name(transformer),
+        "layers": len(video_layers(transformer)),
+        "heads": transformer.config.num_attention_heads,
+        "head_dim": transformer.config.attention_head_dim,
+    }
+
+
+def _whole(name: str, weight: Any) -> Tensor:
+    if weight.is_meta:
+        raise RuntimeError(f"{name} is offloaded: call save_vsa before enable_sequential_cpu_offload")
+    weight = weight.detach()
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).cpu().contiguous()
+
+
+def _pair_up(entries: Any, transformers: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The model's transformers under the names that the adapter has for them."""
+    if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+        raise ValueError(f"{folder / MANIFEST} is damaged: it describes no transformers")
+    if len(entries) == len(transformers) == 1:
+        return dict(zip(entries, transformers.values(), strict=True))
+    if entries.keys() != transformers.keys():
+        raise ValueError(
+            f"The adapter {folder} is for {' and '.join(entries)}, but the model has "
+            f"{' and '.join(transformers)}. For one transformer of two, call load_vsa(pipe.transformer, ...)"
+        )
+    return transformers
+
+
+def _fit(transformer: Any, entry: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> Fitted:
+    source = f"The adapter {folder}"
+    lora_weights = {name: weight for name, weight in weights.items() if is_lora_weight(name)}
+    indexer_weights = {name: weight for name, weight in weights.items() if INDEXERS.owns(name)}
+    gate_weights = {
+        name: weights[name] for name in weights.keys() - lora_weights.keys() - indexer_weights.keys()
+    }
+    try:
+        identity = dict(entry["model"])
+        settings = _read_settings(entry["settings"])
+        lora = _read_lora(entry["lora"], lora_weights) if lora_weights or "lora" in entry else None
+    except KeyError as error:
+        raise ValueError(f"{folder / MANIFEST} is damaged: {error} is missing") from error
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{folder / MANIFEST} is damaged: {error}") from error
+
+    for key, here in _identity(transformer).items():
+        if identity.get(key) != here:
+            raise ValueError(
+                f"{source} does not fit this model: {key} is {identity.get(key)} there, and {here} here"
+            )
+    found = {}
+    expected = {GATES: settings["mode"] == "vsa", INDEXERS: entry.get("indexers")}
+    for kind, own_weights in (GATES, gate_weights), (INDEXERS, indexer_weights):
+        if own_weights or expected[kind]:
+            check_shapes(own_weights, kind.shapes(transformer), source)
+            found[kind] = own_weights
+    if lora is not None:
+        check_lora_fits(transformer, lora, source)
+    return Fitted(transformer, settings, FoundWeights(folder, found) if found else None, lora)
+
+
+def _read_settings(record: dict[str, Any]) -> dict[str, Any]:
+    settings = checked_settings(**record)
+    for name in ("sparsity", "mode", "dense_layers"):  # a default may not suit the trained weights
+        if name not in settings:
+            raise KeyError(name)
+    settings.pop("backend", None)  # it belongs to the machine
+    return settings
+
+
+def _read_lora(record: dict[str, Any], weights: dict[str, Tensor]) -> Lora:
+    other_alphas = {name: float(alpha) for name, alpha in dict(record["other_alphas"]).items()}
+    lora = Lora(float(record["alpha"]), other_alphas, weights)
+    if not all(map(math.isfinite, [lora.alpha, *other_alphas.values()])):
+        raise ValueError("a LoRA's alpha must be a finite number")
+    if not lora.ranks or lora.rank != record["rank"]:
+        raise ValueError(f"the weights hold no LoRA of rank {record['rank']}")
+    return lora

@@ -1,0 +1,79 @@
+"""Defining an attention op and its backward, with inputs and outputs that are read by name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vsa_backend.ops.backend import without_autocast
+
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    Sequence[int]: "SymInt[]",
+    int: "SymInt",
+    bool: "bool",
+    str: "str",
+}
+
+
+def define_op(
+    name: str, inputs: Any, outputs: Any, forward: Callable, backward: Callable, fake: Callable
+) -> Callable[..., tuple[Tensor, ...]]:
+    """Register `vsa::name` and `vsa::name_backward`, and return the former. Both run with autocast off.
+
+    Args:
+        inputs, outputs: NamedTuple classes, whose fields are the schema. Only the first output has a gradient.
+        forward, fake: from `inputs` to `outputs`. `fake` gives only their shapes.
+        backward: from that gradient, `outputs` and `inputs` to a gradient for each float tensor among the inputs.
+    """
+    count = len(outputs._fields)
+
+    def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+        with without_autocast(arguments[0].device):
+            return tuple(forward(inputs(*arguments)))
+
+    def run_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
+        with without_autocast(grad.device):
+            return backward(grad, outputs(*arguments[:count]), inputs(*arguments[count:]))
+
+    def save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+        ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in (*output, *inputs)]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        saved = [
+            constant if x is None else x for x, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        ]
+        grads = iter([] if grad is None else backward_op(grad, *saved))
+        return tuple(next(grads, None) if _is_float(x) else None for x in saved[count:])
+
+    takes, gives = _schema(inputs), _schema(outputs)
+    op = torch.library.custom_op(
+        f"vsa::{name}", run_forward, mutates_args=(), schema=f"({takes}) -> ({gives})"
+    )
+    backward_op = torch.library.custom_op(
+        f"vsa::{name}_backward",
+        run_backward,
+        mutates_args=(),
+        schema=f"(Tensor grad, {gives}, {takes}) -> Tensor[]",
+    )
+    op.register_fake(lambda *arguments: tuple(fake(inputs(*arguments))))
+    backward_op.register_fake(lambda grad, *arguments: empty_gradients(*arguments[count:]))
+    op.register_autograd(differentiate, setup_context=save)
+    return op
+
+
+def empty_gradients(*arguments: object) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
+
+
+def _is_float(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _schema(fields: Any) -> str:
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields.__annotations__.items())

@@ -1,0 +1,159 @@
+"""The stages of `vsa` and `pooled` mode, composed once. They run as separate ops, or fused into one.
+
+On a short video the host takes longer to launch the stages than the GPU to run them, and each op adds to that. Fused,
+they also read the tokens once for all the means, and add the means' gradients in place.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vsa_backend.ops.attention import block_sparse_attention, empty_outputs, flash_attention
+from vsa_backend.ops.mean import block_mean
+from vsa_backend.ops.registration import define_op
+from vsa_backend.ops.scores import best_tiles
+from vsa_backend.problem import SparseProblem
+from vsa_backend.selection import Selection, equal_rows
+from vsa_backend.tiles import Shape, Tiling
+
+Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
+
+
+class StageInputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None
+    text_mask: Tensor | None
+    grid: Sequence[int]
+    text_tokens: int
+    text_first: bool
+    kept: int
+    pooled: bool
+
+
+def compose(stages: "SeparateOps | _Kernels", x: StageInputs) -> Tensor:
+    """Tile means, then the selection and the coarse term, then attention over the kept tiles."""
+    means = stages.block_means(_averaged(x), _tiling(x))
+    selection, coarse = stages.select(means, x)
+    return stages.sparse_attention(_problem(x, means, selection, coarse))
+
+
+def run_fused(x: StageInputs) -> Tensor:
+    """`compose` as one op, on the kernels and with the selection by tile means."""
+    return _fused_op(*x)[0]
+
+
+def _tiling(x: StageInputs) -> Tiling:
+    return Tiling(tuple(x.grid), x.text_tokens, x.text_first)
+
+
+def _averaged(x: StageInputs) -> list[Tensor]:
+    return [x.q, x.k, x.v] if x.pooled or x.gate is not None else [x.q, x.k]
+
+
+def _problem(
+    x: StageInputs, means: Sequence[Tensor], selection: Selection, coarse: Tensor | None
+) -> SparseProblem:
+    k_mean, v_mean = (mean.to(x.q.dtype) for mean in means[1:]) if x.pooled else (None, None)
+    return SparseProblem(_tiling(x), selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean)
+
+
+class SeparateOps:
+    """An op for each stage, on either backend and with any selector. Autograd joins their backwards."""
+
+    def __init__(self, backend: str, selector: Selector) -> None:
+        self.backend, self.selector = backend, selector
+
+    def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
+        return [block_mean(x[:, tiling.video], tiling.grid, backend=self.backend) for x in xs]
+
+    def coarse_term(self, means: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        q_mean, k_mean, v_mean = (mean.to(dtype) for mean in means)
+        return flash_attention(q_mean, k_mean, v_mean, backend=self.backend)
+
+    def select(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Selection, Tensor | None]:
+        selection = self.selector(means[0], means[1], tuple(x.grid), x.kept, x.pooled, self.backend)
+        return selection, None if x.gate is None else self.coarse_term(means, x.q.dtype)
+
+    def sparse_attention(self, problem: SparseProblem) -> Tensor:
+        tiling, k_mean, v_mean = problem.tiling, problem.k_mean, problem.v_mean
+        return block_sparse_attention(
+            problem.q, problem.k, problem.v, tiling.grid, problem.selection, gate=problem.gate, coarse=problem.coarse,
+            pooled=None if k_mean is None or v_mean is None else (k_mean, v_mean),
+            text_tokens=tiling.text_tokens, text_first=tiling.text_first, text_mask=problem.text_mask,
+            backend=self.backend,
+        )  # fmt: skip
+
+
+class _Kernels:
+    """The same stages inside the fused op. It keeps what the backward needs."""
+
+    def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
+        from vsa_backend.kernels.tiling.mean import block_means
+
+        self.means = block_means(xs, tiling)
+        return self.means.chunk(len(xs))
+
+    def select(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Selection, Tensor | None]:
+        from vsa_backend.kernels.selection.scores import empty_term, tile_scores
+
+        term = None if x.gate is None else empty_term(means[2], x.q.dtype)
+        score = partial(tile_scores, means[0], means[1], tuple(x.grid), x.pooled, term=term)
+        self.indices = best_tiles(score, means[0], x.kept, "triton")
+        self.coarse = (term.out.base, term.lse) if term else (x.q.new_empty(0), x.q.new_empty(0))
+        return equal_rows(self.indices), term.out.base if term else None
+
+    def sparse_attention(self, problem: SparseProblem) -> Tensor:
+        from vsa_backend.kernels.attention import sparse
+
+        out, self.lse = sparse(problem)
+        return out
+
+
+class _Outputs(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    indices: Tensor
+    means: Tensor  # fp32, of `_averaged`, joined along the batch
+    coarse: Tensor  # empty without a gate, as is its lse
+    coarse_lse: Tensor
+
+
+def _forward(x: StageInputs) -> _Outputs:
+    stages = _Kernels()
+    return _Outputs(compose(stages, x), stages.lse, stages.indices, stages.means, *stages.coarse)
+
+
+def _backward(grad: Tensor, saved: _Outputs, x: StageInputs) -> list[Tensor]:
+    from vsa_backend.kernels.attention import dense_backward, sparse_backward
+    from vsa_backend.kernels.tiling.mean import add_gradients
+
+    coarse = None if x.gate is None else saved.coarse
+    problem = _problem(x, saved.means.split(len(grad)), equal_rows(saved.indices), coarse)
+    grad_q, grad_k, grad_v, *others = sparse_backward(grad, saved.out, saved.lse, problem)
+    if x.gate is not None:
+        grad_gate, grad_coarse = others
+        q_mean, k_mean, v_mean = saved.means.to(grad.dtype).chunk(3)
+        mean_grads = dense_backward(grad_coarse, saved.coarse, saved.coarse_lse, q_mean, k_mean, v_mean)
+        add_gradients([grad_q, grad_k, grad_v], torch.cat(mean_grads), problem.tiling)
+        return [grad_q, grad_k, grad_v, grad_gate]
+    if x.pooled:
+        add_gradients([grad_k, grad_v], torch.cat(others), problem.tiling)
+    return [grad_q, grad_k, grad_v]
+
+
+def _fake(x: StageInputs) -> _Outputs:
+    (batch, _, heads, dim), tiles = x.q.shape, _tiling(x).video_tiles
+    indices = x.q.new_empty((batch, heads, tiles, x.kept), dtype=torch.int32)
+    means = x.q.new_empty((len(_averaged(x)) * batch, tiles, heads, dim), dtype=torch.float32)
+    coarse = (
+        (x.q.new_empty(0), x.q.new_empty(0)) if x.gate is None else empty_outputs(means[:batch].to(x.q.dtype))
+    )
+    return _Outputs(*empty_outputs(x.q), indices, means, *coarse)
+
+
+_fused_op = define_op("attention", StageInputs, _Outputs, _forward, _backward, _fake)
