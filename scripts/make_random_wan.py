@@ -11,6 +11,7 @@ import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from transformers import T5TokenizerFast, UMT5Config, UMT5EncoderModel
 
+from vsa_pipelines.bench.blocks import WAN_1_3B
 from vsa_pipelines.files import atomic_path
 
 TEXT_WIDTH = 4096
@@ -20,13 +21,7 @@ def random_wan(layers: int) -> WanPipeline:
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
     text = UMT5Config(vocab_size=len(pieces), d_model=TEXT_WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a GPU draws the weights at once
-        transformer = WanTransformer3DModel(
-            num_attention_heads=12,
-            attention_head_dim=128,
-            ffn_dim=8960,
-            text_dim=TEXT_WIDTH,
-            num_layers=layers,
-        )
+        transformer = WanTransformer3DModel(**WAN_1_3B, text_dim=TEXT_WIDTH, num_layers=layers)
     return WanPipeline(
         tokenizer=T5TokenizerFast(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
         text_encoder=UMT5EncoderModel(text),

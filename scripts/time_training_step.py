@@ -18,14 +18,14 @@ from accelerate import Accelerator
 from diffusers import WanTransformer3DModel
 
 from vsa_backend import apply_vsa
-from vsa_pipelines.bench.blocks import cast_as_when_loaded
+from vsa_pipelines.bench.blocks import WAN_1_3B, cast_as_when_loaded
 from vsa_pipelines.data.dataset import Cache, Dataset, Example, Texts
 from vsa_pipelines.finetune.batches import NO_PROMPT, step_batches
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import start_accelerator
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, add_lora, make_trainable
 
-WAN_1_3B = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "num_layers": 30}
+CONFIG = WAN_1_3B | {"num_layers": 30}
 LATENTS = (16, 21, 60, 104)
 TEXT = (512, 4096)
 SHIFT = 3.0
@@ -36,7 +36,7 @@ def random_wan(device: torch.device) -> Any:
     """In the dtypes that `from_pretrained` gives for bf16."""
     torch.manual_seed(0)
     with device:
-        transformer = WanTransformer3DModel(**WAN_1_3B)
+        transformer = WanTransformer3DModel(**CONFIG)
     cast_as_when_loaded(transformer)
     return transformer
 
@@ -95,7 +95,7 @@ def main() -> None:
         "card": torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in ("torch", "triton", "diffusers", "peft", "accelerate")},
         "workload": {
-            "model": WAN_1_3B,
+            "model": CONFIG,
             "latents": LATENTS,
             "sparsity": SPARSITY,
             "lora_rank": options.lora_rank,

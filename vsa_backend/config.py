@@ -8,9 +8,8 @@ from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
+from vsa_backend.attention import MODES
 from vsa_backend.selection import DEFAULT_SPARSITY, check_sparsity
-
-MODES = ("auto", "vsa", "grouped", "pooled")
 
 # Weights that never saw sparse attention need the first steps and the first layer dense.
 STOCK_DENSE_FRACTION = 0.2
@@ -67,8 +66,8 @@ def resolve_mode(mode: str, *, gated: bool, indexed: bool) -> str:
 
 
 def read_mode(value: Any) -> str:
-    if value not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {value!r}")
+    if value not in ("auto", *MODES):
+        raise ValueError(f"mode must be one of auto, {', '.join(MODES)}, got {value!r}")
     return value
 
 

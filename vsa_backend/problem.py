@@ -13,9 +13,7 @@ class Corrections(NamedTuple):
 
     bias: Tensor  # [batch, heads, video tiles, video tiles]: added to a pooled key's logit, in place of its log size
     slope: Tensor  # [batch, heads, dim, dim]: q @ slope is added to every pooled value
-    dropped_weight: (
-        Tensor  # [batch, heads, tokens]: the forward writes each query's weight on pooled keys. No gradient
-    )
+    dropped_weight: Tensor  # [batch, heads, tokens]: each query's weight on pooled keys, from the forward
 
 
 class SparseProblem(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 
 from vsa_backend._internal import device_obstacle, has_tma
 
+TORCH_INSTALL = "https://pytorch.org/get-started/locally/"
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel", "comfy-kitchen")
 
 
@@ -52,21 +53,18 @@ def _describe_gpu(device: torch.device) -> str:
     )
 
 
-_TORCH_INSTALL = "https://pytorch.org/get-started/locally/"
-
-
 def installation_advice(device: torch.device) -> str | None:
     """What stands between this machine's GPU and the kernels, if anything."""
     if not torch.cuda.is_available() and shutil.which("nvidia-smi"):
         if torch.version.cuda is None:
             return (
                 f"this machine has an NVIDIA driver, but torch {torch.__version__} is built without CUDA, so "
-                f"the GPU is idle. Install a CUDA build: {_TORCH_INSTALL}"
+                f"the GPU is idle. Install a CUDA build: {TORCH_INSTALL}"
             )
         if "CUDA_VISIBLE_DEVICES" not in os.environ:
             return (
                 f"torch is built for CUDA {torch.version.cuda} but finds no GPU. Update the NVIDIA driver, "
-                f"or install a build for an older CUDA: {_TORCH_INSTALL}"
+                f"or install a build for an older CUDA: {TORCH_INSTALL}"
             )
     if sys.platform == "win32" and device.type == "cuda" and not importlib.util.find_spec("triton"):
         return (

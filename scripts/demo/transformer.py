@@ -34,9 +34,7 @@ class Batch(NamedTuple):
     text_bias: Tensor  # [batch, text]
     velocity: Tensor  # shaped like `noisy`
     path_coordinates: Tensor  # [batch, video tokens, 3]: x and y in a frame that moves with the shape, time
-    shape_coordinates: (
-        Tensor  # [batch, video tokens, 3]: x and y from the shape's centre, whether it is round
-    )
+    shape_coordinates: Tensor  # likewise: x and y from the shape's centre, whether it is round
 
 
 class Batches:
@@ -181,9 +179,7 @@ def _heads(attention: WanAttention, tokens: Tensor, context: Tensor) -> list[Ten
 
 def _self_attention(attention: WanAttention, tokens: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     q, k, v = _heads(attention, tokens, tokens)
-    q, k = (
-        (each * cos).addcmul(each.unflatten(-1, (-1, 2)).flip(-1).flatten(-2), signed_sin) for each in (q, k)
-    )
+    q, k = ((x * cos).addcmul(x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2), signed_sin) for x in (q, k))
     mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     return _linear(attention.to_out[0], mixed.transpose(1, 2).flatten(2))
 

@@ -196,10 +196,8 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
     ]
     for change, part in zip(changes, parts, strict=True):
         change.make()
-        if (
-            change.found is None or INDEXERS not in change.found.weights
-        ):  # earlier ones were fitted to other weights
-            INDEXERS.delete(part.transformer)
+        if change.found is None or INDEXERS not in change.found.weights:
+            INDEXERS.delete(part.transformer)  # earlier ones were fitted to other weights
         replace_lora(part.transformer, part.lora)
 
 

@@ -9,12 +9,7 @@ import torch
 from torch import nn
 
 from vsa_backend.config import Settings
-from vsa_backend.models.compat import (
-    context_parallel_config,
-    inherit_configuration,
-    loras_disabled,
-    set_parallel,
-)
+from vsa_backend.models import compat
 from vsa_backend.models.families import COMPONENTS, family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
@@ -86,8 +81,8 @@ class Patch:
         processor = VSAAttnProcessor()
         swap_processor(attn, processor)
         processor._family, processor._notices = self.family, self._notices
-        if context_parallel_config(transformer) is not None:
-            set_parallel(processor, transformer)
+        if compat.context_parallel_config(transformer) is not None:
+            compat.set_parallel(processor, transformer)
         return processor
 
     def _add_hooks(self, transformer: Any) -> list[Any]:
@@ -106,7 +101,7 @@ class Patch:
         arguments = dict(zip(self._transformer_parameters, args, strict=False)) | kwargs
         module = transformer if self.family.rope is None else getattr(transformer, self.family.rope)
         grid = self.family.grid(module, arguments)
-        if (parallel := context_parallel_config(transformer)) is not None:
+        if (parallel := compat.context_parallel_config(transformer)) is not None:
             check_parallelism(parallel, transformer.config.num_attention_heads, grid)
             self.family.prepare_parallelism(transformer)
         if self.family.rope is not None:
@@ -153,7 +148,7 @@ def patch_of(transformer: Any) -> Patch | None:
 
 def swap_processor(attn: Any, processor: Any) -> None:
     """Set a processor, keeping what `set_attention_backend` and `enable_parallelism` told the last one."""
-    attn.set_processor(inherit_configuration(processor, attn.processor))
+    attn.set_processor(compat.inherit_configuration(processor, attn.processor))
 
 
 def _parameter_names(module: nn.Module) -> tuple[str, ...]:
@@ -268,5 +263,5 @@ def dense_baseline(pipe_or_transformer: Any) -> Iterator[None]:
                 raise ValueError(
                     "dense_baseline cannot reach processors that were set by hand: use apply_vsa"
                 )
-            stack.enter_context(loras_disabled(transformer))
+            stack.enter_context(compat.loras_disabled(transformer))
         yield

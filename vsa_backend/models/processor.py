@@ -12,13 +12,7 @@ from torch import Tensor, nn
 from vsa_backend import ops
 from vsa_backend.attention import DENSE_WINS_BELOW, attend, key_mask
 from vsa_backend.config import read_mode, read_sparsity, resolve_mode
-from vsa_backend.models.compat import (
-    DiffusersProcessor,
-    attention_backend,
-    context_parallel_config,
-    has_hooks,
-    inherit_configuration,
-)
+from vsa_backend.models import compat
 from vsa_backend.models.families import family_of_layer, stock_processor_of
 from vsa_backend.models.families.family import Family, LayerInputs, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
@@ -80,7 +74,7 @@ class Notices:
             warnings.warn(message, category, stacklevel=2)
 
 
-class VSAAttnProcessor(DiffusersProcessor):
+class VSAAttnProcessor(compat.DiffusersProcessor):
     """Video Sparse Attention for `transformer.set_attn_processor(...)`. It makes every step and layer sparse.
 
     Cross-attention and text layers that are given this processor behave as stock.
@@ -130,11 +124,11 @@ class VSAAttnProcessor(DiffusersProcessor):
         family = self._family or family_of_layer(attn, inputs)
         if family is None or (settings is not None and settings.baseline):
             stock = stock_processor_of(attn, inputs) if family is None else family.stock_processor
-            return inherit_configuration(stock(), self)(attn, *inputs)
+            return compat.inherit_configuration(stock(), self)(attn, *inputs)
         if settings is None or self._slot is None:
             settings = self._own_settings(attn, inputs, settings)
 
-        parallel = context_parallel_config(self)
+        parallel = compat.context_parallel_config(self)
         ulysses = None if parallel is None else Ulysses(parallel, math.prod(settings.grid))
         _check_tokens(settings.grid, hidden_states.shape[1], ulysses)
         text_mask = _text_mask_of(family, inputs)
@@ -199,7 +193,7 @@ class VSAAttnProcessor(DiffusersProcessor):
             )
         if kept == tiling.video_tiles and gate is None:
             mask = key_mask(tiling, text_mask)
-            return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=attention_backend(self))
+            return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=compat.attention_backend(self))
         return attend(
             q, k, v, None if tiling.is_flat else tiling.grid, top_k=kept, gate=gate, mode=mode,
             backend=settings.backend, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
@@ -298,7 +292,7 @@ def _is_plain_rms_norm(norm: Any) -> bool:
     """An offloaded norm must be called as a module: only then does its weight come to the device."""
     if not isinstance(norm, (nn.RMSNorm, RMSNorm)):
         return False
-    return norm.weight is not None and not has_hooks(norm)
+    return norm.weight is not None and not compat.has_hooks(norm)
 
 
 def _per_head(rotary: Rotary, q: Tensor) -> Rotary:

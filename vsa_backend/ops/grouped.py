@@ -140,16 +140,9 @@ def _backward_pass(grad: Tensor, saved: _Outputs, x: _Inputs, results: list[Tens
     problem = _problem(x._replace(q=q), prepared, saved.indices, saved.dropped_weight)
     grads = implementation(x.backend).sparse_backward(grad, out, saved.lse, problem)
     grad_q, grad_k, grad_v, grad_k_mean, grad_v_mean, grad_bias, grad_slope = grads
+    q_mean, k, v = prepared.q_mean, prepared.k, prepared.v
     grad_q_mean = corrections.backward(
-        grad_bias,
-        grad_slope,
-        prepared.scores,
-        prepared.q_mean,
-        prepared.k,
-        prepared.v,
-        grad_k,
-        grad_v,
-        tiling,
+        grad_bias, grad_slope, prepared.scores, q_mean, k, v, grad_k, grad_v, tiling
     )
     mean_grads = torch.cat([grad_q_mean, grad_k_mean, grad_v_mean])
     reorder.backward([grad_q, grad_k, grad_v], mean_grads, x.order, tiling, results)

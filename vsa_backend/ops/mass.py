@@ -53,9 +53,8 @@ def _mass(
     rows = []
     with without_autocast(q.device):
         for tokens in tile_table(tiling, q.device)[0, : tiling.video_tiles]:
-            logits = (
-                Rows(tokens[None, None, None]).read(q)[:, :, 0].float() @ keys
-            )  # [batch, heads, 64, tokens]
+            queries = Rows(tokens[None, None, None]).read(q)[:, :, 0].float()
+            logits = queries @ keys  # [batch, heads, 64, tokens]
             if text_mask is not None:
                 logits[..., tiling.text].masked_fill_(~text_mask[:, None, None], -math.inf)
             real = (tokens >= 0).float()

@@ -53,11 +53,8 @@ def token_table(
     if (page_table is None) != (page_size is None):
         raise ValueError("page_table and page_size go together: give both or neither")
     if page_table is not None and page_size is not None:
-        if (
-            page_table.ndim != 2
-            or len(page_table) != len(counts)
-            or page_table.shape[1] * page_size < tiling.tokens
-        ):
+        a_row_a_sample = page_table.ndim == 2 and len(page_table) == len(counts)
+        if not a_row_a_sample or page_table.shape[1] * page_size < tiling.tokens:
             raise ValueError(
                 f"page_table must be [batch, pages] with batch {len(counts)} and pages of {page_size} for "
                 f"{tiling.tokens} tokens, got {describe(page_table)}"

@@ -130,10 +130,9 @@ def cast_as_when_loaded(model: Any) -> None:
             parameter.data = parameter.data.bfloat16()
 
 
+WAN_1_3B = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
 WAN = (
-    BlockBenchmark(
-        "480p", "WanTransformer3DModel", _wan, (21, 30, 52), {"num_attention_heads": 12, "ffn_dim": 8960}
-    ),
+    BlockBenchmark("480p", "WanTransformer3DModel", _wan, (21, 30, 52), WAN_1_3B),
     BlockBenchmark("720p", "WanTransformer3DModel", _wan, (21, 45, 80), sparsity=0.9),
 )
 FAMILIES = (

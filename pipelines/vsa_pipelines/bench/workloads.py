@@ -41,9 +41,8 @@ class Workload:
             return torch.randn(shape, generator=generator, device=device)
 
         knots = noise(1, self.heads * self.dim, *(size // 8 + 2 for size in self.grid))
-        field = (
-            F.interpolate(knots, self.grid, mode="trilinear", align_corners=True).flatten(2).mT.reshape(shape)
-        )
+        field = F.interpolate(knots, self.grid, mode="trilinear", align_corners=True)
+        field = field.flatten(2).mT.reshape(shape)
         field /= field.std()
         q, k = (noise(*shape).add_(field).div_(2**0.5).bfloat16() for _ in "qk")
         if self.hot_tiles:

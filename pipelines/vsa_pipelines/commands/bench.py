@@ -1,5 +1,3 @@
-"""`vsa bench`"""
-
 import argparse
 from pathlib import Path
 
@@ -28,13 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workload", nargs="+", metavar="NAME", help="only these of the suites' workloads, such as 480p"
     )
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default=Path("bench.json"),
-        help="the JSON to write (default: bench.json)",
-    )
+    parser.add_argument("-o", "--output", type=Path, default=Path("bench.json"), help="default: %(default)s")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -8,13 +8,8 @@ from vsa_pipelines.generation.prompts import clean_prompt
 
 HELP = "Generate one prompt densely and sparsely from one seed, and show what sparsity costs."
 
-REPORT, VIDEO, MASS, QUALITY, TILES = FILES = (
-    "report.json",
-    "comparison.mp4",
-    "mass.png",
-    "quality.png",
-    "tiles.png",
-)
+FILES = ("report.json", "comparison.mp4", "mass.png", "quality.png", "tiles.png")
+REPORT, VIDEO, MASS, QUALITY, TILES = FILES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,3 @@
-"""`vsa finetune`."""
-
 import argparse
 import math
 import os
@@ -47,12 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="ID_OR_FOLDER", help="a Wan text-to-video pipeline in diffusers' format")
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--data", type=_path, metavar="PATH", help="a folder of clips and captions, or a manifest")
-    add(
-        "--prompt-file",
-        type=_path,
-        metavar="FILE",
-        help="for --loss distill or --train indexer: a prompt a line",
-    )
+    add("--prompt-file", type=_path, metavar="FILE", help="a prompt a line, to distill or train an indexer")
     add = parser.add_argument
     add("-o", "--output", type=_path, metavar="FOLDER", help="for the result, checkpoints and samples")
     add("--dry-run", action="store_true", help="print a JSON line for each usable clip, and load no weights")
@@ -80,21 +73,12 @@ def _add_training(add: Callable[..., object]) -> None:
 def _add_data(add: Callable[..., object]) -> None:
     add("--height", type=int, metavar="PIXELS")
     add("--width", type=int, metavar="PIXELS")
-    add(
-        "--num-frames", type=int, metavar="N", help="taken from the start of a clip; shorter ones are skipped"
-    )
+    add("--num-frames", type=int, metavar="N", help="from the start of a clip; shorter clips are skipped")
     add("--fps", type=float, help="resample to this rate, and skip clips that are then too short")
     add("--text-length", type=int, metavar="TOKENS", help="what captions are padded or cut to")
     add("--no-buckets", dest="buckets", action="store_false", help="crop every clip to --height and --width")
-    add(
-        "--samples-per-prompt",
-        type=_COUNT,
-        metavar="N",
-        help="videos made from each listed prompt (default: 1)",
-    )
-    add(
-        "--cache-dir", type=_path, metavar="FOLDER", help="for latents and embeddings (default: OUTPUT/cache)"
-    )
+    add("--samples-per-prompt", type=_COUNT, metavar="N", help="videos made from each prompt (default: 1)")
+    add("--cache-dir", type=_path, metavar="FOLDER", help="for latents and text (default: OUTPUT/cache)")
 
 
 def _add_optimizer(add: Callable[..., object]) -> None:

@@ -1,5 +1,3 @@
-"""`vsa info`"""
-
 import argparse
 
 HELP = "Say which backend this machine gets, and why."

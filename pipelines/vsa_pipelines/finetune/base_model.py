@@ -9,7 +9,6 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from vsa_backend._internal import DEFAULT_SPARSITY
 from vsa_backend.models._internal import MANIFEST
@@ -20,7 +19,7 @@ from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults, read_defaults
 from vsa_pipelines.model.fastwan import FastWanScheduler
-from vsa_pipelines.model.loading import no_warning_about_gates
+from vsa_pipelines.model.loading import loading_weights
 from vsa_pipelines.model.source import ModelSource
 
 PARTS = ("tokenizer", "text_encoder", "vae", "scheduler", "transformer")
@@ -75,14 +74,8 @@ class BaseModel:
         library, class_name = self.source.index[part]
         part_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
         weights = {"dtype": dtype, "use_safetensors": True} if part in self.source.skeletons else {}
-        try:
-            with no_warning_about_gates():
-                return part_class.from_pretrained(str(self.folder / part), **weights)
-        except (OSError, ValueError, SafetensorError) as error:
-            raise UserError(
-                f"cannot load the {part} of {self.source.name}, which must be complete and have "
-                f"safetensors weights: {error}"
-            ) from error
+        with loading_weights(f"the {part} of {self.source.name}"):
+            return part_class.from_pretrained(str(self.folder / part), **weights)
 
     def pipeline(self, **parts: Any) -> Any:
         """A pipeline of only these parts."""

@@ -14,7 +14,7 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import MANIFEST
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, check_free_space
-from vsa_pipelines.files import PARTIAL_PREFIX, check_writable
+from vsa_pipelines.files import PARTIAL_PREFIX, check_writable, remove_path
 from vsa_pipelines.finetune.base_model import PARTS, BaseModel, Sampler
 from vsa_pipelines.finetune.checkpoints import list_checkpoints, remove_checkpoint
 from vsa_pipelines.finetune.options import Options
@@ -50,9 +50,7 @@ class Output:
                 f"{self.folder} holds {'a whole model' if is_model else 'an adapter'}, which --train "
                 f"{options.train} does not replace. Choose another --output."
             )
-        taken = (
-            is_model or is_adapter or any((self.folder / name).exists() for name in (*PARTS, DEFAULTS_FILE))
-        )
+        taken = any((self.folder / name).exists() for name in (*PARTS, DEFAULTS_FILE, INDEX_FILE, MANIFEST))
         if (checkpoints or taken) and not options.overwrite:
             ways = "--resume to continue it, or --overwrite" if checkpoints else "--overwrite"
             raise UserError(
@@ -73,7 +71,7 @@ class Output:
         try:
             for folder in (self.folder, self.checkpoints):
                 for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
-                    _remove(partial)
+                    remove_path(partial)
             yield
         finally:
             lock.release()
@@ -98,13 +96,6 @@ class Output:
                 (self.folder / name).rename(staged / f"old-{name}")
             (staged / name).replace(self.folder / name)
         shutil.rmtree(staged)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
 
 
 def check_room(trainer: Trainer, base: BaseModel, options: Options, done: int) -> None:

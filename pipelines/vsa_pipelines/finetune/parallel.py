@@ -33,9 +33,8 @@ _UNSUPPORTED = {
 
 def start_accelerator(options: Options) -> Accelerator:
     _check_launch(options)
-    cpu = (
-        options.device == "cpu" or parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available()
-    )
+    wants_cpu = options.device == "cpu" or parse_flag_from_env("ACCELERATE_USE_CPU")
+    cpu = wants_cpu or not torch.cuda.is_available()
     precision = options.mixed_precision or _default_precision(cpu)
     if precision not in _DTYPES or (cpu and precision == "fp16"):
         raise UserError(f"{precision} training is not supported on this device. Use --mixed-precision bf16.")

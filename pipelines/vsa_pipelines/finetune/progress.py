@@ -49,10 +49,8 @@ def announce_start(
     buckets = ", ".join(
         f"{count} at {height}x{width}" for (height, width), count in base.sizes(dataset).items()
     )
-    processes = accelerator.num_processes
-    sharing = f", {'FSDP2' if is_sharded(accelerator) else 'DDP'} over {processes} processes" * (
-        processes > 1
-    )
+    processes, method = accelerator.num_processes, "FSDP2" if is_sharded(accelerator) else "DDP"
+    sharing = f", {method} over {processes} processes" if processes > 1 else ""
     weights = sum(weight.numel() for weight in trainer.weights.values())
     lines = [
         f"Data: {len(dataset.examples)} clips of {settings.num_frames} frames at {settings.fps:g} fps "
@@ -71,10 +69,8 @@ def announce_start(
 
 def announce_result(accelerator: Accelerator, options: Options) -> None:
     output = str(options.output)
-    model = (
-        ["--model", output] if options.train == "full" else ["--model", options.model, "--adapter", output]
-    )
-    tell(accelerator, f'Saved {output}. To use it: vsa generate "PROMPT" {shlex.join(model)}')
+    model = [output] if options.train == "full" else [options.model, "--adapter", output]
+    tell(accelerator, f'Saved {output}. To use it: vsa generate "PROMPT" --model {shlex.join(model)}')
 
 
 class Diverged(UserError):

@@ -12,18 +12,11 @@ from vsa_backend.models import settings_of
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.data.clips import Clip
 from vsa_pipelines.data.dataset import Dataset
+from vsa_pipelines.finetune import checkpoints
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import step_batches
 from vsa_pipelines.finetune.caching import Caching
-from vsa_pipelines.finetune.checkpoints import (
-    State,
-    check_recipe,
-    data_recipe,
-    load_checkpoint,
-    read_state,
-    run_recipe,
-    save_checkpoint,
-)
+from vsa_pipelines.finetune.checkpoints import State
 from vsa_pipelines.finetune.options import Options, Ramp, learning_rate, ramp_steps
 from vsa_pipelines.finetune.output import Output, check_room, save_result, save_samples
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG, activation_dtype, start_accelerator
@@ -60,13 +53,13 @@ def _run(clips: list[Clip], options: Options) -> None:
         start = _starting_state(accelerator, base, options, checkpoint)
         dataset = Caching(base, options, accelerator).dataset(clips)
         if checkpoint:
-            check_recipe(checkpoint, start.recipe, data_recipe(dataset))
-        start = replace(start, recipe=start.recipe | data_recipe(dataset))
+            checkpoints.check_recipe(checkpoint, start.recipe, checkpoints.data_recipe(dataset))
+        start = replace(start, recipe=start.recipe | checkpoints.data_recipe(dataset))
 
         trainer = _load_trainer(accelerator, base, options)
         check_room(trainer, base, options, start.step)
         if checkpoint:
-            load_checkpoint(checkpoint, trainer)
+            checkpoints.load_checkpoint(checkpoint, trainer)
         elif accelerator.is_main_process:
             output.forget_earlier_run()
         announce_start(trainer, base, dataset, options, start)
@@ -82,13 +75,13 @@ def _run(clips: list[Clip], options: Options) -> None:
 def _starting_state(
     accelerator: Accelerator, base: BaseModel, options: Options, checkpoint: Path | None
 ) -> State:
-    recipe = run_recipe(options, base, accelerator.num_processes)
+    recipe = checkpoints.run_recipe(options, base, accelerator.num_processes)
     if checkpoint is None:
         return State(0, ramp_steps(options), recipe)
-    state = read_state(checkpoint)
+    state = checkpoints.read_state(checkpoint)
     if state.step > options.steps:
         raise UserError(f"{checkpoint} is past --steps {options.steps}. Raise --steps, or move it away.")
-    for change in check_recipe(checkpoint, state.recipe, recipe):
+    for change in checkpoints.check_recipe(checkpoint, state.recipe, recipe):
         tell(accelerator, f"Resuming with a change: {change}.")
     return replace(state, recipe=state.recipe | recipe)
 
@@ -98,9 +91,8 @@ def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options) -
     transformer = base.load("transformer", torch.float32 if full else dtype)
     with as_user_error():
         make_trainable(transformer, options, TRAINABLE[options.train])
-    frozen_copy = (
-        base.load("transformer", dtype).requires_grad_(False) if full and options.loss == "distill" else None
-    )
+    needs_teacher = full and options.loss == "distill"
+    frozen_copy = base.load("transformer", dtype).requires_grad_(False) if needs_teacher else None
     return Trainer(accelerator, transformer, options, frozen_copy)
 
 
@@ -124,9 +116,8 @@ def _train(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options
             if (saving or sampling) and not trainer.weights_are_finite():
                 raise Diverged(f"the weights were not finite after step {step}")
             if saving and options.checkpoint_every:
-                save_checkpoint(
-                    output.checkpoints, trainer, replace(start, step=step), options.keep_checkpoints
-                )
+                state = replace(start, step=step)
+                checkpoints.save_checkpoint(output.checkpoints, trainer, state, options.keep_checkpoints)
             if sampling:
                 save_samples(trainer, base, dataset, options, step)
                 release_memory()

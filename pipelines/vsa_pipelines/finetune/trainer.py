@@ -72,9 +72,7 @@ def make_trainable(transformer: Any, options: Options, unfreeze: Unfreeze) -> No
         weight.requires_grad_(options.train == "indexer")
     for weight in trained_weights(transformer).values():
         weight.data = weight.data.float()
-    if (
-        options.gradient_checkpointing and options.train != "indexer"
-    ):  # which has no backward through the model
+    if options.gradient_checkpointing and options.train != "indexer":  # its backward skips the model
         transformer.enable_gradient_checkpointing()
 
 

@@ -32,10 +32,8 @@ def conditions(model: Model, image: Image.Image | None, control_video: Path | No
     name, (height, width, _) = model.source.name, model.size
     if control_video is not None and model.kind != WAN_VACE:
         raise UserError(f"--control-video needs a Wan VACE model, and {name} is a {model.kind.class_name}.")
-    if image is not None:
-        image = ImageOps.fit(
-            image, (width, height), Image.Resampling.LANCZOS
-        )  # the pipeline would stretch it
+    if image is not None:  # the pipeline would stretch it
+        image = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
     if model.kind == WAN_VACE:
         return _vace_conditions(model, image, control_video)
     if model.kind == WAN_IMAGE and image is None:

@@ -29,12 +29,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--adapter", metavar="FOLDER", help="what `vsa finetune` wrote for that model")
     add("--device", help="cpu, cuda, cuda:1, mps (default: the GPU, if there is one)")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
-    add(
-        "--offload",
-        choices=OFFLOADS,
-        default="auto",
-        help="keep weights on the CPU (default: if they need it)",
-    )
+    add("--offload", choices=OFFLOADS, default="auto", help="keep weights on the CPU (default: if needed)")
 
 
 def add_video_options(parser: argparse.ArgumentParser) -> None:
@@ -62,13 +57,8 @@ def add_attention_options(parser: argparse.ArgumentParser) -> argparse._Argument
         choices=("auto", "vsa", "grouped", "pooled"),
         help="default: vsa for weights with gates, pooled for an indexer, else grouped",
     )
-    add(
-        "--dense-fraction",
-        type=float,
-        metavar="SHARE",
-        help="first steps kept dense (default: 0.2, or 0 in vsa)",
-    )
-    add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1, or 0 in vsa)")
+    add("--dense-fraction", type=float, metavar="SHARE", help="first steps kept dense (default: 0.2; vsa: 0)")
+    add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")
     add("--backend", choices=("auto", "triton", "torch"), help="default: triton on a GPU, torch elsewhere")
     return group
 

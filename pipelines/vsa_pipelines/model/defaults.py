@@ -1,4 +1,4 @@
-"""The options that `vsa generate` and `vsa compare` share. Imports nothing heavy."""
+"""The settings of a video, and `vsa_defaults.json`, which stores them. Imports nothing heavy."""
 
 import math
 from collections.abc import Iterable
@@ -12,11 +12,10 @@ from vsa_pipelines.files import read_json_object, write_json
 
 DTYPES = ("bfloat16", "float16", "float32")
 OFFLOADS = ("auto", "none", "model", "group", "sequential")
-
+SAMPLERS = ("model", "fastwan")
 
 DEFAULTS_FILE = "vsa_defaults.json"
 FORMAT_VERSION = 1
-SAMPLERS = ("model", "fastwan")
 
 
 @dataclass(frozen=True)

@@ -134,14 +134,8 @@ def load_pipeline(
             f"{chosen.source.name} makes video from text alone, so it has no image-to-video form."
         )
     placement = choose_placement(chosen.source, math.prod(chosen.grid), device, dtype, offload)
-    attention = {
-        "sparsity": sparsity,
-        "mode": mode,
-        "dense_fraction": dense_fraction,
-        "dense_layers": dense_layers,
-        "backend": backend,
-    }
-    return load(chosen, placement, attention)
+    dense = {"dense_fraction": dense_fraction, "dense_layers": dense_layers}
+    return load(chosen, placement, {"sparsity": sparsity, "mode": mode, "backend": backend, **dense})
 
 
 def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> Any:
@@ -164,20 +158,15 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> An
 def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype) -> Any:
     pipeline_class = with_defaults(getattr(diffusers, model.kind.class_name), model.settings)
     parts = {"scheduler": FastWanScheduler()} if model.settings.sampler == "fastwan" else {}
-    try:
-        with no_warning_about_gates():
-            return pipeline_class.from_pretrained(
-                str(folder), dtype=part_dtypes(model.source, dtype), use_safetensors=True, **parts
-            )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(
-            f"cannot load {model.source.name}, which must be complete and have safetensors weights: {error}"
-        ) from error
+    with loading_weights(model.source.name):
+        return pipeline_class.from_pretrained(
+            str(folder), dtype=part_dtypes(model.source, dtype), use_safetensors=True, **parts
+        )
 
 
 @contextmanager
-def no_warning_about_gates() -> Iterator[None]:
-    """diffusers reports a checkpoint's gates and indexers as unused weights, just before `apply_vsa` loads them."""
+def loading_weights(name: str) -> Iterator[None]:
+    """Around `from_pretrained`. Hides its warning that gates and indexers are unused, as `apply_vsa` loads them."""
 
     def keep(record: logging.LogRecord) -> bool:
         return not any(name in record.getMessage() for name in (GATES.attribute, INDEXERS.attribute))
@@ -186,6 +175,10 @@ def no_warning_about_gates() -> Iterator[None]:
     logger.addFilter(keep)
     try:
         yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(
+            f"cannot load {name}, which must be complete and have safetensors weights: {error}"
+        ) from error
     finally:
         logger.removeFilter(keep)
 

@@ -9,11 +9,12 @@ import psutil
 import torch
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.machine import _TORCH_INSTALL
+from vsa_pipelines.machine import TORCH_INSTALL
 from vsa_pipelines.model.defaults import DTYPES, OFFLOADS
 from vsa_pipelines.model.source import ModelSource
 
 GIB = 2**30
+FULL_SIZE = 500_000_000  # parameters in a transformer; the smallest released one has 1.3 billion
 
 # Estimates, on the generous side: a block's activations for each token and channel, and a tiled decode.
 _ACTIVATION_BYTES = 64
@@ -114,9 +115,6 @@ def _choose_dtype(wanted: torch.dtype | str | None, device: torch.device) -> tor
     return getattr(torch, name)
 
 
-FULL_SIZE = 500_000_000  # parameters in a transformer; the smallest released one has 1.3 billion
-
-
 def cpu_cost(source: ModelSource, placement: Placement, tokens: int, passes: int) -> str | None:
     """What `passes` transformer passes will take, if this is a full-size model on a CPU."""
     parameters = source.transformer.num_parameters()
@@ -130,7 +128,7 @@ def cpu_cost(source: ModelSource, placement: Placement, tokens: int, passes: int
     return (
         f"a {parameters / 1e9:.1f}B model on this CPU will take roughly {duration} or more a video, and "
         f"about {memory / GIB:.0f} GiB of memory ({free / GIB:.0f} GiB are free). Use an NVIDIA GPU with a "
-        f"CUDA build of torch ({_TORCH_INSTALL}), or leave out --model to try the demo model."
+        f"CUDA build of torch ({TORCH_INSTALL}), or leave out --model to try the demo model."
     )
 
 

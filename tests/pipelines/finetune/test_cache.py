@@ -26,7 +26,7 @@ def datasets(monkeypatch):
         seen.append(dataset)
         raise SystemExit(0)
 
-    monkeypatch.setattr(run, "data_recipe", stop)
+    monkeypatch.setattr(run.checkpoints, "data_recipe", stop)
     return seen
 
 

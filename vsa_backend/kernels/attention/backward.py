@@ -366,10 +366,8 @@ def pooled_key_grads(
     )  # fmt: skip
     grads = [x.to(k.dtype) for x in shares.unflatten(1, (batch, -1)).sum(2)]
     if corrections and grad_bias is not None:
-        grads += [
-            grad_bias,
-            sum_outer_products(saved.q.base, saved.grad.base, weights=corrections.dropped_weight),
-        ]
+        grad_slope = sum_outer_products(saved.q.base, saved.grad.base, weights=corrections.dropped_weight)
+        grads += [grad_bias, grad_slope]
     return grads
 
 
@@ -377,9 +375,8 @@ def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProbl
     schedule, extras = prepare(problem)
     saved = saved_of(problem.q, problem.k, problem.v, grad, lse, has_slope=problem.corrections is not None)
     grad_q, *gated_grads = query_grads(saved, out, schedule, extras)
-    pooled_grads = (
-        pooled_key_grads(saved, extras.pooled, extras.corrections, schedule) if extras.pooled else []
-    )
+    pooled = extras.pooled
+    pooled_grads = pooled_key_grads(saved, pooled, extras.corrections, schedule) if pooled else []
     grad_k, grad_v = key_grads(saved, schedule)
     if problem.text_mask is not None:
         for unwritten in grad_k, grad_v:

@@ -40,9 +40,8 @@ def lists_with_text(selection: Selection, tiling: Tiling) -> TileLists:
     every = torch.arange(tiling.tiles, dtype=torch.int32, device=kept.device)
     video_rows = torch.cat([kept, every[tiling.video_tiles :].expand(*kept.shape[:2], -1)], -1)
     tiles = torch.cat([video_rows.flatten(1), every.repeat(len(kept), tiling.text_tiles)], -1)
-    counts = (
-        torch.where(every < tiling.video_tiles, video_rows.shape[-1], tiling.tiles).int().repeat(len(kept))
-    )
+    counts = torch.where(every < tiling.video_tiles, video_rows.shape[-1], tiling.tiles)
+    counts = counts.int().repeat(len(kept))
     return TileLists(tiles, counts.cumsum(0) - counts, counts)
 
 

@@ -261,9 +261,8 @@ class SparseSchedule:
     causal = False
 
     def __init__(self, tiling: Tiling, selection: Selection, text_mask: Tensor | None) -> None:
-        _, height, width = (
-            (0, TILE_EDGE, TILE_EDGE) if tiling.is_flat else tiling.grid
-        )  # a run is a 4x4x4 grid
+        # A run of 64 tokens is read as a 4x4x4 grid.
+        _, height, width = (0, TILE_EDGE, TILE_EDGE) if tiling.is_flat else tiling.grid
         self.tiling, self.lists = tiling, lists_with_text(selection, tiling)
         self.pitch = height * width, width  # tokens from a frame of a tile to the next, and from a row
         self.queries = tile_table(tiling, selection.indices.device)

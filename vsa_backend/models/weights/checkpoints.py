@@ -140,12 +140,8 @@ class _Source:
         """Relative L2 between the output projection here and in the model; its bias, if that is quantised."""
         for kind, loaded in base_layer(transformer.proj_out).named_parameters():
             key = f"proj_out.{kind}"
-            if (
-                key in self.files
-                and loaded.is_floating_point()
-                and loaded.itemsize > 1
-                and not loaded.is_meta
-            ):
+            comparable = loaded.is_floating_point() and loaded.itemsize > 1 and not loaded.is_meta
+            if comparable and key in self.files:
                 stored = self.read(key).float()
                 if stored.shape == loaded.shape:
                     error = stored - loaded.detach().float().cpu()

@@ -17,9 +17,7 @@ class LayerModules:
 
     name: str  # in messages
     attribute: str  # on the layer, and so in checkpoints
-    build: Callable[
-        [Any, Any, torch.device], nn.Module
-    ]  # from the layer, the transformer's config and a device
+    build: Callable[[Any, Any, torch.device], nn.Module]  # given the layer and the transformer's config
 
     def owns(self, weight_name: str) -> bool:
         return weight_name.rpartition(".")[0].endswith(f".{self.attribute}")
