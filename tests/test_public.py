@@ -72,7 +72,8 @@ def test_vsa_pipelines_imports_only_what_vsa_backend_exports():
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vsa_backend"):
                 assert node.module in exporters, file
-                assert {alias.name for alias in node.names} <= set(import_module(node.module).__all__), file
+                names = {alias.name for alias in node.names if f"{node.module}.{alias.name}" not in PACKAGES}
+                assert names <= set(import_module(node.module).__all__), file
 
 
 def test_every_link_between_the_docs_leads_somewhere():

@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vsa_backend import ops, video_sparse_attention
 from vsa_backend._internal import DEFAULT_SPARSITY, grouped_attention, kept_tiles, sdpa, tile_mass
-from vsa_backend.ops import block_sparse_attention, group_tokens
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
 from vsa_pipelines.bench.peers import fastvideo_cases, spark_cases
 from vsa_pipelines.bench.workloads import Workload
@@ -50,7 +49,7 @@ class OpBenchmark:
             yield from spark_cases(q, k, v, DEFAULT_SPARSITY)
             yield self._whole_op("pooled", inputs[:3])
             selection = workload.selection(q, k)
-            kernel = partial(block_sparse_attention, grid=workload.grid, selection=selection)
+            kernel = partial(ops.block_sparse_attention, grid=workload.grid, selection=selection)
             yield Case("vsa, kernel alone", kernel, inputs[:3], backward=True)
             if find_spec("fastvideo_kernel"):
                 yield from fastvideo_cases(workload, inputs, selection)
@@ -62,7 +61,7 @@ class OpBenchmark:
     def _grouped_cases(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Case]:
         """At the default sparsity, which stock weights get. Checked as `_whole_op` is, given the kernels' order."""
         tiling = self.workload.tiling.in_mode("grouped")
-        order, op = group_tokens(q, k), partial(video_sparse_attention, mode="grouped")
+        order, op = ops.group_tokens(q, k), partial(video_sparse_attention, mode="grouped")
         kept = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
         # Both sides take bf16, so that they round the mean queries alike and keep the same tiles.
         plain = partial(
@@ -72,7 +71,7 @@ class OpBenchmark:
         got = [x[:, :, -1:] for x in with_gradients(partial(op, top_k=kept), (q, k, v))]
         notes = check("grouped", list(map(relative_error, got, want)), 2e-2)
         yield Case("grouped", op, (q, k, v), backward=self.full, notes=notes)
-        yield Case("grouping alone", group_tokens, (q, k))
+        yield Case("grouping alone", ops.group_tokens, (q, k))
 
     def _whole_op(self, mode: str, inputs: Sequence[Tensor]) -> Case:
         """Checked on its last head, gradients too, against the torch backend in fp32."""

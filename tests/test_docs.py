@@ -1,0 +1,65 @@
+"""The docs' Python examples run, in order, and do what their pages say."""
+
+import re
+
+import pytest
+import torch
+from diffusers import WanPipeline
+from peft import get_peft_model_state_dict
+
+from tests import ROOT
+from tests.models import cases
+from tests.oracle import relative_error
+from tests.tiny import tiny_wan_pipeline
+from vsa_backend import apply_vsa, load_vsa, save_vsa
+from vsa_backend.models import gate_parameters, settings_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
+
+
+def run_page(page, **names):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def files_that_the_pages_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    transformer = tiny_wan_pipeline().transformer
+    cases.add_trained_lora(transformer)
+    WanPipeline.save_lora_weights("my-lora", get_peft_model_state_dict(transformer))
+    apply_vsa(transformer, mode="vsa", sparsity=0.7)
+    cases.train_gates(transformer)
+    save_vsa(transformer, "my-adapter")
+
+
+def test_the_examples_of_the_ops_page_run():
+    names = run_page("ops.md")
+    assert names["trained"].shape == names["q"].shape
+
+
+def test_a_lora_and_an_adapter_are_both_active():
+    pipe = run_page("loras.md", pipe=tiny_wan_pipeline())["pipe"]
+    assert pipe.get_active_adapters() == ["style", "vsa"]
+    assert pipe.transformer.blocks[0].attn1.to_q.scaling == {"style": 0.7, "vsa": 2.0}
+
+
+def test_the_training_loop_trains_gates_and_lora():
+    batch = cases.latents(1, 4, cases.GRID), cases.text(1)
+    names = run_page("training-loop.md", pipe=tiny_wan_pipeline(), batches=[batch] * 4)
+    pipe = tiny_wan_pipeline()
+    stock = pipe.transformer(names["noisy"], 1000 * names["sigma"], names["text"]).sample
+    assert relative_error(names["target"], stock) < 1e-6
+
+    load_vsa(pipe, "trained-adapter")
+    assert all(gate.any() for gate in gate_parameters(pipe).values())
+    assert pipe.transformer.blocks[0].attn1.to_q.lora_B["vsa"].weight.any()
+
+
+def test_a_merged_model_gives_its_adapters_video():
+    merged, adapted = run_page("sharing.md", pipe=tiny_wan_pipeline())["merged"], tiny_wan_pipeline()
+    load_vsa(adapted, "another-adapter")
+    assert settings_of(merged) == settings_of(adapted)
+    assert not any("lora" in name for name, _ in merged.transformer.named_parameters())
+    torch.testing.assert_close(cases.generate(merged, 2), cases.generate(adapted, 2), atol=1e-4, rtol=1e-4)
