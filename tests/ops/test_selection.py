@@ -159,7 +159,7 @@ def test_the_pieces_of_a_work_list_cover_each_row_once(triton, counts, slack):
     spans = [range(start, start + count) for start, count in zip(pieces.starts, pieces.counts, strict=True)]
     assert max(map(len, spans)) <= PIECE * math.ceil(len(entries) / len(counts))
     assert sum(map(len, spans)) == sum(counts)
-    for row, (first, end) in enumerate(work.spills.tolist()):
+    for row, (first, end) in enumerate(work.splits.tolist()):
         programs = [len(spans) - len(counts) + row, *range(first, end)]
         assert sorted(programs) == (work.rows == row).nonzero().flatten().tolist()
         assert [entry for program in programs for entry in spans[program]] == list(
