@@ -1,5 +1,6 @@
 """The installed peers on the same work: fastvideo-kernel 0.3.2, and Spark-Attn from comfy-kitchen 0.2.44."""
 
+import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -23,6 +24,8 @@ class _Peer:
     """Its kernels take padded tiles with heads first, so its attention layer copies into that order and back."""
 
     def __init__(self, workload: Workload, selection: Selection) -> None:
+        # Its wheel bundles a copy of the driver that is never initialised. This makes it link to the real one.
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
         self.library = import_module("fastvideo_kernel")
         device, self.tiles = selection.indices.device, workload.tiling.tiles
         layout = self.library.build_vsa_metadata(workload.grid)
