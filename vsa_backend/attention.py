@@ -12,7 +12,6 @@ from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
 from vsa_backend.ops.grouped import grouped_attention
 from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mean import spread
-from vsa_backend.ops.scores import select_tiles
 from vsa_backend.ops.stages import Selector, SeparateOps, StageInputs, compose, run_fused
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid
@@ -20,7 +19,7 @@ from vsa_backend.tiles import Shape, Tiling, as_grid
 MODES = ("vsa", "grouped", "pooled")
 
 # Tokens. Below this, launching a mode's stages takes longer than dense attention does (docs/performance.md).
-DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 12_000}
+DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 14_000}
 
 
 def video_sparse_attention(
@@ -102,7 +101,7 @@ def attend(
         out = sdpa(q, k, v, mask=key_mask(tiling, text_mask))
         if gate is None:
             return out
-        stages = SeparateOps(backend, select_tiles)
+        stages = SeparateOps(backend)
         return out + gate * spread(stages.coarse_term(stages.block_means([q, k, v], tiling), q.dtype), tiling)
 
     backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
@@ -112,7 +111,7 @@ def attend(
         q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled"
     )
     fuse = backend == "triton" and selector is None  # a custom op cannot call back into a selector
-    return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector or select_tiles), inputs)
+    return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector), inputs)
 
 
 def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:

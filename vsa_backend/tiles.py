@@ -61,7 +61,8 @@ class Tiling:
 
     @property
     def tiles_per_axis(self) -> Shape:
-        return tuple([ceil_div(size, self.edge) for size in self.grid])
+        edge = self.edge
+        return tuple([ceil_div(size, edge) for size in self.grid])
 
     @property
     def video_tiles(self) -> int:

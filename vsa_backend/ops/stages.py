@@ -14,7 +14,7 @@ from torch import Tensor
 from vsa_backend.ops.attention import block_sparse_attention, empty_outputs, flash_attention
 from vsa_backend.ops.mean import block_mean
 from vsa_backend.ops.registration import define_op
-from vsa_backend.ops.scores import best_tiles
+from vsa_backend.ops.scores import best_tiles, select_tiles
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import Selection, equal_rows
 from vsa_backend.tiles import Shape, Tiling
@@ -65,8 +65,8 @@ def _problem(
 class SeparateOps:
     """An op for each stage, on either backend and with any selector. Autograd joins their backwards."""
 
-    def __init__(self, backend: str, selector: Selector) -> None:
-        self.backend, self.selector = backend, selector
+    def __init__(self, backend: str, selector: Selector | None = None) -> None:
+        self.backend, self.selector = backend, select_tiles if selector is None else selector
 
     def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
         return [block_mean(x[:, tiling.video], tiling.grid, backend=self.backend) for x in xs]
