@@ -36,8 +36,9 @@ def top_tiles(scores, kept):
 
 
 def attention(
-    q, k, v, grid, kept, *, gate=None, mode="vsa", text_first=False, text_mask=None, dtype=torch.float64
-):
+    q, k, v, grid, kept, *, gate=None, mode="vsa", text_first=False, text_mask=None, coarse_segments=None,
+    dtype=torch.float64,
+):  # fmt: skip
     """`kept` is a [batch, heads, tiles, tiles] mask or a number of tiles. Tokens beyond the grid are text.
 
     A lower `dtype` gives PyTorch's own rounding error, the yardstick for the kernels'.
@@ -66,12 +67,23 @@ def attention(
         -1
     ) * ~empty
     out = torch.einsum("bhij,bjhd->bihd", weights, v)
+    if coarse_segments is not None:
+        return out + gate.to(dtype) * segmented_coarse_term(q, k, v, member, coarse_segments, text_first)
     if gate is not None:
         coarse_weights = (torch.einsum("bihd,bjhd->bhij", q_mean, k_mean) * scale).softmax(-1)
         coarse = torch.zeros_like(out)
         coarse[:, video] = torch.einsum("bhij,bjhd->bihd", coarse_weights, v_mean)[:, tile]
         out = out + gate.to(dtype) * coarse
     return out
+
+
+def segmented_coarse_term(q, k, v, boxes, segments, text_first):
+    runs = [
+        torch.ones(1, min(64, length - at)).to(boxes) for length in segments for at in range(0, length, 64)
+    ]
+    member = torch.block_diag(*([*runs, boxes] if text_first else [boxes, *runs])).to(q.dtype)
+    q, k, v = (member / member.sum(1, keepdim=True) @ x.transpose(1, 2) for x in (q, k, v))
+    return (member.T @ (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v).transpose(1, 2)
 
 
 def grouped_scores(q, k, order):

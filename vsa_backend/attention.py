@@ -11,10 +11,9 @@ from vsa_backend.ops.backend import check_backend, choose_backend
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
 from vsa_backend.ops.grouped import grouped_attention
 from vsa_backend.ops.grouping import order_of
-from vsa_backend.ops.mean import spread
 from vsa_backend.ops.stages import Selector, SeparateOps, StageInputs, compose, run_fused
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
-from vsa_backend.tiles import Shape, Tiling, as_grid
+from vsa_backend.tiles import Shape, Tiling, as_grid, as_integer
 
 MODES = ("vsa", "grouped", "pooled")
 
@@ -36,11 +35,14 @@ def video_sparse_attention(
     text_tokens: int = 0,
     text_first: bool = False,
     text_mask: Tensor | None = None,
+    scale: float | None = None,
+    coarse_segments: Sequence[int] | None = None,
 ) -> Tensor:
     """Attention in which each tile of 64 queries sees only the tiles of keys that score best.
 
     Args:
         q, k, v: [batch, tokens, heads, head_dim], video tokens in raster order. Views are read in place.
+            k and v may have fewer heads, each shared by a run of q's (grouped-query attention).
         grid: the video's (frames, height, width) in tokens. "grouped" needs none, and takes tokens in any order.
         sparsity: the share of tiles dropped, 0.875 by default.
         top_k: the number of tiles kept, in place of `sparsity`.
@@ -52,6 +54,9 @@ def video_sparse_attention(
         text_tokens: how many of the tokens are text. They see, and are seen by, every token.
         text_first: whether the text comes before the video.
         text_mask: bool [batch, text_tokens], false for padding that no query may see.
+        scale: multiplies the logits, in place of head_dim ** -0.5.
+        coarse_segments: lengths that sum to `text_tokens`, for FastH3. Each such segment of the text is cut into runs
+            of 64, which join the coarse term as tiles, and the gate then applies to the text too.
 
     Returns:
         A tensor shaped like q, with first-order gradients for q, k, v and the gate.
@@ -67,7 +72,8 @@ def video_sparse_attention(
     """
     return attend(
         q, k, v, grid, sparsity=sparsity, top_k=top_k, gate=gate, mode=mode, backend=backend,
-        text_tokens=text_tokens, text_first=text_first, text_mask=text_mask,
+        text_tokens=text_tokens, text_first=text_first, text_mask=text_mask, scale=scale,
+        coarse_segments=coarse_segments,
     )  # fmt: skip
 
 
@@ -85,33 +91,37 @@ def attend(
     text_tokens: int = 0,
     text_first: bool = False,
     text_mask: Tensor | None = None,
+    scale: float | None = None,
+    coarse_segments: Sequence[int] | None = None,
     selector: Selector | None = None,
 ) -> Tensor:
     """`video_sparse_attention`, with an optional `selector` that chooses among the boxes in place of their means."""
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v, gate = q.to(dtype), k.to(dtype), v.to(dtype), None if gate is None else gate.to(dtype)
+    k, v = _head_for_each_query_head(k, q), _head_for_each_query_head(v, q)
     check_alike(q=q, k=k, v=v, gate=gate)
     _check_mode(mode, gate)
     check_backend(backend)
     shape = _video_shape(grid, mode, q.shape[1], text_tokens)
     tiling = checked_tiling(q, shape, text_tokens, text_first, text_mask).in_mode(mode)
     kept = _kept(sparsity, top_k, tiling.video_tiles)
+    segments = _checked_segments(coarse_segments, gate, text_tokens, text_mask)
+    if scale is not None and scale != q.shape[-1] ** -0.5:
+        q = q * (scale * q.shape[-1] ** 0.5)
+    inputs = StageInputs(
+        q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled"
+    )
     if kept == tiling.video_tiles:
         out = sdpa(q, k, v, mask=key_mask(tiling, text_mask))
-        if gate is None:
-            return out
-        stages = SeparateOps(backend)
-        return out + gate * spread(stages.coarse_term(stages.block_means([q, k, v], tiling), q.dtype), tiling)
+        return out if gate is None else out + gate * SeparateOps(backend, None, segments).coarse_rows(inputs)
 
     backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
     if mode == "grouped":
         return grouped_attention(q, k, v, order_of(q, k, tiling, backend), text_mask, tiling, kept, backend)
-    inputs = StageInputs(
-        q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled"
-    )
-    fuse = backend == "triton" and selector is None  # a custom op cannot call back into a selector
-    return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector), inputs)
+    # A custom op cannot call back into a selector, and the fused one takes its coarse term from the video's scores.
+    fuse = backend == "triton" and selector is None and not segments
+    return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector, segments), inputs)
 
 
 def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
@@ -146,3 +156,27 @@ def _kept(sparsity: float | None, top_k: int | None, tiles: int) -> int:
     if sparsity is not None:
         raise ValueError(f"give sparsity or top_k, not both (got {sparsity} and {top_k})")
     return checked_k(top_k, tiles, "top_k")
+
+
+def _head_for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
+    """Each query head selects its own tiles, so a shared head of keys or values is copied for each."""
+    if x.ndim != 4 or q.ndim != 4 or not 0 < x.shape[2] < q.shape[2]:
+        return x
+    if q.shape[2] % x.shape[2]:
+        raise ValueError(f"the {x.shape[2]} heads of k and v must divide the {q.shape[2]} heads of q")
+    return x.repeat_interleave(q.shape[2] // x.shape[2], 2)
+
+
+def _checked_segments(
+    lengths: Sequence[int] | None, gate: Tensor | None, text_tokens: int, text_mask: Tensor | None
+) -> tuple[int, ...]:
+    """The segments that are not empty."""
+    if lengths is None:
+        return ()
+    if gate is None or text_mask is not None:
+        raise ValueError("coarse_segments shapes the coarse term: it needs a gate, and takes no text_mask")
+    if any(length < 0 for length in lengths) or sum(lengths) != text_tokens:
+        raise ValueError(
+            f"coarse_segments must be lengths that sum to text_tokens={text_tokens}, got {tuple(lengths)}"
+        )
+    return tuple([as_integer(length) for length in lengths if length > 0])

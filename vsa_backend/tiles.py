@@ -5,6 +5,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import SymInt
+
 Grid = tuple[int, int, int]
 Shape = tuple[int, ...]  # a grid, or (tokens,) for a flat sequence
 
@@ -16,6 +18,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+def as_integer(value: int) -> int:
+    """A NumPy integer as a Python one. torch.compile's symbolic integers stay symbolic."""
+    return value if isinstance(value, int | SymInt) else operator.index(value)
+
+
 def as_grid(grid: Sequence[int]) -> Grid:
     """`grid` as three positive integers."""
     sizes = tuple(grid) if isinstance(grid, Sequence) else ()
@@ -23,7 +30,7 @@ def as_grid(grid: Sequence[int]) -> Grid:
         raise ValueError(
             f"grid must be three positive integers (frames, height, width) in tokens, got {grid!r}"
         )
-    frames, height, width = (size if isinstance(size, int) else operator.index(size) for size in sizes)
+    frames, height, width = (as_integer(size) for size in sizes)
     return frames, height, width
 
 

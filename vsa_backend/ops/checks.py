@@ -1,11 +1,12 @@
 """Checks of arguments that several stages share."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
-from vsa_backend.tiles import Tiling, as_shape
+from vsa_backend.tiles import Tiling, as_integer, as_shape
 
 
 def describe(x: Tensor) -> str:
@@ -31,9 +32,9 @@ def check_shape(name: str, x: Tensor, shape: tuple[int, ...], meaning: str, devi
 
 
 def checked_k(k: int, tiles: int, name: str = "k") -> int:
-    if isinstance(k, bool) or not isinstance(k, int | torch.SymInt) or not 1 <= k <= tiles:
+    if isinstance(k, bool) or not isinstance(k, int | torch.SymInt | Integral) or not 1 <= k <= tiles:
         raise ValueError(f"{name} must be an integer from 1 to the number of tiles, {tiles}, got {k!r}")
-    return k
+    return as_integer(k)
 
 
 def checked_tiling(

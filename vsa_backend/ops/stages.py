@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vsa_backend.ops.attention import block_sparse_attention, empty_outputs, flash_attention
-from vsa_backend.ops.mean import block_mean
+from vsa_backend.ops.mean import block_mean, spread
 from vsa_backend.ops.registration import define_op
 from vsa_backend.ops.scores import best_tiles, select_tiles
 from vsa_backend.problem import SparseProblem
@@ -63,30 +63,69 @@ def _problem(
 
 
 class SeparateOps:
-    """An op for each stage, on either backend and with any selector. Autograd joins their backwards."""
+    """An op for each stage, on either backend and with any selector. Autograd joins their backwards.
 
-    def __init__(self, backend: str, selector: Selector | None = None) -> None:
-        self.backend, self.selector = backend, select_tiles if selector is None else selector
+    `segments` are the lengths of the parts of the text, if its runs of 64 are to join the coarse term.
+    """
+
+    def __init__(self, backend: str, selector: Selector | None, segments: Sequence[int]) -> None:
+        self.backend, self.segments = backend, segments
+        self.selector = select_tiles if selector is None else selector
 
     def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
         return [block_mean(x[:, tiling.video], tiling.grid, backend=self.backend) for x in xs]
 
-    def coarse_term(self, means: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        q_mean, k_mean, v_mean = (mean.to(dtype) for mean in means)
-        return flash_attention(q_mean, k_mean, v_mean, backend=self.backend)
-
     def select(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Selection, Tensor | None]:
         selection = self.selector(means[0], means[1], tuple(x.grid), x.kept, x.pooled, self.backend)
-        return selection, None if x.gate is None else self.coarse_term(means, x.q.dtype)
+        coarse, self.text_rows = (None, None) if x.gate is None else self._coarse_term(means, x)
+        return selection, coarse
 
     def sparse_attention(self, problem: SparseProblem) -> Tensor:
         tiling, k_mean, v_mean = problem.tiling, problem.k_mean, problem.v_mean
-        return block_sparse_attention(
+        out = block_sparse_attention(
             problem.q, problem.k, problem.v, tiling.grid, problem.selection, gate=problem.gate, coarse=problem.coarse,
             pooled=None if k_mean is None or v_mean is None else (k_mean, v_mean),
             text_tokens=tiling.text_tokens, text_first=tiling.text_first, text_mask=problem.text_mask,
             backend=self.backend,
         )  # fmt: skip
+        if problem.gate is None or self.text_rows is None:
+            return out
+        text = tiling.text
+        return out.slice_scatter(
+            out[:, text] + problem.gate[:, text] * self.text_rows, 1, text.start, text.stop
+        )
+
+    def coarse_rows(self, x: StageInputs) -> Tensor:
+        """The coarse term alone, with a row for each token."""
+        tiling = _tiling(x)
+        coarse, text_rows = self._coarse_term(self.block_means(_averaged(x), tiling), x)
+        rows = spread(coarse, tiling)
+        return (
+            rows
+            if text_rows is None
+            else rows.slice_scatter(text_rows, 1, tiling.text.start, tiling.text.stop)
+        )
+
+    def _coarse_term(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Tensor, Tensor | None]:
+        """Attention between tile means: a row for each video tile, and with segments one for each text token."""
+        tiling, runs = _tiling(x), [Tiling((length,)) for length in self.segments]
+        if runs:
+            means = [
+                self._and_text_means(mean, y[:, tiling.text])
+                for mean, y in zip(means, _averaged(x), strict=True)
+            ]
+        q_mean, k_mean, v_mean = (mean.to(x.q.dtype) for mean in means)
+        coarse = flash_attention(q_mean, k_mean, v_mean, backend=self.backend)
+        if not runs:
+            return coarse, None
+        video, *text = coarse.split([tiling.video_tiles, *(run.tiles for run in runs)], 1)
+        return video, torch.cat([spread(rows, run) for rows, run in zip(text, runs, strict=True)], 1)
+
+    def _and_text_means(self, video_means: Tensor, text: Tensor) -> Tensor:
+        means = [
+            block_mean(part, part.shape[1], backend=self.backend) for part in text.split(self.segments, 1)
+        ]
+        return torch.cat([video_means, *means], 1)
 
 
 class _Kernels:

@@ -16,7 +16,7 @@ def token_table(
     selection: Selection,
     grid: Sequence[int] | int,
     *,
-    causal_limit: Tensor | None = None,
+    causal_limit: Tensor | int | None = None,
     page_table: Tensor | None = None,
     page_size: int | None = None,
     backend: str = "auto",
@@ -49,7 +49,10 @@ def token_table(
             f"got {tuple(indices.shape)} among {selection.key_tiles}"
         )
     if causal_limit is not None:
-        causal_limit = causal_limit.to(counts).expand(counts.shape)
+        limits = torch.as_tensor(causal_limit, device=counts.device).long()
+        causal_limit = (
+            limits.clamp(0, tiling.tokens).to(counts).expand(counts.shape)
+        )  # int32 would wrap round
     if (page_table is None) != (page_size is None):
         raise ValueError("page_table and page_size go together: give both or neither")
     if page_table is not None and page_size is not None:
