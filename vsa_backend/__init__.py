@@ -6,14 +6,24 @@ from typing import TYPE_CHECKING, Any
 from vsa_backend.attention import video_sparse_attention
 
 if TYPE_CHECKING:
-    from vsa_backend.models import VSAAttnProcessor, apply_vsa, load_vsa, remove_vsa, save_vsa
+    from vsa_backend.models import (
+        Family,
+        VSAAttnProcessor,
+        apply_vsa,
+        load_vsa,
+        register_family,
+        remove_vsa,
+        save_vsa,
+    )
 
 __version__ = "0.2.0"
 __all__ = [
+    "Family",
     "VSAAttnProcessor",
     "__version__",
     "apply_vsa",
     "load_vsa",
+    "register_family",
     "remove_vsa",
     "save_vsa",
     "video_sparse_attention",

@@ -99,7 +99,7 @@ def attend(
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v, gate = q.to(dtype), k.to(dtype), v.to(dtype), None if gate is None else gate.to(dtype)
-    k, v = _head_for_each_query_head(k, q), _head_for_each_query_head(v, q)
+    q, k, v = standard_form(q, k, v, scale)
     check_alike(q=q, k=k, v=v, gate=gate)
     _check_mode(mode, gate)
     check_backend(backend)
@@ -107,8 +107,6 @@ def attend(
     tiling = checked_tiling(q, shape, text_tokens, text_first, text_mask).in_mode(mode)
     kept = _kept(sparsity, top_k, tiling.video_tiles)
     segments = _checked_segments(coarse_segments, gate, text_tokens, text_mask)
-    if scale is not None and scale != q.shape[-1] ** -0.5:
-        q = q * (scale * q.shape[-1] ** 0.5)
     inputs = StageInputs(
         q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled"
     )
@@ -122,6 +120,13 @@ def attend(
     # A custom op cannot call back into a selector, and the fused one takes its coarse term from the video's scores.
     fuse = backend == "triton" and selector is None and not segments
     return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector, segments), inputs)
+
+
+def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The same attention as the stages take it: the scale is head_dim ** -0.5, and k and v have all of q's heads."""
+    if scale is not None and scale != q.shape[-1] ** -0.5:
+        q = q * (scale * q.shape[-1] ** 0.5)
+    return q, _head_for_each_query_head(k, q), _head_for_each_query_head(v, q)
 
 
 def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:

@@ -11,35 +11,48 @@ import torch.nn.functional as F
 from tests import oracle
 from vsa_backend.ops import group_tokens
 
-VIDEO_LAYER = re.compile(r"(blocks|vace_blocks|(single_)?transformer_blocks)\.\d+\.attn1?")
+VIDEO_LAYER = re.compile(
+    r"(blocks|vace_blocks|(single_|visual_)?transformer_blocks)\.\d+\.(attn1?|(video_dec_block\.)?self_attention)"
+)
 
 
 @contextlib.contextmanager
-def oracle_attention(model, grid, kept, mode, gates=None):
+def oracle_attention(model, grid, kept, mode, gates=None, text_first=False, segments=None):
     """`kept` is a number of tiles, or a list with one for each layer; `gates` is from `gate_parameters`."""
     layers = {name: module for name, module in model.named_modules() if VIDEO_LAYER.fullmatch(name)}
     kept = dict(zip(layers, kept if isinstance(kept, list) else [kept] * len(layers), strict=True))
-    text_first = type(model).__name__.startswith("CogVideoX")
+    text_first = text_first or type(model).__name__.startswith("CogVideoX")
     stock_sdpa, entered = F.scaled_dot_product_attention, []
 
     def sdpa(query, key, value, attn_mask=None, **options):
         if not entered:
             return stock_sdpa(query, key, value, attn_mask=attn_mask, **options)
         name, states = entered.pop()
+        if len(states) > len(query):  # Mochi attends one sample at a time
+            entered.append((name, states[len(query) :]))
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
         text, gate = q.shape[1] - math.prod(grid), None
         if gates:
-            gate = F.linear(
-                states, gates[f"{name}.to_gate_compress.weight"], gates[f"{name}.to_gate_compress.bias"]
-            )
-            gate = F.pad(gate, (0, 0, text, 0) if text_first else (0, 0, 0, text)).view_as(q)
+            weight, bias = (gates.get(f"{name}.to_gate_compress.{part}") for part in ("weight", "bias"))
+            gate, missing = F.linear(states[: len(q)], weight, bias), q.shape[1] - states.shape[1]
+            gate = F.pad(gate, (0, 0, missing, 0) if text_first else (0, 0, 0, missing)).view_as(q)
         mask = None if attn_mask is None else attn_mask[:, 0, 0, -text:]
         options = {"text_first": text_first, "text_mask": mask}
         if mode == "grouped":
             order = group_tokens(*(x.narrow(1, text if text_first else 0, math.prod(grid)) for x in (q, k)))
             out = oracle.grouped_attention(q, k, v, order, kept[name], **options)
         else:
-            out = oracle.attention(q, k, v, grid, kept[name], gate=gate, mode=mode, **options)
+            out = oracle.attention(
+                q,
+                k,
+                v,
+                grid,
+                kept[name],
+                gate=gate,
+                mode=mode,
+                coarse_segments=segments if gates else None,
+                **options,
+            )
         return out.to(query.dtype).transpose(1, 2)
 
     with contextlib.ExitStack() as stack:

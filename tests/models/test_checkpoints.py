@@ -4,7 +4,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
-from diffusers import WanPipeline, WanTransformer3DModel
+from diffusers import TorchAoConfig, WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
 from tests.models import cases
@@ -210,3 +210,21 @@ def test_a_mode_that_was_named_is_saved_even_beside_gates(mode, tmp_path):
     again = type(model).from_pretrained(tmp_path)
     apply_vsa(again)
     assert settings_of(again).mode == mode
+
+
+def test_gates_are_found_for_a_model_loaded_with_torchao(tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+    gates = write_like_fastvideo(tmp_path)
+    config = TorchAoConfig(quantization.Int8WeightOnlyConfig())
+    model = WanTransformer3DModel.from_pretrained(tmp_path, quantization_config=config, dtype=torch.float32)
+    plain = WanTransformer3DModel.from_pretrained(tmp_path)
+    for either in model, plain:
+        apply_vsa(either, sparsity=0)
+    assert torch.equal(gates_of(model), gates)
+    assert 0 < relative_error(*(run(either, make()[1]) for either in (model, plain))) < 2e-2
+
+
+def test_a_gguf_checkpoint_is_named_as_the_cause(tmp_path):
+    (tmp_path / "wan-Q8_0.gguf").write_bytes(b"GGUF" + bytes(60))
+    with pytest.raises(ValueError, match="is a GGUF file"):
+        apply_vsa(make()[0], checkpoint=tmp_path / "wan-Q8_0.gguf")

@@ -25,6 +25,9 @@ PRIVATE_NAMES = {
     "_is_group_offload_enabled": "diffusers.hooks.group_offloading",
     "_internal_dict": "diffusers.configuration_utils",
     "_progress_bar_config": "diffusers.pipelines.pipeline_utils",
+    "_modeling_parallel": "diffusers.models.modeling_utils",
+    "_gradient_checkpointing_func": "diffusers.models.modeling_utils",
+    "_blocks": "diffusers.modular_pipelines.modular_pipeline",
     "_hf_hook": "accelerate.hooks",
     "_disable_adapters": "peft.tuners.tuners_utils",
 }

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 from torch.distributed.fsdp import fully_shard
 
-from tests.models import cases
+from tests.models import cases, intercepted_cases
 from tests.models.cases import flat, gradients, inputs_for, loss, make, run
 from tests.oracle import relative_error
 from vsa_backend import apply_vsa, load_vsa, save_vsa
@@ -36,6 +36,20 @@ SCENARIOS = {
     "ltx, grouped, parallel first": {"case": "ltx", "mode": "grouped", "parallel_first": True},
     "ltx": {"case": "ltx", "mode": "vsa"},
     "ltx, pooled, parallel first": {"case": "ltx", "mode": "pooled", "parallel_first": True},
+}
+
+ODD = {"grid": ODD_GRID, "ulysses_anything": True}
+INTERCEPTED_SCENARIOS = {
+    "h3, grouped": {"case": "h3", "mode": "grouped"},
+    "h3, parallel first, odd tokens": {
+        "case": "h3",
+        "mode": "vsa",
+        "parallel_first": True,
+        "grid": (4, 5, 9),
+        "ulysses_anything": True,
+    },
+    "ltx-2, grouped, parallel first": {"case": "ltx-2", "mode": "grouped", "parallel_first": True},
+    "ltx-2, a timestep per token, odd tokens": {"case": "ltx-2, gated heads", "mode": "vsa", **ODD},
 }
 
 
@@ -75,6 +89,40 @@ def errors_against_one_process(case, mode, grid=cases.GRID, parallel_first=False
     return list(map(relative_error, results(parallel=True), results(parallel=False)))
 
 
+def intercepted_errors(case, mode, grid=cases.GRID, parallel_first=False, **config):
+    """The error of the output, and that of the gradients or the reason why there are none."""
+
+    def results(parallel):
+        model, inputs = intercepted_cases.make(case, grid=grid, batch=2, num_attention_heads=4)
+        steps = [lambda: apply_vsa(model, mode=mode, sparsity=0.7)]
+        steps += [lambda: parallelise(model, ulysses_degree=RANKS, **config)] * parallel
+        for step in reversed(steps) if parallel_first else steps:
+            step()
+        cases.train_gates(model)
+        model.enable_gradient_checkpointing()
+        out = [intercepted_cases.run(model, inputs) for _ in range(2)][-1]
+        try:
+            intercepted_cases.loss(model, inputs).backward()
+        except ValueError as error:
+            return out, str(error)
+        grads = flat(gradients(model))
+        if parallel:
+            dist.all_reduce(grads)
+        return out, grads
+
+    (out, grads), (want, want_grads) = results(parallel=True), results(parallel=False)
+    return relative_error(out, want), grads if isinstance(grads, str) else relative_error(grads, want_grads)
+
+
+def refusal_of_pan2():
+    model, inputs = intercepted_cases.make("pan2")
+    apply_vsa(model)
+    parallelise(model, ulysses_degree=RANKS)
+    with pytest.raises(ValueError, match="PAN2") as error:
+        run(model, inputs)
+    return str(error.value)
+
+
 def refusal(patch=apply_vsa, grid=cases.GRID, heads=2, **config):
     model, inputs = make(grid=grid, num_attention_heads=heads)
     parallelise(model, **config or {"ulysses_degree": RANKS})
@@ -109,6 +157,8 @@ def one_rank(rank, folder):
     )
     with mock.patch.object(dist, "all_gather", gather_uneven):
         found = {name: errors_against_one_process(**scenario) for name, scenario in SCENARIOS.items()}
+        found |= {name: intercepted_errors(**scenario) for name, scenario in INTERCEPTED_SCENARIOS.items()}
+    found["pan2"] = refusal_of_pan2()
     found["ring"] = refusal(ring_degree=RANKS)
     found["heads"] = refusal(heads=3)
     found["tokens"] = refusal(grid=ODD_GRID)
@@ -138,9 +188,20 @@ def test_two_ranks_give_the_one_process_output_and_gradients(scenario, ranks):
         assert gradient_error < 1e-4
 
 
+@pytest.mark.parametrize("scenario", INTERCEPTED_SCENARIOS)
+def test_two_ranks_give_h3s_output_and_gradients_and_ltx2s_output(scenario, ranks):
+    for found in ranks:
+        output_error, gradients_found = found[scenario]
+        assert output_error < 1e-5
+        assert (
+            gradients_found < 1e-4 if scenario.startswith("h3") else "for inference only" in gradients_found
+        )
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
+        ("pan2", "leave out enable_parallelism"),
         ("ring", "does not support ring attention"),
         ("heads", "3 heads. Valid degrees: 1, 3"),
         ("tokens", "225 tokens: pass ulysses_anything=True"),

@@ -1,13 +1,23 @@
 """Which forwards of a pipeline are dense ("D") and which sparse ("s")."""
 
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanVideoToVideoPipeline
+from diffusers import (
+    FlowMatchEulerDiscreteScheduler,
+    WanModularPipeline,
+    WanPipeline,
+    WanVideoToVideoPipeline,
+)
+from tqdm import tqdm
 
 from tests.models.cases import generate, inputs_for, loss, run
-from tests.tiny import tiny_wan_pipeline
+from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline, tiny_wan_pipeline
 from tests.tiny.parts import quiet
-from vsa_backend import apply_vsa
+from vsa_backend import apply_vsa, load_vsa, remove_vsa, save_vsa
 from vsa_backend.config import Settings
 
 
@@ -26,7 +36,7 @@ def watch(sparse_calls):
             forwards.clear()
             return pattern
 
-        for model in filter(None, (pipe.transformer, pipe.transformer_2)):
+        for model in filter(None, (pipe.transformer, getattr(pipe, "transformer_2", None))):
             model.register_forward_hook(record)
         return take
 
@@ -137,3 +147,110 @@ def test_a_loop_over_the_bar_itself(watch):
     for _ in pipe.progress_bar(pipe.scheduler.timesteps):
         run(pipe.transformer, inputs_for("wan", pipe.transformer))
     assert pattern() == "DDss"
+
+
+def test_a_bar_that_is_only_updated_and_closed(watch):
+    pipe = tiny_wan_pipeline()
+    apply_vsa(pipe, dense_fraction=0.5)
+    pattern, inputs, bar = watch(pipe), inputs_for("wan", pipe.transformer), pipe.progress_bar(total=2)
+    for _ in range(2):
+        run(pipe.transformer, inputs)
+        bar.update()
+    bar.close()
+    with pytest.warns(UserWarning, match="outside the pipeline"):
+        run(pipe.transformer, inputs)
+    assert pattern() == "Dss"
+
+
+def test_the_users_own_bar_may_be_set_afterwards(watch):
+    totals = []
+
+    def own_bar(total):
+        totals.append(total)
+        return tqdm(total=total, disable=True)
+
+    pipe = tiny_wan_pipeline()
+    apply_vsa(pipe, dense_fraction=0.5)
+    pipe.progress_bar, pattern = own_bar, watch(pipe)
+    generate(pipe, steps=4, guidance_scale=1)
+    assert (pattern(), totals) == ("DDss", [4])
+    remove_vsa(pipe)
+    assert pipe.progress_bar is own_bar
+
+
+@pytest.mark.parametrize("build", [tiny_wan_pipeline, tiny_ltx2_pipeline])
+def test_two_threads_share_a_transformer(build):
+    """The second starts at the first's step 3, and from then on they take turns, forward by forward."""
+    first = build()
+    second = quiet(type(first)(**first.components | {"scheduler": copy.deepcopy(first.scheduler)}))
+    for pipe in first, second:
+        apply_vsa(pipe, dense_fraction=0.4, sparsity=0.7)
+    size = {"height": 160, "width": 192} if build is tiny_ltx2_pipeline else {}
+    want, forwards = generate(first, **size), []
+    with first.transformer.register_forward_hook(lambda *_: forwards.append(None)):
+        generate(first, steps=2, **size)
+    at_step_3, turn, turns_left = threading.Event(), threading.Barrier(2, timeout=60), {}
+
+    def take_turns(*_):
+        if at_step_3.is_set() and turns_left.setdefault(threading.get_ident(), len(forwards)):
+            turns_left[threading.get_ident()] -= 1
+            turn.wait()
+
+    def after_step(pipe, step, timestep, tensors):
+        if step == 2:
+            at_step_3.set()
+        return tensors
+
+    next(block for block in first.transformer.modules() if hasattr(block, "attn1")).register_forward_pre_hook(
+        take_turns
+    )
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(generate, first, callback_on_step_end=after_step, **size)]
+        assert at_step_3.wait(60)
+        runs.append(pool.submit(generate, second, **size))
+    for finished in runs:
+        torch.testing.assert_close(finished.result(), want)
+
+
+def test_a_modular_wan(watch, tmp_path):
+    def modular():
+        parts = tiny_wan_pipeline().components
+        pipe = WanModularPipeline()
+        pipe.update_components(**{name: part for name, part in parts.items() if part is not None})
+        return pipe
+
+    def latents(pipe):
+        size = {
+            "height": 80,
+            "width": 96,
+            "num_frames": 17,
+            "max_sequence_length": 8,
+            "num_inference_steps": 4,
+        }
+        return pipe(prompt="a cat", generator=torch.Generator().manual_seed(0), output="latents", **size)
+
+    pipe, other = modular(), modular()
+    stock, pattern = latents(pipe), watch(pipe)
+    apply_vsa(pipe, dense_fraction=0.5)
+    sparse = latents(pipe)
+    assert pattern() == "DDDDssss"
+
+    save_vsa(pipe, tmp_path)
+    load_vsa(other, tmp_path)
+    assert torch.equal(latents(other), sparse)
+    remove_vsa(pipe)
+    assert torch.equal(latents(pipe), stock)
+    assert not torch.equal(sparse, stock)
+
+
+def test_h3_keeps_its_first_steps_dense(watch):
+    pipe = tiny_h3_pipeline()
+    apply_vsa(pipe, dense_fraction=0.5)
+    pattern = watch(pipe)
+    pipe(prompt="a cat", height=64, width=64, num_inference_steps=5, output_type="np")
+    assert pattern() == "DDss"
+
+
+def test_a_modular_pipeline_with_nothing_loaded():
+    with pytest.raises(ValueError, match=r"call load_components\(\) first"):
+        apply_vsa(WanModularPipeline())

@@ -8,20 +8,21 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from diffusers import DiffusionPipeline
 from diffusers.models.attention_processor import AttnProcessor2_0
 
 from vsa_backend.config import Settings, checked_settings, resolve_settings
 from vsa_backend.models.compat import context_parallel_config
-from vsa_backend.models.families import family_of, transformers_of, video_layers
-from vsa_backend.models.hooks import Patch, follow_steps, patch_of, swap_processor, unfollow_steps
+from vsa_backend.models.families import PIPELINES, family_of, transformers_of, video_layers
+from vsa_backend.models.families.family import Family, FusedFamily
+from vsa_backend.models.hooks import Patch, new_patch, no_grid_message, patch_of, swap_processor
 from vsa_backend.models.processor import VSAAttnProcessor
+from vsa_backend.models.steps import follow_steps, unfollow_steps
 from vsa_backend.models.ulysses import check_parallelism
-from vsa_backend.models.weights import adapters, checkpoints
+from vsa_backend.models.weights import adapters, checkpoints, fasth3
 from vsa_backend.models.weights.gates import GATES, gates_look_trained
 from vsa_backend.models.weights.indexer import INDEXERS
-from vsa_backend.models.weights.lora import replace_lora
-from vsa_backend.models.weights.modules import check_accepts_weights
+from vsa_backend.models.weights.lora import replace_lora, unguard_lora
+from vsa_backend.models.weights.modules import check_accepts_weights, head_shape
 from vsa_backend.ops.backend import check_backend
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def apply_vsa(
     else from its default. So a second call changes only what it names.
 
     Args:
-        pipe_or_transformer: a diffusers pipeline or a transformer.
+        pipe_or_transformer: a diffusers pipeline, modular or not, or a transformer.
         sparsity: the share of key tiles dropped, or one share for each video attention layer. Default 0.875.
         mode: "vsa" uses the gates, and adds zero ones where there are none. "grouped" is for stock weights, and
             ignores any gates and indexers. "pooled" ignores gates. The default, "auto", is "vsa" if the model or
@@ -76,8 +77,10 @@ def apply_vsa(
     changes = []
     for name, transformer in transformers.items():
         component = name if len(transformers) > 1 else None
+        first_look = checkpoint is not None or patch_of(transformer) is None
+        recipe = checkpoints.find_recipe(transformer, checkpoint) if first_look else None
         found = None if checkpoint is None else checkpoints.read_weights(transformer, checkpoint, component)
-        changes.append(_prepare_change(pipe_or_transformer, transformer, given, found))
+        changes.append(_prepare_change(pipe_or_transformer, transformer, given, found, recipe))
     if given.get("dense_fraction") and not all(change.stepped for change in changes):
         raise ValueError(
             f"dense_fraction={dense_fraction} needs a pipeline, since a bare transformer has no steps to "
@@ -95,7 +98,7 @@ def remove_vsa(pipe_or_transformer: Any) -> None:
     """Restore stock attention and delete the gates and indexers, with a warning if trained. Any LoRA stays loaded.
 
     Args:
-        pipe_or_transformer: a diffusers pipeline or a transformer.
+        pipe_or_transformer: a diffusers pipeline, modular or not, or a transformer.
 
     Raises:
         TypeError: if the model is not supported.
@@ -105,6 +108,7 @@ def remove_vsa(pipe_or_transformer: Any) -> None:
         >>> remove_vsa(pipe)
     """
     for name, transformer in transformers_of(pipe_or_transformer).items():
+        _check_stock_processors_remain(transformer)
         trained = [GATES.name] if gates_look_trained(transformer) else []
         trained += [INDEXERS.name] if INDEXERS.parameters(transformer) else []
         if trained:
@@ -116,11 +120,13 @@ def remove_vsa(pipe_or_transformer: Any) -> None:
         GATES.delete(transformer)
         INDEXERS.delete(transformer)
         checkpoints.forget_settings(transformer)
+        unguard_lora(transformer)
         if (patch := patch_of(transformer)) is not None:
             patch.remove(transformer)
         _remove_bare_processors(transformer)
-    if isinstance(pipe_or_transformer, DiffusionPipeline):
+    if isinstance(pipe_or_transformer, PIPELINES):
         unfollow_steps(pipe_or_transformer)
+        fasth3.forget_schedule(pipe_or_transformer)
 
 
 def settings_of(pipe_or_transformer: Any) -> Settings:
@@ -175,7 +181,7 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
     """Apply VSA with an adapter's gates, indexers, LoRA and settings. The LoRA is loaded under the name "vsa".
 
     Args:
-        pipe_or_transformer: a diffusers pipeline or a transformer.
+        pipe_or_transformer: a diffusers pipeline, modular or not, or a transformer.
         folder: what `save_vsa` or `vsa finetune` wrote.
 
     Raises:
@@ -192,7 +198,14 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
     """
     parts = adapters.read_adapter(Path(folder).expanduser(), transformers_of(pipe_or_transformer))
     changes = [
-        _prepare_change(pipe_or_transformer, part.transformer, part.settings, part.found) for part in parts
+        _prepare_change(
+            pipe_or_transformer,
+            part.transformer,
+            part.settings,
+            part.found,
+            checkpoints.find_recipe(part.transformer, None),
+        )
+        for part in parts
     ]
     for change, part in zip(changes, parts, strict=True):
         change.make()
@@ -225,39 +238,54 @@ class _Change:
     settings: Settings
     stepped: bool
     found: checkpoints.FoundWeights | None
+    recipe: fasth3.Recipe | None
 
     def make(self) -> None:
         if self.settings.mode == "vsa":
             GATES.add(self.transformer)
         for kind, weights in self.found.weights.items() if self.found else ():
             kind.add(self.transformer, weights)
-        patch = patch_of(self.transformer) or Patch(self.transformer)
-        patch.stepped = self.stepped
+        patch = patch_of(self.transformer) or new_patch(self.transformer)
+        patch.stepped, patch.recipe = self.stepped, self.recipe or patch.recipe
         patch.configure(self.transformer, self.given, self.settings)
         checkpoints.record_settings(self.transformer, self.given, self.settings)
-        if isinstance(self.target, DiffusionPipeline):
+        if isinstance(self.target, PIPELINES):
             follow_steps(self.target)
+            if patch.recipe is not None:
+                fasth3.use_schedule(self.target, patch.recipe)
 
 
 def _prepare_change(
-    target: Any, transformer: Any, given: dict[str, Any], found: checkpoints.FoundWeights | None
+    target: Any,
+    transformer: Any,
+    given: dict[str, Any],
+    found: checkpoints.FoundWeights | None,
+    recipe: fasth3.Recipe | None,
 ) -> _Change:
     patch, layers = patch_of(transformer), list(video_layers(transformer).values())
     present = {kind for kind in (GATES, INDEXERS) if kind.parameters(transformer)}
-    check_parallelism(context_parallel_config(transformer), transformer.config.num_attention_heads)
+    _check_stock_processors_remain(transformer)
+    if (parallel := context_parallel_config(transformer)) is not None:
+        check_parallelism(parallel, head_shape(layers[0])[0])
     if patch is None and found is None and not present:
         found = checkpoints.find_weights(transformer)
 
     earlier = checkpoints.recorded_settings(transformer) if patch is None else patch.given
-    given = (found.settings if found else {}) | earlier | _settings_of_bare_processor(layers[0]) | given
-    stepped = isinstance(target, DiffusionPipeline) or (patch is not None and patch.stepped)
+    released = (
+        found.settings | checked_settings(sparsity=recipe.sparsity if recipe else None) if found else {}
+    )
+    given = released | earlier | _settings_of_bare_processor(layers[0]) | given
+    stepped = isinstance(target, PIPELINES) or (patch is not None and patch.stepped)
     kinds = present | set(found.weights if found else ())
     settings = resolve_settings(given, gated=GATES in kinds, indexed=INDEXERS in kinds, stepped=stepped)
 
     settings.layer_sparsities(len(layers))  # raises on a list of the wrong length
+    family = family_of(transformer)
+    if settings.mode != "grouped" and type(family).grid is Family.grid:
+        raise ValueError(no_grid_message(family.name, settings.mode))
     if found is not None or (settings.mode == "vsa" and GATES not in present):
         check_accepts_weights(transformer)
-    return _Change(target, transformer, given, settings, stepped, found)
+    return _Change(target, transformer, given, settings, stepped, found, recipe)
 
 
 def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
@@ -267,9 +295,23 @@ def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
     return {}
 
 
+def _check_stock_processors_remain(transformer: Any) -> None:
+    """Only a `FusedFamily` can do without the processors that a model came with."""
+    family, layers = family_of(transformer), video_layers(transformer).values()
+    if not isinstance(family, FusedFamily) and any(
+        type(attn.processor) is VSAAttnProcessor for attn in layers
+    ):
+        raise ValueError(
+            f"{family.name} needs its own attention processors, and set_attn_processor has replaced them: "
+            "load the model again, and call only apply_vsa"
+        )
+
+
 def _remove_bare_processors(transformer: Any) -> None:
     """`set_attn_processor` keeps no record of what it replaced."""
     family = family_of(transformer)
+    if not isinstance(family, FusedFamily):
+        return
     for name, module in transformer.named_modules():
         if isinstance(getattr(module, "processor", None), VSAAttnProcessor):
             in_blocks = name.partition(".")[0] in family.blocks

@@ -3,13 +3,17 @@
 tests/models/test_compat.py checks each, and names any that moved.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from diffusers import ParallelConfig
 from diffusers.configuration_utils import FrozenDict
+from diffusers.hooks.context_parallel import apply_context_parallel, remove_context_parallel
+from diffusers.models._modeling_parallel import ContextParallelInput
+from diffusers.models.attention_dispatch import AttentionBackendName
 
 
 class DiffusersProcessor:
@@ -31,6 +35,13 @@ def inherit_configuration(processor: Any, earlier: Any) -> Any:
     return processor
 
 
+def calling_sdpa(processor: Any) -> Any:
+    """A copy of a stock processor that calls PyTorch's SDPA on its own rank, whatever backend is set."""
+    plain = copy.copy(processor)
+    plain._attention_backend, plain._parallel_config = AttentionBackendName.NATIVE, None
+    return plain
+
+
 def context_parallel_config(owner: Any) -> Any:
     """What `enable_parallelism` left on a processor or a transformer, or None."""
     return getattr(getattr(owner, "_parallel_config", None), "context_parallel_config", None)
@@ -49,6 +60,18 @@ def ulysses_group(config: Any) -> tuple[Any, int]:
 def input_splitter(transformer: Any) -> Any:
     """The hook that gives each rank its share of the transformer's inputs, or None."""
     return transformer._diffusers_hook.get_hook("cp_input---")
+
+
+def split_inputs(transformer: Any, names: Iterable[str]) -> None:
+    """Give each rank a share of these arguments' second axis, in place of those in diffusers' plan."""
+    input_splitter(transformer).metadata = dict.fromkeys(names, ContextParallelInput(1))
+
+
+def split_tables(transformer: Any, modules: Iterable[str]) -> None:
+    """Give each rank its rows of the rotary tables that these modules make."""
+    plan = {name: dict.fromkeys((0, 1), ContextParallelInput(-2, split_output=True)) for name in modules}
+    remove_context_parallel(transformer, plan)
+    apply_context_parallel(transformer, context_parallel_config(transformer), plan)
 
 
 def allow_parallelism_on_cpu(transformer: Any) -> None:
@@ -95,6 +118,20 @@ def remove_from_config(transformer: Any, key: str) -> None:
 def float32_modules(model: Any) -> set[str]:
     """The names of the modules that `from_pretrained` keeps in fp32."""
     return set(model._keep_in_fp32_modules or ())
+
+
+CHECKPOINTING_METHOD = (
+    "_gradient_checkpointing_func"  # a transformer runs its blocks through this, when it is set
+)
+
+
+def blocks_of(pipe: Any) -> Iterator[Any]:
+    """Every block that a modular pipeline runs. Its public `blocks` are a copy."""
+    pending = [pipe._blocks]
+    while pending:
+        block = pending.pop()
+        pending += block.sub_blocks.values()
+        yield block
 
 
 def progress_bar_config(pipe: Any) -> dict[str, Any]:

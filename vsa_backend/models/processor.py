@@ -14,7 +14,7 @@ from vsa_backend.attention import DENSE_WINS_BELOW, attend, key_mask
 from vsa_backend.config import read_mode, read_sparsity, resolve_mode
 from vsa_backend.models import compat
 from vsa_backend.models.families import family_of_layer, stock_processor_of
-from vsa_backend.models.families.family import Family, LayerInputs, Rotary
+from vsa_backend.models.families.family import Family, FusedFamily, LayerInputs, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
 from vsa_backend.models.ulysses import Ulysses
 from vsa_backend.models.watching import LayerView, Watcher
@@ -35,10 +35,10 @@ _SHORT = (
 
 
 class ForwardSettings(NamedTuple):
-    """What one forward runs with. It is appended to the rotary tables, the one argument that every block hands on.
+    """What one forward runs with. A checkpointed block is recomputed with its own forward's, whatever has changed.
 
-    So a checkpointed block is recomputed with the settings of its own forward, whatever has changed since. It is a
-    named tuple because FSDP, the offload hooks and torch.compile all pass those on intact.
+    In a `FusedFamily` it is appended to the rotary tables, the one argument that every block hands on. It is a named
+    tuple because FSDP, the offload hooks and torch.compile all pass those on intact.
     """
 
     grid: Shape
@@ -47,6 +47,10 @@ class ForwardSettings(NamedTuple):
     backend: str
     dense_step: bool = False
     baseline: bool = False  # run the stock processor
+    segments: tuple[int, ...] = ()  # see `Family.segments`
+    sparsities: tuple[
+        float, ...
+    ] = ()  # in place of `grid` and `kept`, where only a layer sees the video's length
 
     def appended_to(self, rotary: Rotary | None) -> tuple[Any, ...]:
         return (*(rotary or ()), self)
@@ -93,7 +97,7 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
     """
 
     # apply_vsa writes these: the layer's family, and which entry of `ForwardSettings.kept` is the layer's.
-    _family: Family | None = None
+    _family: Any = None
     _slot: int | None = None
 
     _watcher: Watcher | None = None  # watch_layers writes this
@@ -118,32 +122,49 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         encoder_hidden_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
         image_rotary_emb: Any = None,  # diffusers passes it only to a parameter of this name
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        *more: Any,  # only from layers that it cannot run, so that these get as far as the error
+        **keywords: Any,
+    ) -> Any:
         rotary, settings = _split_off_settings(image_rotary_emb)
         inputs = LayerInputs(hidden_states, encoder_hidden_states, attention_mask, rotary)
         family = self._family or family_of_layer(attn, inputs)
-        if family is None or (settings is not None and settings.baseline):
+        if family is None or more or keywords or (settings is not None and settings.baseline):
             stock = stock_processor_of(attn, inputs) if family is None else family.stock_processor
-            return compat.inherit_configuration(stock(), self)(attn, *inputs)
+            return compat.inherit_configuration(stock(), self)(attn, *inputs, *more, **keywords)
         if settings is None or self._slot is None:
             settings = self._own_settings(attn, inputs, settings)
 
-        parallel = compat.context_parallel_config(self)
-        ulysses = None if parallel is None else Ulysses(parallel, math.prod(settings.grid))
+        ulysses = self._ulysses(settings)
         _check_tokens(settings.grid, hidden_states.shape[1], ulysses)
-        text_mask = _text_mask_of(family, inputs)
+        text_tokens = 0 if inputs.text is None else inputs.text.shape[1]
+        text_mask = text_mask_of(family, inputs.mask, len(hidden_states), hidden_states.shape[1], text_tokens)
         tensors = _project_qkv(family, attn, inputs, settings.backend)
         if settings.mode == "vsa" and hasattr(attn, GATES.attribute):
             tensors.append(_project_gate(family, attn, inputs))
-        if ulysses is None:
-            out = self._attention(family, attn, settings, 0, text_mask, *tensors)
-        else:
-            first_head = ulysses.rank * tensors[0].shape[2] // ulysses.ranks
-            out = self._attention(
-                family, attn, settings, first_head, text_mask, *map(ulysses.gather_tokens, tensors)
-            )
-            out = ulysses.gather_heads(out)
+        out = self._attention_across_ranks(family, attn, settings, ulysses, text_mask, tensors)
         return _project_out(family, attn, out, hidden_states.shape[1])
+
+    def _ulysses(self, settings: ForwardSettings) -> Ulysses | None:
+        parallel = compat.context_parallel_config(self)
+        return (
+            None if parallel is None else Ulysses(parallel, math.prod(settings.grid) + sum(settings.segments))
+        )
+
+    def _attention_across_ranks(
+        self,
+        family: Family,
+        attn: nn.Module,
+        settings: ForwardSettings,
+        ulysses: Ulysses | None,
+        text_mask: Tensor | None,
+        tensors: list[Tensor],
+    ) -> Tensor:
+        """`tensors` are q, k, v and any gate. They and the result hold this rank's tokens, with all heads."""
+        if ulysses is None:
+            return self._attention(family, attn, settings, 0, text_mask, *tensors)
+        first_head = ulysses.rank * tensors[0].shape[2] // ulysses.ranks
+        whole = [ulysses.gather_tokens(x) for x in tensors]
+        return ulysses.gather_heads(self._attention(family, attn, settings, first_head, text_mask, *whole))
 
     def _own_settings(
         self, attn: nn.Module, inputs: LayerInputs, sent: ForwardSettings | None
@@ -198,6 +219,7 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
             q, k, v, None if tiling.is_flat else tiling.grid, top_k=kept, gate=gate, mode=mode,
             backend=settings.backend, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
             text_mask=text_mask, selector=selector,
+            coarse_segments=settings.segments if settings.segments and gate is not None else None,
         )  # fmt: skip
 
 
@@ -210,7 +232,7 @@ def _check_tokens(grid: Shape, tokens: int, ulysses: Ulysses | None) -> None:
         )
 
 
-def _project_qkv(family: Family, attn: Any, inputs: LayerInputs, backend: str) -> list[Tensor]:
+def _project_qkv(family: FusedFamily, attn: Any, inputs: LayerInputs, backend: str) -> list[Tensor]:
     """q, k and v as [batch, tokens, heads, head_dim], normalised and rotated, with any text tokens joined."""
     two_streams = getattr(attn, "add_q_proj", None) is not None
     states = inputs.video if two_streams else _join(family, inputs.video, inputs.text)
@@ -247,25 +269,27 @@ def _project_out(family: Family, attn: Any, out: Tensor, video_tokens: int) -> T
     return _to_out(attn, video), attn.to_add_out(text)
 
 
-def _text_mask_of(family: Family, inputs: LayerInputs) -> Tensor | None:
+def text_mask_of(
+    family: Family, mask: Tensor | None, batch: int, video_tokens: int, text_tokens: int
+) -> Tensor | None:
     """The layer's mask as [batch, text_tokens]. Hiding text keys is all that a mask may do."""
-    mask, (batch, video_tokens, _) = inputs.mask, inputs.video.shape
     if mask is None:
         return None
-    if family.text is not None and inputs.text is not None and mask.dtype == torch.bool:
-        if mask.shape == (batch, inputs.text.shape[1]):
+    if family.text is not None and text_tokens > 0 and mask.dtype == torch.bool:
+        if mask.shape == (batch, text_tokens):
             return mask
-        if mask.shape == (batch, 1, 1, video_tokens + inputs.text.shape[1]):
+        if mask.shape == (batch, 1, 1, video_tokens + text_tokens):
             video, text = _split(family, mask[:, 0, 0], video_tokens)
             torch._assert_async(video.all(), "VSA cannot honour an attention mask that hides video tokens")
             return text
     raise ValueError(
         f"VSA cannot honour this attention mask ({mask.dtype}, shape {tuple(mask.shape)}) in {family.name}'s "
-        "video attention: only a boolean mask over the text keys of joint attention is supported"
+        "video attention: only a boolean mask over the text keys of joint attention is supported, "
+        "not a causal or block mask. Call remove_vsa(pipe) for such a call"
     )
 
 
-def _linear_qkv(family: Family, attn: Any, states: Tensor) -> tuple[Tensor, ...]:
+def _linear_qkv(family: FusedFamily, attn: Any, states: Tensor) -> tuple[Tensor, ...]:
     linears = (attn.to_q, attn.to_k, attn.to_v)
     if not (family.fuses_qkv and attn.fused_projections):
         return tuple(linear(states) for linear in linears)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from vsa_backend.models.compat import ulysses_group
-from vsa_backend.tiles import Grid
+from vsa_backend.tiles import Shape
 
 
 class Ulysses:
@@ -33,9 +33,7 @@ class Ulysses:
         return wait_tensor(all_to_all_single_autograd(rows.contiguous(), received, sent, self.group))
 
 
-def check_parallelism(config: Any, heads: int, grid: Grid | None = None) -> None:
-    if config is None:
-        return
+def check_parallelism(config: Any, heads: int, grid: Shape | None = None) -> None:
     if config.ring_degree > 1:
         raise ValueError(
             f"VSA does not support ring attention (ring_degree={config.ring_degree}), since selection needs "

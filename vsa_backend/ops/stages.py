@@ -71,6 +71,7 @@ class SeparateOps:
     def __init__(self, backend: str, selector: Selector | None, segments: Sequence[int]) -> None:
         self.backend, self.segments = backend, segments
         self.selector = select_tiles if selector is None else selector
+        self.text_rows: Tensor | None = None  # the coarse term for each text token
 
     def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
         return [block_mean(x[:, tiling.video], tiling.grid, backend=self.backend) for x in xs]

@@ -3,17 +3,19 @@
 A family's file is imported when its model is met, so a rename in diffusers can break only that family.
 """
 
+import inspect
 import sys
 from importlib import import_module
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModelMixin, ModularPipeline
 from torch import nn
 
-from vsa_backend.models.families.family import Family, LayerInputs
+from vsa_backend.models.families.family import Family, FusedFamily, LayerInputs
 
-COMPONENTS = ("transformer", "transformer_2")
+COMPONENTS = ("transformer", "transformer_2", "transformer_ref")
+PIPELINES = (DiffusionPipeline, ModularPipeline)
 
 # Each family's file and class, by the name of diffusers' transformer class.
 _BY_MODEL = {
@@ -24,7 +26,36 @@ _BY_MODEL = {
     "CogVideoXTransformer3DModel": "cogvideox.CogVideoX",
     "LTXVideoTransformer3DModel": "ltx.LTXVideo",
     "CosmosTransformer3DModel": "cosmos.Cosmos",
+    "MiniMaxH3Transformer3DModel": "h3.MiniMaxH3",
+    "LTX2VideoTransformer3DModel": "ltx2.LTX2",
+    "Kandinsky5Transformer3DModel": "kandinsky.Kandinsky5",
+    "Kandinsky6Transformer3DModel": "kandinsky.Kandinsky6",
+    "SkyReelsV2Transformer3DModel": "wan_derived.SkyReelsV2",
+    "WanAnimateTransformer3DModel": "wan_derived.WanAnimate",
+    "ChronoEditTransformer3DModel": "wan_derived.ChronoEdit",
+    "AnyFlowTransformer3DModel": "wan_derived.AnyFlow",
+    "HeliosTransformer3DModel": "wan_derived.Helios",
+    "PAN2Transformer3DModel": "joint.PAN2",
+    "MotifVideoTransformer3DModel": "joint.MotifVideo",
+    "HunyuanVideoFramepackTransformer3DModel": "joint.FramePack",
+    "MochiTransformer3DModel": "joint.Mochi",
+    "EasyAnimateTransformer3DModel": "joint.EasyAnimate",
+    "ConsisIDTransformer3DModel": "joint.ConsisID",
 }
+# Why each of diffusers' other video transformers is refused.
+UNSUPPORTED = {
+    "AllegroTransformer3DModel": "its heads have 96 channels, which the kernels do not take",
+    "AnyFlowFARTransformer3DModel": "its attention is causal, with a block mask or a cache of keys",
+    "Cosmos3OmniTransformer": "its text is causal, and its video attends to more keys than it has queries",
+    "Kandinsky6SRTransformer3DModel": "it has a block mask of its own",
+    "KandinskyS2VTransformer3DModel": "it packs its tokens with no batch axis, and attends within windows",
+    "LatteTransformer3DModel": "it attends within frames and along time, never over the whole video",
+    "SanaVideoTransformer3DModel": "its attention is linear",
+    "SanaWMTransformer3DModel": "most of its attention is linear",
+    "SanaWMLTX2RefinerTransformer3DModel": "it attends chunk by chunk to a cache of keys",
+    "WanAnimate2Transformer3DModel": "it attends to cached reference keys under a block mask",
+}
+_REGISTERED: dict[type, Family] = {}
 # A processor that was set by hand sees only its layer. These are the families that use each class of layer.
 _BY_LAYER = {
     "WanAttention": ("wan.Wan",),
@@ -34,37 +65,82 @@ _BY_LAYER = {
 _NAMES = ", ".join(dict.fromkeys(path.partition(".")[2] for path in _BY_MODEL.values()))
 
 
+def register_family(transformer_class: type, family: Family) -> None:
+    """Make `apply_vsa` take a transformer that it does not know, for the rest of this process.
+
+    Args:
+        transformer_class: a diffusers `ModelMixin` class. Its subclasses are covered too.
+        family: says where the video attention is. It takes the place of any earlier one for this class.
+
+    Raises:
+        TypeError: if the arguments are not such a class and an instance of `Family` with a name.
+
+    Example:
+        >>> from diffusers import ModelMixin
+        >>> from vsa_backend import Family
+        >>> class MyTransformer(ModelMixin): ...
+        >>> class Mine(Family):
+        ...     name, blocks, attention = "Mine", ("layers",), "self_attn"
+        >>> register_family(MyTransformer, Mine())
+    """
+    if not (isinstance(transformer_class, type) and issubclass(transformer_class, ModelMixin)):
+        raise TypeError(
+            f"register_family takes a subclass of diffusers' ModelMixin, got {transformer_class!r}"
+        )
+    if not (isinstance(family, Family) and hasattr(family, "name")):
+        raise TypeError(f"register_family takes an instance of a Family that has a name, got {family!r}")
+    _REGISTERED[transformer_class] = family
+
+
 def transformers_of(target: Any) -> dict[str, Any]:
     """By component name, out of their compile and DDP wrappers. Raises on an unsupported family."""
-    if isinstance(target, DiffusionPipeline):
+    if isinstance(target, PIPELINES):
         found = {
             name: getattr(target, name) for name in COMPONENTS if getattr(target, name, None) is not None
         }
     else:
         found = {COMPONENTS[0]: target}
+    if not found and isinstance(target, ModularPipeline):
+        raise ValueError(f"This {type(target).__name__} has no transformer yet: call load_components() first")
     found = {name: _unwrap(module) for name, module in found.items()}
     for module in found.values() or [target]:
         family_of(module)
     return found
 
 
-def model_class_name(transformer: object) -> str:
-    """The supported diffusers class that `transformer` is an instance of."""
+def supported_class(transformer: object) -> type:
+    """The class, among those that `transformer` is an instance of, that has a family."""
     for model in type(transformer).__mro__:
-        if model.__name__ in _BY_MODEL:
-            return model.__name__
-    raise TypeError(f"VSA does not support {type(transformer).__name__}. The supported families are {_NAMES}")
+        if model in _REGISTERED or model.__name__ in _BY_MODEL:
+            return model
+    raise TypeError(refusal(type(transformer).__name__))
+
+
+def refusal(class_name: str) -> str | None:
+    """Why a class of this name has no built-in family, or None if it has."""
+    if class_name in _BY_MODEL:
+        return None
+    if class_name in UNSUPPORTED:
+        return f"VSA does not support {class_name}: {UNSUPPORTED[class_name]}"
+    return (
+        f"VSA does not support {class_name}. The supported families are {_NAMES}, "
+        "and vsa_backend.register_family adds others"
+    )
 
 
 def family_of(transformer: object) -> Family:
-    return _load(_BY_MODEL[model_class_name(transformer)])
+    model = supported_class(transformer)
+    return _REGISTERED.get(model) or _load(_BY_MODEL[model.__name__])
 
 
 def video_layers(transformer: Any) -> dict[str, Any]:
-    return family_of(transformer).layers(transformer)
+    family = family_of(transformer)
+    if layers := family.layers(transformer):
+        return layers
+    raise ValueError(f"This {type(transformer).__name__} has no blocks in {' or '.join(family.blocks)}")
 
 
-def family_of_layer(attn: nn.Module, inputs: LayerInputs) -> Family | None:
+def family_of_layer(attn: nn.Module, inputs: LayerInputs) -> FusedFamily | None:
     """The family whose video attention this is, if any."""
     for family in _families_using(attn):
         if family.is_video_layer(attn, inputs):
@@ -78,17 +154,27 @@ def stock_processor_of(attn: nn.Module, inputs: LayerInputs) -> type:
         processor = family.other_layer_processor(attn, inputs)
         if processor is not None:
             return processor
+    model = _running_model()
+    advice = (
+        refusal(model) if model in UNSUPPORTED else "Load the model again, and call apply_vsa(pipe) instead"
+    )
     raise TypeError(
-        f"VSAAttnProcessor does not recognise this {type(attn).__name__} layer. If the model is of a "
-        f"supported family ({_NAMES}), call apply_vsa(pipe) instead"
+        f"VSAAttnProcessor does not recognise this {type(attn).__name__} layer of {model}, so it cannot do the "
+        f"work of that layer's own processor. {advice}"
     )
 
 
-def _families_using(attn: nn.Module) -> list[Family]:
+def _running_model() -> str:
+    """A layer has no link to its model, and diffusers does not tell a processor that it was set."""
+    callers = (caller.frame.f_locals.get("self") for caller in inspect.stack(0))
+    return next((type(caller).__name__ for caller in callers if isinstance(caller, ModelMixin)), "the model")
+
+
+def _families_using(attn: nn.Module) -> list[FusedFamily]:
     return [_load(path) for layer in type(attn).__mro__ for path in _BY_LAYER.get(layer.__name__, ())]
 
 
-def _load(path: str) -> Family:
+def _load(path: str) -> Any:
     file, _, name = path.partition(".")
     return getattr(sys.modules[_import(file)], name)()
 

@@ -6,20 +6,19 @@ from typing import Any
 from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
 from torch import nn
 
-from vsa_backend.models.families.family import Family, LayerInputs, patched_grid
+from vsa_backend.models.families.family import FusedFamily, LayerInputs, patch_size_of, patched_grid
 from vsa_backend.tiles import Grid
 
 
-class CogVideoX(Family):
+class CogVideoX(FusedFamily):
     name = "CogVideoX"
     stock_processor = CogVideoXAttnProcessor2_0
     rope = None
     text = "first"
 
     def grid(self, module: Any, arguments: Mapping[str, Any]) -> Grid:
-        config = module.config
         latents = arguments["hidden_states"].transpose(1, 2)  # frames come before channels here
-        return patched_grid(latents, (config.patch_size_t or 1, config.patch_size, config.patch_size))
+        return patched_grid(latents, patch_size_of(module.config))
 
     def is_video_layer(self, attn: nn.Module, inputs: LayerInputs) -> bool:
         if not isinstance(attn, Attention) or attn.is_cross_attention or attn.add_q_proj is not None:

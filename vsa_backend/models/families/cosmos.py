@@ -5,11 +5,11 @@ from typing import Any
 
 from diffusers.models.transformers.transformer_cosmos import CosmosAttnProcessor2_0
 
-from vsa_backend.models.families.family import Family, patched_grid
+from vsa_backend.models.families.family import FusedFamily, patched_grid
 from vsa_backend.tiles import Grid
 
 
-class Cosmos(Family):
+class Cosmos(FusedFamily):
     name = "Cosmos"
     stock_processor = CosmosAttnProcessor2_0
     interleaved = False

@@ -9,11 +9,11 @@ from diffusers.models.transformers.transformer_hunyuan_video import HunyuanVideo
 from diffusers.models.transformers.transformer_hunyuan_video15 import HunyuanVideo15AttnProcessor2_0
 from torch import nn
 
-from vsa_backend.models.families.family import Family, LayerInputs, patched_grid
+from vsa_backend.models.families.family import FusedFamily, LayerInputs, patched_grid
 from vsa_backend.tiles import Grid
 
 
-class HunyuanVideo(Family):
+class HunyuanVideo(FusedFamily):
     name = "HunyuanVideo"
     stock_processor: type = HunyuanVideoAttnProcessor2_0
     blocks = ("transformer_blocks", "single_transformer_blocks")

@@ -7,11 +7,11 @@ from diffusers.models.transformers.transformer_ltx import LTXAttention, LTXVideo
 from torch import nn
 
 from vsa_backend.models.compat import input_splitter, set_parallel
-from vsa_backend.models.families.family import Family, LayerInputs
+from vsa_backend.models.families.family import FusedFamily, LayerInputs
 from vsa_backend.tiles import Grid
 
 
-class LTXVideo(Family):
+class LTXVideo(FusedFamily):
     name = "LTX-Video"
     stock_processor = LTXVideoAttnProcessor
 
@@ -20,7 +20,7 @@ class LTXVideo(Family):
             return None
         return arguments["num_frames"], arguments["height"], arguments["width"]
 
-    def prepare_parallelism(self, transformer: Any) -> None:
+    def prepare_parallelism(self, transformer: Any, arguments: Mapping[str, Any]) -> None:
         """Keep the text whole on every rank, as Wan does.
 
         diffusers splits LTX-Video's text and mask too, but never gathers the mask, so cross-attention fails.

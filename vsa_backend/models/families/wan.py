@@ -6,11 +6,11 @@ from typing import Any
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor
 from torch import nn
 
-from vsa_backend.models.families.family import Family, LayerInputs, patched_grid
+from vsa_backend.models.families.family import FusedFamily, LayerInputs, patched_grid
 from vsa_backend.tiles import Grid
 
 
-class Wan(Family):
+class Wan(FusedFamily):
     name = "Wan"
     stock_processor = WanAttnProcessor
     blocks = ("blocks", "vace_blocks")

@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vsa_backend.config import checked_settings
-from vsa_backend.models.families import model_class_name, video_layers
+from vsa_backend.models.families import supported_class, video_layers
 from vsa_backend.models.weights.checkpoints import FoundWeights
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.lora import Lora, check_lora_fits, extract_lora, is_lora_weight
-from vsa_backend.models.weights.modules import check_shapes
+from vsa_backend.models.weights.modules import check_shapes, head_shape
 
 MANIFEST = "vsa_adapter.json"
 FORMAT_VERSION = 1
@@ -121,11 +121,13 @@ def _describe(transformer: Any, settings: dict[str, Any]) -> tuple[dict[str, Any
 
 
 def _identity(transformer: Any) -> dict[str, Any]:
+    layers = list(video_layers(transformer).values())
+    heads, head_dim = head_shape(layers[0])
     return {
-        "class": model_class_name(transformer),
-        "layers": len(video_layers(transformer)),
-        "heads": transformer.config.num_attention_heads,
-        "head_dim": transformer.config.attention_head_dim,
+        "class": supported_class(transformer).__name__,
+        "layers": len(layers),
+        "heads": heads,
+        "head_dim": head_dim,
     }
 
 

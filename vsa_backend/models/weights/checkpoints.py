@@ -17,6 +17,7 @@ from torch import Tensor
 from vsa_backend.config import Settings, checked_settings, release_sparsity
 from vsa_backend.models.compat import loaded_from, remove_from_config
 from vsa_backend.models.families import COMPONENTS, family_of
+from vsa_backend.models.weights import fasth3
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.modules import LayerModules, base_layer, check_accepts_weights, check_shapes
@@ -74,7 +75,8 @@ def read_weights(transformer: Any, checkpoint: str | os.PathLike[str], component
     """From a file, a folder or a Hub id. `component` names the subfolder that it must be, if it matters."""
     root = Path(checkpoint).expanduser()
     if not root.exists():
-        root = _download(str(checkpoint))
+        patterns = ["diffusion_pytorch_model*.safetensors", f"{COMPONENTS[0]}*/*.safetensors"]
+        root = _download(str(checkpoint), patterns)
     sources = [source for source in _sources_under(root) if source.has_ours]
     sources = [source for source in sources if component in (None, source.path.name)]
     if not sources:
@@ -83,6 +85,23 @@ def read_weights(transformer: Any, checkpoint: str | os.PathLike[str], component
             f"{where} holds no VSA gates: no safetensors file there has {GATES.attribute} weights"
         )
     return min(sources, key=lambda source: source.distance(transformer)).read_weights(transformer)
+
+
+def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> fasth3.Recipe | None:
+    """FastH3's, from `checkpoint` or where the transformer was loaded from. Loading a Hub model leaves it out."""
+    origin = os.fspath(checkpoint or loaded_from(transformer) or "")
+    path = Path(origin).expanduser()
+    if origin and path.exists():
+        folder = (path if path.is_dir() else path.parent).absolute()
+        folder = folder.parent if folder.name in COMPONENTS else folder
+        fasth3.check_release_name(folder.name)
+        file = folder / fasth3.RECIPE_FILE
+    elif _HUB_ID.fullmatch(origin) and re.search("FastH3|FastPAN2", origin, re.IGNORECASE):
+        fasth3.check_release_name(origin)
+        file = _download(origin, [fasth3.RECIPE_FILE]) / fasth3.RECIPE_FILE
+    else:
+        return None
+    return fasth3.read_recipe(file) if file.is_file() else None
 
 
 def recorded_settings(transformer: Any) -> dict[str, Any]:
@@ -138,9 +157,11 @@ class _Source:
 
     def distance(self, transformer: Any) -> float:
         """Relative L2 between the output projection here and in the model; its bias, if that is quantised."""
-        for kind, loaded in base_layer(transformer.proj_out).named_parameters():
-            key = f"proj_out.{kind}"
-            comparable = loaded.is_floating_point() and loaded.itemsize > 1 and not loaded.is_meta
+        output = family_of(transformer).output
+        for kind, loaded in base_layer(transformer.get_submodule(output)).named_parameters():
+            key = f"{output}.{kind}"
+            plain = type(loaded.data) is Tensor and not loaded.is_meta  # torchao's weights are a subclass
+            comparable = plain and loaded.is_floating_point() and loaded.itemsize > 1
             if comparable and key in self.files:
                 stored = self.read(key).float()
                 if stored.shape == loaded.shape:
@@ -150,6 +171,10 @@ class _Source:
 
 
 def _keys(path: Path) -> list[str]:
+    if path.suffix.lower() == ".gguf":
+        raise ValueError(
+            f"{path} is a GGUF file, and gates are read from safetensors only: give such a release"
+        )
     try:
         with safe_open(path, "pt") as file:
             return list(file.keys())
@@ -173,10 +198,9 @@ def _cached_snapshots(repo_id: str) -> list[Path]:
     return sorted(folder.glob("snapshots/*"))
 
 
-def _download(repo_id: str) -> Path:
+def _download(repo_id: str, patterns: list[str]) -> Path:
     if not _HUB_ID.fullmatch(repo_id) or repo_id.endswith(".safetensors"):
         raise FileNotFoundError(f"The checkpoint {repo_id} does not exist")
-    patterns = ["diffusion_pytorch_model*.safetensors", f"{COMPONENTS[0]}*/*.safetensors"]
     try:
         return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=patterns))
     except OSError as error:

@@ -6,12 +6,16 @@ import torch
 from torch import nn
 
 from vsa_backend.models.families import transformers_of
-from vsa_backend.models.weights.modules import LayerModules, compute_dtype
+from vsa_backend.models.families.family import Family
+from vsa_backend.models.weights.modules import LayerModules, compute_dtype, query_projection
 
 
-def _zero_gate(attn: Any, config: Any, device: torch.device) -> nn.Linear:
+def _zero_gate(attn: Any, family: Family, device: torch.device) -> nn.Linear:
+    query = query_projection(attn)
     # Built on "meta" so that no random numbers are drawn: a user's seed gives the same video either way.
-    gate = nn.Linear(attn.to_q.in_features, attn.to_q.out_features, device="meta", dtype=compute_dtype(attn))
+    gate = nn.Linear(
+        query.in_features, query.out_features, family.gate_bias, device="meta", dtype=compute_dtype(attn)
+    )
     for parameter in gate.to_empty(device=device).parameters():
         nn.init.zeros_(parameter)
     return gate

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vsa_backend.models.weights.modules import LayerModules, compute_dtype
+from vsa_backend.models.weights.modules import LayerModules, compute_dtype, head_shape
 from vsa_backend.ops.backend import without_autocast
 from vsa_backend.ops.indexer import indexer_scores, indexer_topk
 from vsa_backend.ops.mean import tile_sizes
@@ -95,8 +95,8 @@ class Indexer(nn.Module):
         return queries.flatten(0, 1), keys.flatten(0, 1), weights.flatten(0, 1)
 
 
-def _new_indexer(attn: Any, config: Any, device: torch.device) -> Indexer:
-    return Indexer(config.num_attention_heads, config.attention_head_dim).to(device, compute_dtype(attn))
+def _new_indexer(attn: Any, family: object, device: torch.device) -> Indexer:
+    return Indexer(*head_shape(attn)).to(device, compute_dtype(attn))
 
 
 INDEXERS = LayerModules("indexers", "vsa_indexer", _new_indexer)

@@ -2,7 +2,8 @@
 
 import re
 import statistics
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from vsa_backend.models.families import video_layers
+from vsa_backend.models.methods import unwrap_method, wrap_method
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.modules import base_layer, check_accepts_weights, check_shapes, compute_dtype
 
 ADAPTER_NAME = "vsa"
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_MAY_TAKE_OURS_AWAY = ("unload_lora", "disable_lora", "disable_adapters", "delete_adapters", "set_adapters")
 _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)\.")
 
 
@@ -50,7 +53,7 @@ def extract_lora(transformer: Any) -> Lora | None:
         if not isinstance(layer, BaseTunerLayer) or layer.disable_adapters:
             continue
         name = _WRAPPERS.sub("", path)
-        for adapter in layer.active_adapters:
+        for adapter in transformer.peft_config.keys() & layer.active_adapters:  # some may be another expert's
             _check_plain_lora(layer, transformer.peft_config[adapter])
             if adapter in layer.lora_A:
                 adapters.add(adapter)
@@ -80,6 +83,11 @@ def check_lora_fits(transformer: Any, lora: Lora, source: object) -> None:
             shapes |= {name + _UP: (size[0], rank), name + _DOWN: (rank, size[1])}
     check_shapes(lora.weights, shapes, source)
     check_accepts_weights(transformer)
+    if getattr(transformer, "_vsa_lora_merged", False) or _is_merged(transformer):
+        raise RuntimeError(
+            "An adapter's LoRA is already fused into this model, and a second would add to it: "
+            "call unfuse_lora() first, or load the model again"
+        )
     if any(getattr(module, "fused_projections", False) for module in transformer.modules()):
         raise RuntimeError(
             "Fused projections would bypass the adapter's LoRA: call unfuse_qkv_projections() first"
@@ -88,12 +96,12 @@ def check_lora_fits(transformer: Any, lora: Lora, source: object) -> None:
 
 def replace_lora(transformer: Any, lora: Lora | None) -> None:
     """Put `lora` in the place of an earlier adapter's. The user's other LoRAs stay as they are."""
+    unguard_lora(transformer)
     if ADAPTER_NAME in getattr(transformer, "peft_config", {}):
         transformer.delete_adapters(ADAPTER_NAME)
     if lora is None:
         return
-    layers = [layer for layer in transformer.modules() if isinstance(layer, BaseTunerLayer)]
-    others = sorted({adapter for layer in layers for adapter in layer.active_adapters})
+    others = _active_adapters(transformer)
     trainable = [(parameter, parameter.requires_grad) for parameter in transformer.parameters()]
 
     transformer.add_adapter(_peft_config(lora), ADAPTER_NAME)
@@ -107,6 +115,54 @@ def replace_lora(transformer: Any, lora: Lora | None) -> None:
             layer = transformer.get_submodule(name)
             for linears, suffix in ((layer.lora_A, _DOWN), (layer.lora_B, _UP)):
                 linears[ADAPTER_NAME].to(dtype).weight.copy_(lora.weights[name + suffix])
+    wrap_method(transformer, "load_lora_adapter", _keeping_ours_active)
+    for method in _MAY_TAKE_OURS_AWAY:
+        wrap_method(transformer, method, _warning_if_ours_goes)
+
+
+def unguard_lora(transformer: Any) -> None:
+    for method in ("load_lora_adapter", *_MAY_TAKE_OURS_AWAY):
+        unwrap_method(transformer, method)
+
+
+def _keeping_ours_active(transformer: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """diffusers leaves only the LoRA that it loaded last active."""
+    was_active = _is_active(transformer)
+    result = load(*args, **kwargs)
+    if was_active and not _is_active(transformer):
+        transformer.set_adapter([*_active_adapters(transformer), ADAPTER_NAME])
+    return result
+
+
+def _warning_if_ours_goes(transformer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    was_active, was_merged = _is_active(transformer), _is_merged(transformer)
+    result = method(*args, **kwargs)
+    if was_merged and not _our_layers(transformer):  # it lives on in the weights
+        transformer._vsa_lora_merged = True
+    elif was_active and not _is_active(transformer) and GATES.parameters(transformer):
+        warnings.warn(
+            "The VSA adapter's LoRA is no longer active, but its gates are, and they were trained together. "
+            "Call load_vsa again to bring it back, or remove_vsa to drop the gates too.",
+            stacklevel=1,
+        )
+    return result
+
+
+def _our_layers(transformer: Any) -> list[Any]:
+    return [x for x in transformer.modules() if isinstance(x, LoraLayer) and ADAPTER_NAME in x.lora_A]
+
+
+def _is_active(transformer: Any) -> bool:
+    return any(ADAPTER_NAME in x.active_adapters and not x.disable_adapters for x in _our_layers(transformer))
+
+
+def _is_merged(transformer: Any) -> bool:
+    return any(ADAPTER_NAME in layer.merged_adapters for layer in _our_layers(transformer))
+
+
+def _active_adapters(transformer: Any) -> list[str]:
+    layers = [layer for layer in transformer.modules() if isinstance(layer, BaseTunerLayer)]
+    return sorted({adapter for layer in layers for adapter in layer.active_adapters})
 
 
 def _peft_config(lora: Lora) -> LoraConfig:

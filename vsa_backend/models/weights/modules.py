@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from vsa_backend.models.compat import offloading_call
-from vsa_backend.models.families import video_layers
+from vsa_backend.models.families import family_of, video_layers
+from vsa_backend.models.families.family import Family
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class LayerModules:
 
     name: str  # in messages
     attribute: str  # on the layer, and so in checkpoints
-    build: Callable[[Any, Any, torch.device], nn.Module]  # given the layer and the transformer's config
+    build: Callable[[Any, Family, torch.device], nn.Module]  # given the layer
 
     def owns(self, weight_name: str) -> bool:
         return weight_name.rpartition(".")[0].endswith(f".{self.attribute}")
@@ -32,7 +33,7 @@ class LayerModules:
     def shapes(self, transformer: Any) -> dict[str, tuple[int, ...]]:
         """Of what `parameters` holds once the modules are added."""
         layers, meta = video_layers(transformer).items(), torch.device("meta")
-        modules = {name: self.build(attn, transformer.config, meta) for name, attn in layers}
+        modules = {name: self.build(attn, family_of(transformer), meta) for name, attn in layers}
         return {name: tuple(parameter.shape) for name, parameter in self._named(modules).items()}
 
     @torch.inference_mode(False)  # a module made under inference_mode could never be trained
@@ -40,7 +41,7 @@ class LayerModules:
         """Give a new module to every layer that has none, then fill all from `weights` if given."""
         for attn in video_layers(transformer).values():
             if not hasattr(attn, self.attribute):
-                module = self.build(attn, transformer.config, base_layer(attn.to_q).weight.device)
+                module = self.build(attn, family_of(transformer), query_projection(attn).weight.device)
                 setattr(attn, self.attribute, module.train(attn.training))
         if weights:
             with torch.no_grad():
@@ -85,10 +86,27 @@ def check_shapes(
 
 def compute_dtype(attn: Any) -> torch.dtype:
     """Under quantisation and fp8 casting, not the dtype that the projections are stored in."""
-    linear = base_layer(attn.to_q)
-    stored = linear.weight.dtype
-    fallback = stored if stored.is_floating_point and stored.itemsize > 1 else attn.norm_q.weight.dtype
-    return getattr(linear, "compute_dtype", None) or fallback
+    linear = query_projection(attn)
+    norms = [weight for name, weight in attn.named_parameters() if "norm" in name]
+    wide = (x.dtype for x in (linear.weight, *norms) if x.is_floating_point() and x.itemsize > 1)
+    return getattr(linear, "compute_dtype", None) or next(wide)
+
+
+def query_projection(attn: Any) -> Any:
+    return base_layer(_one_of(attn, "to_q", "to_query"))
+
+
+def head_shape(attn: Any) -> tuple[int, int]:
+    """(heads, head_dim)"""
+    heads = _one_of(attn, "heads", "num_heads")
+    return heads, query_projection(attn).out_features // heads
+
+
+def _one_of(attn: Any, *names: str) -> Any:
+    for name in names:
+        if hasattr(attn, name):
+            return getattr(attn, name)
+    raise TypeError(f"Gates and adapters need {type(attn).__name__} to have `{'` or `'.join(names)}`")
 
 
 def base_layer(module: Any) -> Any:

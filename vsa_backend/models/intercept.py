@@ -1,0 +1,149 @@
+"""Running a layer's stock processor, with only its call of scaled_dot_product_attention replaced."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from vsa_backend.attention import standard_form
+from vsa_backend.models import compat
+from vsa_backend.models.processor import ForwardSettings, VSAAttnProcessor, text_mask_of
+from vsa_backend.models.threads import PerThread
+from vsa_backend.models.weights.gates import GATES
+from vsa_backend.selection import kept_tiles
+from vsa_backend.tiles import Tiling
+
+
+class InterceptingProcessor(VSAAttnProcessor):
+    """What `apply_vsa` gives the video layers of a family that is not a `FusedFamily`. Made by `intercepting`."""
+
+    def __init__(self, stock: Any, thread: PerThread) -> None:
+        super().__init__()
+        self.stock, self.thread = stock, thread
+        self._calling_sdpa = compat.calling_sdpa(stock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return intercepting, (self.stock, self.thread), vars(self)
+
+    def intercept(self, attn: Any, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
+        settings = self.thread.running.forward
+        if settings is None:
+            raise RuntimeError(
+                f"A block of {self._family.name} ran outside a call of its transformer, so VSA has no settings for "
+                "it. Call the transformer, not its forward(), and checkpoint with enable_gradient_checkpointing()"
+            )
+        if settings.baseline:
+            return compat.inherit_configuration(self.stock, self)(attn, hidden_states, *args, **keywords)
+        replaced = _ReplacedSdpa(functools.partial(self._sdpa, attn, hidden_states, settings))
+        with replaced:
+            out = self._calling_sdpa(attn, hidden_states, *args, **keywords)
+        if replaced.samples == 0 and self._family.attends(keywords):
+            raise RuntimeError(
+                f"{type(self.stock).__name__} never called scaled_dot_product_attention, so VSA cannot make this "
+                f"layer of {self._family.name} sparse. Give the layer its stock processor, then call apply_vsa"
+            )
+        return out
+
+    def _sdpa(
+        self,
+        attn: Any,
+        states: Tensor,
+        settings: ForwardSettings,
+        first_sample: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """From `query` on, the arguments and the result are PyTorch's: heads come before tokens."""
+        family = self._family
+        if obstacle := _obstacle(query, key, dropout_p, is_causal):
+            raise ValueError(f"VSA cannot make this layer of {family.name} sparse: {obstacle}")
+        q, k, v = standard_form(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale)
+        if not settings.grid:
+            settings = self._with_length(settings, states.shape[1])
+        ulysses, video_tokens = self._ulysses(settings), math.prod(settings.grid)
+        if ulysses is None:
+            self._check_lengths(states.shape[1], q.shape[1], video_tokens)
+        text_mask = text_mask_of(family, attn_mask, len(q), video_tokens, q.shape[1] - video_tokens)
+        tensors = [q, k, v]
+        if settings.mode == "vsa":
+            tensors.append(self._gate(attn, states[first_sample : first_sample + len(q)], q))
+        return self._attention_across_ranks(family, attn, settings, ulysses, text_mask, tensors).transpose(
+            1, 2
+        )
+
+    def _with_length(self, settings: ForwardSettings, tokens: int) -> ForwardSettings:
+        """Where the family states no grid, the video is the layer's input."""
+        tiles = Tiling((tokens,)).video_tiles
+        return settings._replace(
+            grid=(tokens,), kept=tuple([kept_tiles(x, tiles) for x in settings.sparsities])
+        )
+
+    def _check_lengths(self, inputs: int, queries: int, video_tokens: int) -> None:
+        has_room = queries >= video_tokens if self._family.text else queries == video_tokens
+        if not has_room or inputs not in (video_tokens, queries):
+            raise ValueError(
+                f"{self._family.name} should have {video_tokens} video tokens, but a layer got {inputs} tokens and "
+                f"attends over {queries}. Its Family must give the right `grid`, and `text` if others join them"
+            )
+
+    def _gate(self, attn: Any, states: Tensor, q: Tensor) -> Tensor:
+        """Shaped like q, with zeros for text that the layer took as a second input."""
+        gate, text = getattr(attn, GATES.attribute)(states).to(q.dtype), q.shape[1] - states.shape[1]
+        if text > 0:
+            gate = F.pad(gate, (0, 0, text, 0) if self._family.text == "first" else (0, 0, 0, text))
+        return gate.unflatten(2, q.shape[2:])
+
+
+def intercepting(stock: Any, thread: PerThread) -> InterceptingProcessor:
+    return _with_signature_of(stock.__class__)(stock, thread)
+
+
+@functools.cache
+def _with_signature_of(stock_class: Any) -> Any:
+    """diffusers' layers drop every keyword that their processor's signature does not name."""
+
+    @functools.wraps(stock_class.__call__)
+    def call(self: InterceptingProcessor, *args: Any, **keywords: Any) -> Any:
+        return self.intercept(*args, **keywords)
+
+    return type(InterceptingProcessor.__name__, (InterceptingProcessor,), {"__call__": call})
+
+
+def _obstacle(query: Tensor, key: Tensor, dropout_p: float, is_causal: bool) -> str | None:
+    if is_causal:
+        return "its attention is causal"
+    if dropout_p > 0:
+        return "its attention has dropout"
+    if query.ndim != 4 or query.shape[2] != key.shape[2]:
+        return f"it is not self-attention over one sequence (q is {tuple(query.shape)}, k {tuple(key.shape)})"
+    return None
+
+
+class _ReplacedSdpa(TorchFunctionMode):
+    """Holds for the thread that enters it, and patches nothing."""
+
+    def __init__(self, sdpa: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.sdpa = sdpa
+        self.samples = 0  # attended so far: Mochi makes a call for each
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is scaled_dot_product_attention:
+            out = self.sdpa(self.samples, *args, **kwargs or {})
+            self.samples += len(out)
+            return out
+        if function is Tensor.unflatten:  # torch.compile cannot trace this method under a mode
+            function = torch.unflatten
+        return function(*args, **kwargs or {})

@@ -1,0 +1,105 @@
+"""Following a pipeline's denoising loop, to tell its transformers which steps are dense."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from diffusers import ModularPipeline
+
+from vsa_backend.models import compat
+from vsa_backend.models.families import COMPONENTS
+from vsa_backend.models.hooks import patch_of
+from vsa_backend.models.methods import unwrap_method, wrap_method
+
+
+def follow_steps(pipe: Any) -> None:
+    """A modular pipeline calls `loop_step` once a step. Others are followed through their progress bar.
+
+    They open it when the loop starts, advance it once a step however many forwards guidance takes, and close it
+    however the loop ends. It also lies outside any compiled graph.
+    """
+    for owner, name, wrapper in _wrappers(pipe):
+        wrap_method(owner, name, wrapper)
+
+
+def unfollow_steps(pipe: Any) -> None:
+    for owner, name, _ in _wrappers(pipe):
+        unwrap_method(owner, name)
+
+
+def _wrappers(pipe: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
+    if isinstance(pipe, ModularPipeline):
+        return [(block, "loop_step", _loop_step) for block in compat.blocks_of(pipe)]
+    return [(pipe, "progress_bar", _progress_bar), (pipe, "check_inputs", _check_inputs)]
+
+
+def _announce(pipe: Any, step: int | None, steps: int = 0) -> None:
+    """To this thread alone."""
+    for name in COMPONENTS:
+        if (patch := patch_of(getattr(pipe, name, None))) is not None:
+            running = patch.thread.running
+            running.step = step
+            running.dense_step = None if step is None else step < patch.settings.dense_steps(steps)
+
+
+def _loop_step(block: Any, loop_step: Callable[..., Any], pipe: Any, state: Any, **position: Any) -> Any:
+    timesteps = getattr(state, "timesteps", None)
+    if "i" not in position or timesteps is None:  # a loop over something else, such as chunks of the video
+        return loop_step(pipe, state, **position)
+    _announce(pipe, position["i"], len(timesteps))
+    try:
+        return loop_step(pipe, state, **position)
+    finally:
+        _announce(pipe, None)
+
+
+def _check_inputs(pipe: Any, check_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Each run starts with this call. The user may have set another progress bar since the last."""
+    wrap_method(pipe, "progress_bar", _progress_bar)
+    return check_inputs(*args, **kwargs)
+
+
+def _progress_bar(
+    pipe: Any, make_bar: Callable[..., Any], iterable: Any = None, total: int | None = None
+) -> "_Bar":
+    bar = make_bar(total=total) if iterable is None else make_bar(iterable)
+    steps, timesteps = len(iterable) if total is None else total, pipe.scheduler.timesteps
+    # A distilled sampler may run fewer steps than were asked for.
+    return _Bar(bar, pipe, steps if timesteps is None else min(steps, len(timesteps)))
+
+
+class _Bar:
+    """The pipeline's own bar, announcing the coming step."""
+
+    def __init__(self, bar: Any, pipe: Any, steps: int) -> None:
+        self._bar, self._pipe, self._steps = bar, pipe, steps
+        self._step = 0
+        _announce(pipe, 0, steps)
+
+    def __enter__(self) -> "_Bar":
+        self._entered = self._bar
+        self._bar = self._entered.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> Any:
+        _announce(self._pipe, None)
+        return self._entered.__exit__(*error)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for step, item in enumerate(self._bar):
+                _announce(self._pipe, step, self._steps)
+                yield item
+        finally:
+            _announce(self._pipe, None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bar, name)
+
+    def update(self, n: int = 1) -> Any:
+        self._step += n
+        _announce(self._pipe, self._step, self._steps)
+        return self._bar.update(n)
+
+    def close(self) -> None:
+        _announce(self._pipe, None)
+        self._bar.close()
