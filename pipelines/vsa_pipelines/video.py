@@ -1,6 +1,8 @@
-"""Writing frames as a video that plays in a browser."""
+"""Writing frames, and any sound, as a video that plays in a browser."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,20 @@ _X264_OPTIONS = {
 _BT709 = 1  # FFmpeg's code for the primaries, transfer curve and matrix alike
 
 
+@dataclass(frozen=True)
+class Sound:
+    samples: NDArray[np.float32]  # [channels, samples], from -1 to 1
+    rate: int
+
+
+def as_sound(samples: Any, rate: int) -> Sound:
+    """From a tensor [channels, samples]."""
+    array = samples.detach().float().cpu().numpy()
+    if not np.isfinite(array).all():
+        raise UserError("the sound holds NaN or infinity. If the model ran in float16, use bfloat16.")
+    return Sound(np.ascontiguousarray(array.clip(-1, 1)), rate)
+
+
 def as_frames(frames: Any) -> Frames:
     """RGB frames [frames, height, width, 3] as bytes. Integers are taken as 0 to 255, floats as 0 to 1.
 
@@ -39,8 +55,11 @@ def as_frames(frames: Any) -> Frames:
     return array.clip(0, 255).astype(np.uint8, copy=False)
 
 
-def write_video(frames: Any, path: str | os.PathLike[str], fps: float) -> None:
-    """Write what `as_frames` accepts as H.264 yuv420p in an mp4. An odd size repeats its last line."""
+def write_video(frames: Any, path: str | os.PathLike[str], fps: float, sounds: Sequence[Sound] = ()) -> None:
+    """Write what `as_frames` accepts as H.264 yuv420p in an mp4, with an AAC track for each sound.
+
+    An odd size repeats its last line.
+    """
     pixels = as_frames(frames)
     pixels = np.pad(pixels, [(0, 0), (0, pixels.shape[1] % 2), (0, pixels.shape[2] % 2), (0, 0)], mode="edge")
     with (
@@ -56,9 +75,20 @@ def write_video(frames: Any, path: str | os.PathLike[str], fps: float) -> None:
         # Players guess an untagged video's colours from its size.
         codec.color_primaries = codec.color_trc = codec.colorspace = _BT709
         codec.color_range = ColorRange.MPEG
+        tracks = [
+            _add_track(container, sound) for sound in sounds
+        ]  # every stream comes before the first packet
         for image in pixels:
             frame = av.VideoFrame.from_ndarray(image, format="rgb24").reformat(
                 format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+        for track, sound in zip(tracks, sounds, strict=True):
+            samples = av.AudioFrame.from_ndarray(sound.samples, format="fltp", layout=track.layout.name)
+            samples.sample_rate, samples.pts = sound.rate, 0
+            container.mux([*track.encode(samples), *track.encode()])
+
+
+def _add_track(container: av.container.OutputContainer, sound: Sound) -> av.AudioStream:
+    return container.add_stream("aac", sound.rate, layout="mono" if len(sound.samples) == 1 else "stereo")

@@ -24,7 +24,6 @@ PRIVATE_NAMES = {
     "cp_input--": "diffusers.hooks.context_parallel",
     "_is_group_offload_enabled": "diffusers.hooks.group_offloading",
     "_internal_dict": "diffusers.configuration_utils",
-    "_progress_bar_config": "diffusers.pipelines.pipeline_utils",
     "_modeling_parallel": "diffusers.models.modeling_utils",
     "_gradient_checkpointing_func": "diffusers.models.modeling_utils",
     "_blocks": "diffusers.modular_pipelines.modular_pipeline",

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
 import pytest
@@ -108,6 +109,7 @@ def test_a_recompute_that_has_no_settings_is_refused():
 def test_compiled_blocks_are_whole_graphs_that_serve_every_layer_and_step(case, mode):
     torch.compiler.reset()
     model, inputs = make(case, num_layers=3)
+    stock = run(model, inputs)
     apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0)
     cases.train_gates(model)
     want, graphs = run(model, inputs), []
@@ -120,6 +122,10 @@ def test_compiled_blocks_are_whole_graphs_that_serve_every_layer_and_step(case, 
     for _ in range(2):
         assert relative_error(run(model, inputs), want) < 1e-5
     assert sum("ops.vsa" in graph.code for graph in graphs) == 1
+
+    with dense_baseline(model), ThreadPoolExecutor(1) as another_thread:
+        assert relative_error(another_thread.submit(run, model, inputs).result(), stock) < 1e-5
+    assert relative_error(run(model, inputs), want) < 1e-5
 
 
 def test_compiled_blocks_train_under_checkpointing():

@@ -2,7 +2,6 @@
 
 import diffusers
 import transformers
-from diffusers.pipelines.ltx2 import LTX2TextConnectors
 from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder
 
 from tests.tiny.parts import CHANNELS, SIZE, TEXT_DIM, build, letter_tokenizer, quiet
@@ -29,7 +28,7 @@ def _connectors():
     config = {
         f"{stream}_connector_{name}": size for stream in ("video", "audio") for name, size in sizes.items()
     }
-    return build(LTX2TextConnectors, caption_channels=TEXT_DIM, text_proj_in_factor=2, **config)
+    return build(diffusers.LTX2TextConnectors, caption_channels=TEXT_DIM, text_proj_in_factor=2, **config)
 
 
 def _text_encoder():
@@ -45,8 +44,8 @@ def _text_encoder():
 def tiny_ltx2_pipeline(**config):
     vae = build(
         diffusers.AutoencoderKLLTX2Video, latent_channels=CHANNELS, block_out_channels=(8,) * 4,
-        decoder_block_out_channels=(4, 8, 16), layers_per_block=(1,) * 5, decoder_layers_per_block=(1,) * 4,
-        decoder_spatial_padding_mode="zeros",
+        decoder_block_out_channels=(16, 32, 64), layers_per_block=(1,) * 5, decoder_layers_per_block=(1,) * 4,
+        decoder_spatial_padding_mode="zeros", spatial_compression_ratio=32, temporal_compression_ratio=8,
     )  # fmt: skip
     audio_vae = build(
         diffusers.AutoencoderKLLTX2Audio, base_channels=4, num_res_blocks=1, latent_channels=2, mel_bins=8

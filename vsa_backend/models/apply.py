@@ -13,7 +13,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from vsa_backend.config import Settings, checked_settings, resolve_settings
 from vsa_backend.models.compat import context_parallel_config
 from vsa_backend.models.families import PIPELINES, family_of, transformers_of, video_layers
-from vsa_backend.models.families.family import Family, FusedFamily
+from vsa_backend.models.families.family import FusedFamily
 from vsa_backend.models.hooks import Patch, new_patch, no_grid_message, patch_of, swap_processor
 from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.steps import follow_steps, unfollow_steps
@@ -281,7 +281,7 @@ def _prepare_change(
 
     settings.layer_sparsities(len(layers))  # raises on a list of the wrong length
     family = family_of(transformer)
-    if settings.mode != "grouped" and type(family).grid is Family.grid:
+    if settings.mode != "grouped" and not family.has_grid:
         raise ValueError(no_grid_message(family.name, settings.mode))
     if found is not None or (settings.mode == "vsa" and GATES not in present):
         check_accepts_weights(transformer)

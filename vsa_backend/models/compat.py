@@ -134,10 +134,6 @@ def blocks_of(pipe: Any) -> Iterator[Any]:
         yield block
 
 
-def progress_bar_config(pipe: Any) -> dict[str, Any]:
-    return pipe._progress_bar_config
-
-
 @contextmanager
 def loras_disabled(transformer: Any) -> Iterator[None]:
     """peft's public switch also rewrites requires_grad, which FSDP and a pending backward rely on."""

@@ -6,7 +6,7 @@ from typing import Any
 from diffusers import ModularPipeline
 
 from vsa_backend.models import compat
-from vsa_backend.models.families import COMPONENTS
+from vsa_backend.models.families import COMPONENTS, transformers_of
 from vsa_backend.models.hooks import patch_of
 from vsa_backend.models.methods import unwrap_method, wrap_method
 
@@ -24,6 +24,19 @@ def follow_steps(pipe: Any) -> None:
 def unfollow_steps(pipe: Any) -> None:
     for owner, name, _ in _wrappers(pipe):
         unwrap_method(owner, name)
+
+
+def current_step(pipe: Any) -> int | None:
+    """The step that this thread is making, counted from 0."""
+    patch = patch_of(next(iter(transformers_of(pipe).values())))
+    return None if patch is None else patch.thread.running.step
+
+
+def configure_progress_bar(pipe: Any, **options: Any) -> None:
+    """A modular pipeline's own method does not reach a loop that is nested in other blocks."""
+    for owner in compat.blocks_of(pipe) if isinstance(pipe, ModularPipeline) else [pipe]:
+        if hasattr(owner, "set_progress_bar_config"):
+            owner.set_progress_bar_config(**options)
 
 
 def _wrappers(pipe: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
@@ -62,7 +75,7 @@ def _progress_bar(
     pipe: Any, make_bar: Callable[..., Any], iterable: Any = None, total: int | None = None
 ) -> "_Bar":
     bar = make_bar(total=total) if iterable is None else make_bar(iterable)
-    steps, timesteps = len(iterable) if total is None else total, pipe.scheduler.timesteps
+    steps, timesteps = len(iterable) if total is None else total, getattr(pipe.scheduler, "timesteps", None)
     # A distilled sampler may run fewer steps than were asked for.
     return _Bar(bar, pipe, steps if timesteps is None else min(steps, len(timesteps)))
 

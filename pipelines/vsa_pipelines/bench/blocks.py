@@ -7,12 +7,13 @@ from typing import Any
 
 import diffusers
 import torch
+import torch.nn.functional as F
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from torch import Tensor, nn
 
 from vsa_backend import apply_vsa
 from vsa_backend._internal import Grid
-from vsa_backend.models._internal import float32_modules
+from vsa_backend.models._internal import Running, float32_modules, patch_of
 from vsa_pipelines.bench.measure import Case, check, relative_error
 
 Arguments = dict[str, Any]
@@ -81,6 +82,41 @@ def _cosmos(config: Any, grid: Grid) -> Arguments:
     }
 
 
+def _ltx2(config: Any, grid: Grid) -> Arguments:
+    audio_tokens = 25 * grid[0] // 3  # 25 a second, at 3 latent frames a second
+    return {
+        "hidden_states": _noise(1, math.prod(grid), config.in_channels),
+        "audio_hidden_states": _noise(1, audio_tokens, config.audio_in_channels),
+        "encoder_hidden_states": _noise(1, 1024, config.caption_channels),
+        "audio_encoder_hidden_states": _noise(1, 1024, config.caption_channels),
+        "audio_num_frames": audio_tokens,
+        **dict(zip(("num_frames", "height", "width"), grid, strict=True)),
+    }
+
+
+def _h3(config: Any, grid: Grid, text: int = 256, audio: int = 810) -> Arguments:
+    """[text | audio | video]. Ten seconds have 810 audio tokens."""
+    video = math.prod(grid)
+    rows = dict(
+        zip(
+            ("text", "audio", "video"),
+            torch.arange(text + audio + video).split([text, audio, video]),
+            strict=True,
+        )
+    )
+    positions = torch.cartesian_prod(*map(torch.arange, grid))
+    tags = torch.zeros(text + audio + video, dtype=torch.long)
+    return {
+        "hidden_states": _noise(1, video, config.in_channels * math.prod(config.patch_size)),
+        "audio_hidden_states": _noise(1, audio, config.audio_in_channels),
+        "encoder_hidden_states": _noise(1, text, config.text_dim),
+        "position_ids": F.pad(positions, (0, 0, text + audio, 0)),
+        "token_tags": tags,
+        "timestep_indices": tags,
+        **{f"{kind}_indices": indices for kind, indices in rows.items()},
+    }
+
+
 @dataclass(frozen=True)
 class BlockBenchmark:
     name: str
@@ -111,13 +147,16 @@ class BlockBenchmark:
         """The block with the arguments that it gets inside the model, and its self-attention's output."""
         block = model.get_submodule("blocks.0" if hasattr(model, "blocks") else "transformer_blocks.0")
         attention = block.get_submodule("attn1" if hasattr(block, "attn1") else "attn")
-        calls, outputs = [], []
+        calls, outputs, settings = [], [], []
+        running = patch.thread.running if (patch := patch_of(model)) else Running()
         with (
             block.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True),
+            block.register_forward_pre_hook(lambda *_: settings.append(running.forward)),
             attention.register_forward_hook(lambda _, args, output: outputs.append(output)),
         ):
             model(**inputs)
         ((args, keywords),) = calls
+        (running.forward,) = settings  # so that the block can run outside the model
         function = torch.compile(block, fullgraph=True, dynamic=False) if self.compiled else block
         return lambda: function(*args, **keywords), outputs[0][0]  # one sample, or the video of a joint layer
 
@@ -156,4 +195,6 @@ FAMILIES = (
     BlockBenchmark(
         "Cosmos-7B", "CosmosTransformer3DModel", _cosmos, (16, 44, 80), {"concat_padding_mask": False}
     ),
+    BlockBenchmark("MiniMax-H3", "MiniMaxH3Transformer3DModel", _h3, (72, 24, 42), {"num_refiner_layers": 0}),
+    BlockBenchmark("LTX-2", "LTX2VideoTransformer3DModel", _ltx2, (16, 34, 60), {"rope_type": "split"}),
 )

@@ -50,7 +50,10 @@ def run(args: argparse.Namespace) -> None:
 
     runs = results.runs
     videos = [results.dense.frames, *(run.video.frames for run in runs)]
-    write_video(montage(videos, ["dense", *(run.label for run in runs)]), folder / VIDEO, job.model.fps)
+    sounds = [sound for timed in (results.dense, *(run.video for run in runs)) for sound in timed.sounds]
+    write_video(
+        montage(videos, ["dense", *(run.label for run in runs)]), folder / VIDEO, job.model.fps, sounds
+    )
     write_json(folder / REPORT, build_report(job, prompt, results))
     save_figure(plot_mass(runs), folder / MASS)
     save_figure(plot_quality(runs), folder / QUALITY)

@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
             if args.prompt_file:
                 say(f"Prompt {number} of {len(prompts)}: {prompt}")
             start = time.perf_counter()
-            write_video(job.frames(pipe, prompt), path, job.model.fps)
+            frames, sounds = job.video(pipe, prompt)
+            write_video(frames, path, job.model.fps, sounds)
             cost = f"{time.perf_counter() - start:.1f} s, {describe_peak_memory(job.placement.device)}"
             report(f"Wrote {path}: {describe_attention(job, pipe)}, {cost}")

@@ -1,10 +1,14 @@
 import argparse
 
-HELP = "Say which backend this machine gets, and why."
+from vsa_pipelines.console import report
+
+HELP = "Say which backend this machine gets, and whether and how a model is supported."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument(
+        "--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline; only its configs are read"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -16,3 +20,7 @@ def run(args: argparse.Namespace) -> None:
     print(*describe_backends(), sep="\n")
     if advice := installation_advice(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         print(f"note: {advice}")
+    if args.model is not None:
+        from vsa_pipelines.model.support import describe_support
+
+        report("\n".join(describe_support(args.model)))

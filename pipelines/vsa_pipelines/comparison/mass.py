@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vsa_backend._internal import TILE_TOKENS, kept_tiles
-from vsa_backend.models._internal import LayerView, watch_layers
+from vsa_backend.models._internal import LayerView, current_step, watch_layers
 from vsa_pipelines.generation.job import Job
 
 
@@ -38,26 +38,25 @@ class MassRecorder:
         self.snapshot: Snapshot | None = None
         sparse_layers = np.flatnonzero(sparsities[0]) if any(sparsities[0]) else range(layers)
         self._snapshot_at = int(sparse_layers[len(sparse_layers) // 2]), steps // 2
-        self._step, self._timestep = -1, None
 
     def watching(self, pipe: Any) -> AbstractContextManager[None]:
         return watch_layers(pipe, partial(self._before_attention, pipe))
 
     def _before_attention(self, pipe: Any, layer: int, view: LayerView) -> None:
-        if pipe.current_timestep is not self._timestep:
-            self._step, self._timestep = self._step + 1, pipe.current_timestep
+        step = current_step(pipe)
+        assert step is not None
         # The prompt's pass comes before the negative prompt's, or is the last sample of a joint pass.
-        if np.isnan(self.mass_kept[0, layer, self._step]):
+        if np.isnan(self.mass_kept[0, layer, step]):
             text_mask = None if view.text_mask is None else view.text_mask[-1:]
-            self._record(layer, replace(view, q=view.q[-1:], k=view.k[-1:], text_mask=text_mask))
+            self._record(layer, step, replace(view, q=view.q[-1:], k=view.k[-1:], text_mask=text_mask))
 
-    def _record(self, layer: int, view: LayerView) -> None:
+    def _record(self, layer: int, step: int, view: LayerView) -> None:
         for number, sparsities in enumerate(self._sparsities):
             kept = view.selection(kept_tiles(sparsities[layer], view.tiling.video_tiles)).to_mask()
-            self.mass_kept[number, layer, self._step] = view.share_kept(kept)
-            if number == 0 and (layer, self._step) == self._snapshot_at:
+            self.mass_kept[number, layer, step] = view.share_kept(kept)
+            if number == 0 and (layer, step) == self._snapshot_at:
                 arrays = kept[0, 0].cpu().numpy(), view.mass[0, 0].cpu().numpy()
-                self.snapshot = Snapshot(layer, self._step, *arrays, _tile_of_token(view))
+                self.snapshot = Snapshot(layer, step, *arrays, _tile_of_token(view))
 
 
 def _tile_of_token(view: LayerView) -> NDArray[np.int64] | None:

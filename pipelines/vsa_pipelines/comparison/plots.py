@@ -165,9 +165,10 @@ def _plot_boxes(frames: Frames, grid: Grid, snapshot: Snapshot) -> tuple[Figure,
 
 def _frame_spans(num_frames: int, token_frames: int, edge: int = TILE_EDGE) -> list[range]:
     """Of each `edge` tokens in time. The first token covers what is left over: one frame in most models."""
-    stride = math.ceil((num_frames - 1) / max(token_frames - 1, 1))
+    stride = (num_frames - 1) / max(token_frames - 1, 1)  # in MiniMax H3, an average
     ends = [
-        num_frames - stride * max(token_frames - end, 0) for end in range(edge, token_frames + edge, edge)
+        num_frames - round(stride * max(token_frames - end, 0))
+        for end in range(edge, token_frames + edge, edge)
     ]
     return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 

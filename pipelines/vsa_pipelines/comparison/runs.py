@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from vsa_backend import apply_vsa
 from vsa_backend._internal import Settings
 from vsa_backend.models import dense_baseline, settings_of
-from vsa_backend.models._internal import progress_bar_config, transformers_of
+from vsa_backend.models._internal import configure_progress_bar, transformers_of
 from vsa_pipelines.comparison.mass import MassRecorder, Snapshot
 from vsa_pipelines.comparison.quality import psnr, ssim
 from vsa_pipelines.generation.job import Job, show_progress
 from vsa_pipelines.generation.options import Sparsity
-from vsa_pipelines.video import Frames
+from vsa_pipelines.video import Frames, Sound
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,16 @@ class Timed:
     frames: Frames
     seconds: float  # from the prompt to the frames
     denoising_seconds: float  # in the transformer
+    sounds: Sequence[Sound] = ()
 
 
-class _WarmedUp(Exception):
-    pass
+class _WarmedUp(BaseException):
+    """Not an Exception, which a modular pipeline would log as a failure."""
 
 
-def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
+def timed_run(job: Job, pipe: Any, prompt: str, title: str) -> Timed:
     _warm_up(job, pipe, prompt)
+    show_progress(pipe, title)
     stamps: list[float] = []
 
     def stamp(*_: object) -> None:
@@ -43,9 +45,9 @@ def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
 
     with _around_passes(pipe, stamp, stamp):
         start = time.perf_counter()
-        frames = job.frames(pipe, prompt)
+        frames, sounds = job.video(pipe, prompt)
         seconds = time.perf_counter() - start
-    return Timed(frames, seconds, sum(stamps[1::2]) - sum(stamps[::2]))
+    return Timed(frames, seconds, sum(stamps[1::2]) - sum(stamps[::2]), sounds)
 
 
 def _warm_up(job: Job, pipe: Any, prompt: str) -> None:
@@ -54,13 +56,13 @@ def _warm_up(job: Job, pipe: Any, prompt: str) -> None:
     def stop(*_: object) -> None:
         raise _WarmedUp
 
-    dense_fraction, bar = settings_of(pipe).dense_fraction, progress_bar_config(pipe)
+    dense_fraction = settings_of(pipe).dense_fraction
     apply_vsa(pipe, dense_fraction=0)
-    pipe.set_progress_bar_config(disable=True)
+    configure_progress_bar(pipe, disable=True)
     with _around_passes(pipe, lambda *_: None, stop), suppress(_WarmedUp):
         job.run(pipe, prompt, "latent")
-    pipe.maybe_free_model_hooks()
-    pipe.set_progress_bar_config(**bar)
+    if hasattr(pipe, "maybe_free_model_hooks"):  # not modular
+        pipe.maybe_free_model_hooks()
     apply_vsa(pipe, dense_fraction=dense_fraction)
 
 
@@ -97,14 +99,12 @@ def compare(job: Job, prompt: str, sparsities: Sequence[Sparsity]) -> Results:
     pipe = job.load()
     sparsities = sparsities or [settings_of(pipe).sparsity]
     recorder = _observe(job, pipe, prompt, sparsities)  # on a run of its own, since observing takes time
-    show_progress(pipe, "Dense")
     with dense_baseline(pipe):
-        dense = timed_run(job, pipe, prompt)
+        dense = timed_run(job, pipe, prompt, "Dense")
     runs = []
     for label, sparsity, mass_kept in zip(_labels(sparsities), sparsities, recorder.mass_kept, strict=True):
         apply_vsa(pipe, sparsity=sparsity)
-        show_progress(pipe, label.capitalize())
-        video = timed_run(job, pipe, prompt)
+        video = timed_run(job, pipe, prompt, label.capitalize())
         run = SparseRun(
             label=label,
             settings=settings_of(pipe),
@@ -131,7 +131,7 @@ def _observe(job: Job, pipe: Any, prompt: str, sparsities: Sequence[Sparsity]) -
     apply_vsa(pipe, sparsity=sparsities[0])
     show_progress(pipe, "Measuring attention")
     with recorder.watching(pipe):
-        job.frames(pipe, prompt)  # decoded too, which warms the VAE up
+        job.video(pipe, prompt)  # decoded too, which warms the VAE up
     return recorder
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from vsa_backend._internal import Tiling, choose_backend, kept_tiles
 from vsa_backend.models import ShortSequenceWarning, settings_of
+from vsa_backend.models._internal import configure_progress_bar
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error, say
 from vsa_pipelines.demo.prompts import unnamed_attributes
@@ -21,9 +22,10 @@ from vsa_pipelines.generation.options import Sparsity, wanted_settings
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.kinds import H3, LTX_2
 from vsa_pipelines.model.loading import Model, choose_model, load
 from vsa_pipelines.model.placement import GIB, Placement, choose_placement, cpu_cost
-from vsa_pipelines.video import Frames, as_frames
+from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,16 @@ class Job:
         show_progress(pipe, "Denoising")
         return pipe
 
-    def frames(self, pipe: Any, prompt: str) -> Frames:
-        return as_frames(self.run(pipe, prompt, "np"))
+    def video(self, pipe: Any, prompt: str) -> tuple[Frames, list[Sound]]:
+        """The frames, and the sound if the model makes any."""
+        result = self.run(pipe, prompt, "np")
+        if self.model.kind == H3:
+            return as_frames(result.videos[0]), [as_sound(result.audio[0], result.sampling_rate)]
+        if self.model.kind == LTX_2:
+            return as_frames(result.frames[0]), [
+                as_sound(result.audio[0], pipe.vocoder.config.output_sampling_rate)
+            ]
+        return as_frames(result.frames[0]), []
 
     def run(self, pipe: Any, prompt: str, output_type: str) -> Any:
         # Noise is drawn on the CPU, so that a seed starts from the same noise on every device.
@@ -68,8 +78,7 @@ class Job:
             _warn_if_not_drawable(pipe, prompt)
         try:
             with as_user_error():  # the pipeline's own checks, such as Cosmos's guardrail
-                result = pipe(prompt=prompt, generator=generator, output_type=output_type, **self.conditions)
-            return result.frames[0]
+                return pipe(prompt=prompt, generator=generator, output_type=output_type, **self.conditions)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -99,7 +108,7 @@ def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str
 
 
 def show_progress(pipe: Any, title: str) -> None:
-    pipe.set_progress_bar_config(desc=title, unit="step", dynamic_ncols=True)
+    configure_progress_bar(pipe, desc=title, unit="step", dynamic_ncols=True)
 
 
 def check_layer_count(model: Model, sparsity: Sparsity | None) -> None:
@@ -136,7 +145,9 @@ def _backend(wanted: str, model: Model, placement: Placement) -> str:
 
 def _is_guided(model: Model) -> bool:
     guidance = model.settings.guidance
-    return model.kind.takes_negative_prompt and (guidance is None or guidance > 1)
+    return model.kind.takes_negative_prompt and (
+        guidance is None or guidance > 1 or model.kind == LTX_2
+    )  # for its audio
 
 
 def _check_negative_prompt(model: Model, wanted: Defaults) -> None:
@@ -177,7 +188,7 @@ def describe_attention(job: Job, pipe: Any) -> str:
     sparsities = settings.sparsity if isinstance(settings.sparsity, tuple) else (settings.sparsity,)
     kept = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
     span = f"{min(kept)}" if min(kept) == max(kept) else f"{min(kept)} to {max(kept)}"
-    dense_steps = settings.dense_steps(pipe.num_timesteps)
+    dense_steps = settings.dense_steps(job.model.steps)
     dense = " and ".join(
         f"{count} {noun}{'s' * (count > 1)}"
         for count, noun in ((dense_steps, "step"), (settings.dense_layers, "layer"))

@@ -43,7 +43,7 @@ class Ranks:
             return
         if not model.kind.splits_across_gpus:
             raise UserError(
-                f"diffusers cannot split a {model.kind.class_name} across processes, only Wan (not VACE) "
+                f"this command cannot split a {model.kind.class_name} across processes, only Wan (not VACE) "
                 "and LTX-Video. Run it without torchrun."
             )
         with as_user_error():

@@ -1,7 +1,7 @@
 """The diffusers pipelines that can be run, and the settings of released models, which do not store their own.
 
 A model is recognised by its transformer's shape, which survives renaming and fine-tuning, and by its name only where
-two share a shape. The values are from the Wan, FastVideo and CogVideo repositories.
+two share a shape. The values are from the Wan, FastVideo and CogVideo repositories, and diffusers' pipelines.
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,8 +21,9 @@ class PipelineKind:
     latent_frame_step: int = 1  # the latent frames after the first come in groups of this many
     float32_parts: tuple[str, ...] = ()
     takes_negative_prompt: bool = True
-    splits_across_gpus: bool = False  # diffusers has a sequence-parallel plan for the transformer
+    splits_across_gpus: bool = False  # under torchrun
     needs_package: str | None = None
+    unused_parts: tuple[str, ...] = ()  # neither downloaded nor loaded
 
 
 _WAN = PipelineKind(
@@ -61,12 +62,25 @@ _COSMOS = PipelineKind(
     needs_package="cosmos_guardrail",  # the model's licence requires its safety checker
 )
 
+LTX_2 = PipelineKind(
+    "LTX2Pipeline",
+    Defaults(height=512, width=768, num_frames=121, fps=24, steps=30, guidance=3.0, text_length=1024),
+    size_multiple=32,
+    unused_parts=("prompt_enhancer", "processor", "duration_head"),
+)
+H3 = PipelineKind(  # the only modular pipeline here
+    "MiniMaxH3ModularPipeline",
+    Defaults(height=768, width=1344, num_frames=124, fps=24, steps=49),
+    takes_negative_prompt=False,
+    unused_parts=("transformer_ref",),
+)
+
 FASTWAN_CLASS = "WanDMDPipeline"  # FastVideo's own class, over the parts of a WanPipeline
 
 # By the class that a model's model_index.json names.
 KINDS = {
     kind.class_name: kind
-    for kind in (_WAN, WAN_IMAGE, WAN_VACE, _HUNYUAN, _HUNYUAN_15, _COGVIDEOX, _LTX, _COSMOS)
+    for kind in (_WAN, WAN_IMAGE, WAN_VACE, _HUNYUAN, _HUNYUAN_15, _COGVIDEOX, _LTX, _COSMOS, LTX_2, H3)
 } | {FASTWAN_CLASS: _WAN}
 
 

@@ -22,10 +22,11 @@ from vsa_backend._internal import Grid
 from vsa_backend.models._internal import GATES, INDEXERS, MANIFEST
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
+from vsa_pipelines.model import h3
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults, read_defaults
 from vsa_pipelines.model.fastwan import STEPS, FastWanScheduler, check_steps
-from vsa_pipelines.model.kinds import WAN_IMAGE, WAN_VACE, PipelineKind
+from vsa_pipelines.model.kinds import H3, WAN_IMAGE, WAN_VACE, PipelineKind
 from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, ModelSource
 
@@ -82,7 +83,10 @@ def choose_model(
         raise UserError(
             f"{kind.class_name} does not run without its guardrail: pip install {kind.needs_package}"
         )
-    return Model(source, kind, folder, _with_sampler(kind, settings, wanted))
+    chosen = Model(source, kind, folder, _with_sampler(kind, settings, wanted))
+    if kind == H3:
+        h3.check(source, chosen.settings)
+    return chosen
 
 
 def _with_sampler(kind: PipelineKind, settings: Defaults, wanted: Defaults) -> Defaults:
@@ -156,11 +160,17 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> An
 
 
 def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype) -> Any:
+    if model.kind == H3:
+        with loading_weights(model.source.name):
+            return h3.from_pretrained(model.source, folder, model.settings, dtype)
     pipeline_class = with_defaults(getattr(diffusers, model.kind.class_name), model.settings)
     parts = {"scheduler": FastWanScheduler()} if model.settings.sampler == "fastwan" else {}
     with loading_weights(model.source.name):
         return pipeline_class.from_pretrained(
-            str(folder), dtype=part_dtypes(model.source, dtype), use_safetensors=True, **parts
+            str(folder),
+            dtype=part_dtypes(model.source, dtype),
+            use_safetensors=True,
+            **parts | model.source.left_out,
         )
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import psutil
 import torch
+from diffusers import ComponentsManager, ModularPipeline
+from diffusers.hooks import apply_group_offloading
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.machine import TORCH_INSTALL
@@ -35,12 +37,30 @@ class Placement:
         match self.offload:
             case "none":
                 pipe.to(self.device)
+            case _ if isinstance(pipe, ModularPipeline):
+                self._offload_components(pipe.components)
             case "model":
                 pipe.enable_model_cpu_offload(device=self.device)
             case "group":
                 pipe.enable_group_offload(self.device, offload_type="leaf_level", exclude_modules=["vae"])
             case "sequential":  # accelerate's own form of this fails on UMT5's tied embeddings (1.16)
                 pipe.enable_group_offload(self.device, offload_type="leaf_level")
+
+    def _offload_components(self, components: dict[str, Any]) -> None:
+        """A modular pipeline has no offloading methods."""
+        models = {name: part for name, part in components.items() if isinstance(part, torch.nn.Module)}
+        if self.offload == "model":
+            manager = ComponentsManager()
+            for name, model in models.items():
+                manager.add(name, model)
+            # By default it moves out only what the weights need, and leaves no room for the activations.
+            manager.enable_auto_cpu_offload(self.device, offload_strategy=lambda hooks, **_: hooks)
+            return
+        for name, model in models.items():
+            if name == "audio_vae" or (name == "vae" and self.offload == "group"):
+                model.to(self.device)
+            else:
+                apply_group_offloading(model, self.device, offload_type="leaf_level")
 
 
 def choose_placement(

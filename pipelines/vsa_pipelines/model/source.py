@@ -15,23 +15,27 @@ import transformers
 from huggingface_hub.errors import HFValidationError
 
 from vsa_backend._internal import Grid, ceil_div
-from vsa_backend.models._internal import recorded_settings, video_layers
+from vsa_backend.models._internal import fasth3, recorded_settings, video_layers
 from vsa_pipelines import demo
-from vsa_pipelines.console import UserError
+from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults
-from vsa_pipelines.model.kinds import KINDS, known_defaults
+from vsa_pipelines.model.kinds import H3, KINDS, known_defaults
 
 
 @dataclass(frozen=True)
 class Geometry:
-    compression: Grid  # frames and pixels to a latent; the first frame has a latent frame of its own
+    compression: Grid  # frames to a chunk of latent frames, and pixels to a latent
     patch: Grid  # latents to a token
-    multiples: Grid  # of (num_frames - 1, height, width)
+    multiples: Grid  # of (num_frames - first_frames, height, width)
     longest_axis: int | None = None  # in tokens, where the rotary tables end
+    first_frames: int = 1  # these come before the chunks, and make `first_latents` latent frames
+    first_latents: int = 1
+    chunk_latents: int = 1
 
     def grid(self, height: int, width: int, num_frames: int) -> Grid:
-        latent_frames = (num_frames - 1) // self.compression[0] + 1
+        chunks = (num_frames - self.first_frames) // self.compression[0]
+        latent_frames = self.first_latents + chunks * self.chunk_latents
         return (
             ceil_div(latent_frames, self.patch[0]),
             height // (self.compression[1] * self.patch[1]),
@@ -40,7 +44,11 @@ class Geometry:
 
     def check(self, height: int, width: int, num_frames: int) -> None:
         """Raise unless the model makes exactly this size: pipelines round, with only a log line."""
-        sizes = (("--num-frames", num_frames, 1), ("--height", height, 0), ("--width", width, 0))
+        sizes = (
+            ("--num-frames", num_frames, self.first_frames),
+            ("--height", height, 0),
+            ("--width", width, 0),
+        )
         faults = [
             _fault(option, size, multiple, offset)
             for (option, size, offset), multiple in zip(sizes, self.multiples, strict=True)
@@ -71,34 +79,72 @@ def _fault(option: str, size: int, multiple: int, offset: int) -> str:
 
 DEMO_NAME = "demo"
 INDEX_FILE = "model_index.json"
+_MODULAR_INDEX_FILE = "modular_model_index.json"
+_CONFIG_FILES = (INDEX_FILE, _MODULAR_INDEX_FILE, DEFAULTS_FILE, fasth3.RECIPE_FILE)
+_HAS_WEIGHTS = re.compile("transformer|.*vae|.*encoder|connectors|vocoder")
 
 
-class ModelSource:
+class ModelConfigs:
+    """Any diffusers pipeline, whether or not the commands can run it."""
+
     def __init__(self, model: str | os.PathLike[str]) -> None:
         """`model` is a folder, else a Hub ID. The string "demo" is the built-in model, unlike "./demo"."""
         self.name = os.fspath(model)
         folder = demo.MODEL if model == DEMO_NAME else Path(model).expanduser()
         self.on_hub = not folder.exists()
-        self.folder = _fetch_configs(self.name) if self.on_hub else folder.absolute()
+        with as_user_error():
+            fasth3.check_release_name(folder.name)
+            self.folder = _fetch_configs(self.name) if self.on_hub else folder.absolute()
+            recipe_file = self.folder / fasth3.RECIPE_FILE
+            self.recipe = fasth3.read_recipe(recipe_file) if recipe_file.is_file() else None
         self.index = _read_index(self.folder, self.name)
+
+    @property
+    def parts(self) -> dict[str, list[Any]]:
+        """Each part's library and class."""
+        listed = {part: entry[:2] for part, entry in self.index.items() if isinstance(entry, list)}
+        return {part: entry for part, entry in listed.items() if len(entry) == 2 and entry[0] is not None}
+
+    def skeleton(self, part: str) -> Any:
+        """Built on the meta device: its full config and shapes, and no memory."""
+        return _skeleton(self.folder / part, *self.parts[part])
+
+
+class ModelSource(ModelConfigs):
+    """A pipeline that the commands can run."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        super().__init__(model)
+        if str(class_name := self.index.get("_class_name")) not in KINDS:
+            raise UserError(
+                f"{self.name} is a {class_name}, and the pipelines that can be run are {', '.join(KINDS)}. "
+                "`vsa info --model` says whether apply_vsa takes it in Python."
+            )
         self.kind = KINDS[self.index["_class_name"]]
+
+    @property
+    def used_parts(self) -> list[str]:
+        return [part for part in self.parts if part not in self.kind.unused_parts]
+
+    @property
+    def left_out(self) -> dict[str, None]:
+        """The keywords that make diffusers skip the unused parts."""
+        return dict.fromkeys(self.parts.keys() & self.kind.unused_parts)
 
     def weights_folder(self) -> Path:
         """The folder with everything in it, downloaded if need be."""
         if not self.on_hub:
             return self.folder
-        return Path(getattr(diffusers, self.kind.class_name).download(self.name, use_safetensors=True))
+        if self.kind == H3:  # a modular pipeline has no download of its own
+            patterns = [*_CONFIG_FILES, *(f"{part}/*" for part in self.used_parts)]
+            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+        pipeline_class = getattr(diffusers, self.kind.class_name)
+        return Path(pipeline_class.download(self.name, use_safetensors=True, **self.left_out))
 
     @cached_property
     def skeletons(self) -> dict[str, Any]:
-        """Each part that has weights, built on the meta device: its full config and shapes, and no memory."""
-        parts = {
-            part: _skeleton(self.folder / part, *entry)
-            for part, entry in self.index.items()
-            if isinstance(entry, list)
-            and entry[0] is not None
-            and re.match("transformer|vae|.*encoder", part)
-        }
+        """Of each part that has weights."""
+        parts = {part: self.skeleton(part) for part in self.used_parts if _HAS_WEIGHTS.match(part)}
         if "vae" not in parts or not {"transformer", "transformer_2"} & set(parts):
             raise UserError(f"{self.name}: {INDEX_FILE} must list a transformer and a vae.")
         return parts
@@ -117,11 +163,17 @@ class ModelSource:
         known = known_defaults(self._own_name(), self.index, self.transformer.config)
         if "sparsity" in recorded_settings(self.transformer):  # saved after apply_vsa, which restores it
             known = replace(known, sparsity=None)
+        if self.recipe is not None:
+            known = replace(known, steps=len(self.recipe.timesteps))
         return known.overridden_by(read_defaults(self.folder))
 
     def geometry(self) -> Geometry:
         config = self.transformer.config
-        frames, pixels = _compression(self.skeletons["vae"])
+        vae, start = self.skeletons["vae"], {}
+        frames, pixels = _compression(vae)
+        if self.kind == H3:  # 17n + 5 frames make 5n + 2 latent frames
+            frames, latents = vae.config.clip_length, vae.tokens_chunk_size
+            start = {"first_frames": latents, "first_latents": 2, "chunk_latents": latents}
         patch = config.patch_size
         depth, rows, columns = (config.patch_size_t or 1, patch, patch) if isinstance(patch, int) else patch
         return Geometry(
@@ -133,6 +185,7 @@ class ModelSource:
                 math.lcm(pixels * columns, self.kind.size_multiple),
             ),
             longest_axis=config.get("rope_max_seq_len"),
+            **start,
         )
 
     def _own_name(self) -> str:
@@ -145,7 +198,7 @@ def _fetch_configs(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise UserError(f"there is no folder {name}, and a Hub ID has the form OWNER/NAME.")
     try:
-        patterns = [INDEX_FILE, DEFAULTS_FILE, "*/config.json"]
+        patterns = [*_CONFIG_FILES, "*/config.json"]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except (OSError, HFValidationError) as error:
         raise UserError(
@@ -156,28 +209,27 @@ def _fetch_configs(name: str) -> Path:
 
 
 def _read_index(folder: Path, name: str) -> dict[str, Any]:
-    if not (folder / INDEX_FILE).is_file():
+    """A release may have both an ordinary and a modular index. One that the commands can run is preferred."""
+    files = [folder / file for file in (INDEX_FILE, _MODULAR_INDEX_FILE) if (folder / file).is_file()]
+    if not files:
         raise UserError(
             f"{name} is not a diffusers pipeline: it has no {INDEX_FILE}. Use the model's diffusers release, "
             "such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers. What `vsa finetune` wrote goes to --adapter."
         )
-    index = read_json_object(folder / INDEX_FILE)
-    if str(class_name := index.get("_class_name")) not in KINDS:
-        raise UserError(
-            f"{name} is a {class_name}, and the pipelines that can be run are {', '.join(KINDS)}."
-        )
-    return index
+    indexes = [read_json_object(file) for file in files]
+    return next((index for index in indexes if str(index.get("_class_name")) in KINDS), indexes[-1])
 
 
 def _skeleton(folder: Path, library: str, class_name: str) -> Any:
-    part_class = getattr(
-        {"diffusers": diffusers, "transformers": transformers}.get(library), class_name, None
-    )
+    module = {"diffusers": diffusers, "transformers": transformers}.get(library)
+    if module is None and (of_a_pipeline := getattr(diffusers.pipelines, library, None)):  # LTX-2's vocoder
+        module = diffusers if hasattr(diffusers, class_name) else of_a_pipeline
+    part_class = getattr(module, class_name, None)
     if part_class is None:
         raise UserError(f"{folder} is a {library}.{class_name}, which is not in diffusers or transformers.")
     config = read_json_object(folder / "config.json")
     with torch.device("meta"):
-        if library == "diffusers":
+        if library != "transformers":
             return part_class.from_config(config)
         return part_class(part_class.config_class.from_dict(config))
 

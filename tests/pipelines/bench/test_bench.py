@@ -68,6 +68,14 @@ def test_each_stage_is_paired_with_its_torch_form():
 )
 def test_block_cases(benchmark_):
     narrow = {"num_attention_heads": 1} | ({"cross_attention_dim": 64} if "LTX" in benchmark_.name else {})
+    narrow |= {
+        "MiniMax-H3": {"hidden_size": 64, "ffn_dim": 64, "time_embed_dim": 8, "time_embed_hidden_dim": 8},
+        "LTX-2": {
+            "cross_attention_dim": 128,
+            "audio_num_attention_heads": 1,
+            "audio_cross_attention_dim": 64,
+        },
+    }.get(benchmark_.name, {})
     results = run_cases(dataclasses.replace(benchmark_, grid=(2, 5, 7), config=benchmark_.config | narrow))
     stock, grouped, pooled, vsa = (out[0] if isinstance(out, tuple) else out for out in results.values())
     assert not torch.equal(stock, grouped)

@@ -49,7 +49,7 @@ def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, til
 
     # The same two videos, made apart from the command.
     videos = [
-        (job := planned(*options, "--sparsity", value)).frames(job.load(), "a $cat$") for value in (0, 0.75)
+        (job := planned(*options, "--sparsity", value)).video(job.load(), "a $cat$")[0] for value in (0, 0.75)
     ]
     assert report["psnr"] == pytest.approx(psnr(*videos), abs=0.5)
 

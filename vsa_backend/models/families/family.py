@@ -40,6 +40,10 @@ class Family:
         """
         return None
 
+    @property
+    def has_grid(self) -> bool:
+        return type(self).grid is not Family.grid
+
     def segments(self, arguments: Mapping[str, Any]) -> tuple[int, ...]:
         """If the layer's first input holds the text too, the lengths of the text's parts."""
         return ()

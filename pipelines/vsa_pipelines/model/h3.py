@@ -1,0 +1,65 @@
+"""Loading MiniMax H3 and FastH3, which exist only as a modular pipeline."""
+
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from vsa_pipelines.console import UserError
+from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.kinds import H3
+from vsa_pipelines.model.source import ModelSource
+
+FPS = 24
+SHORTEST, LONGEST = 5, 15  # seconds
+
+
+def check(source: ModelSource, settings: Defaults) -> None:
+    """What the pipeline would refuse or ignore only after loading."""
+    if settings.fps != FPS:
+        raise UserError(f"MiniMax H3 makes {FPS} frames a second, in time with its sound. Leave out --fps.")
+    if not SHORTEST * FPS <= (settings.num_frames or 0) <= LONGEST * FPS:
+        raise UserError(
+            f"MiniMax H3 makes {SHORTEST} to {LONGEST} seconds, so --num-frames must be from {SHORTEST * FPS} "
+            f"to {LONGEST * FPS}, got {settings.num_frames}."
+        )
+    if settings.guidance not in (None, 1):
+        warnings.warn("--guidance has no effect: MiniMax H3 has its guidance built in.", stacklevel=2)
+    if "Qwen3VLProcessor" in source.parts.get("processor", ()) and not importlib.util.find_spec(
+        "torchvision"
+    ):
+        raise UserError(
+            "MiniMax H3's text encoder needs torchvision. Install the build that matches your PyTorch: "
+            "pip install torchvision"
+        )
+
+
+def from_pretrained(source: ModelSource, folder: Path, settings: Defaults, dtype: torch.dtype) -> Any:
+    """Each part is loaded from `folder` by itself, since `load_components` only logs a part that fails."""
+    pipe = _with_defaults(settings).from_pretrained(str(folder), trust_remote_code=False)
+    parts = {}
+    for name in pipe.pretrained_component_names:
+        if name in H3.unused_parts:
+            continue
+        if name not in source.parts:
+            raise UserError(f"{source.name} lists no {name}, which MiniMax H3 needs.")
+        weights = {"dtype": dtype, "use_safetensors": True} if name in source.skeletons else {}
+        location = {"pretrained_model_name_or_path": str(folder), "subfolder": name}
+        parts[name] = pipe.get_component_spec(name).load(**location, **weights)
+    pipe.update_components(**parts)
+    return pipe
+
+
+def _with_defaults(settings: Defaults) -> Any:
+    """A subclass under the same name, so that `save_pretrained` still writes a stock pipeline."""
+    stock = getattr(diffusers, H3.class_name)
+    defaults = {name: getattr(settings, name) for name in ("height", "width", "num_frames")}
+    defaults["num_inference_steps"] = (settings.steps or 0) + 1  # it counts noise levels, with the last zero
+
+    def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock.__call__(pipe, *args, **defaults | kwargs)
+
+    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})

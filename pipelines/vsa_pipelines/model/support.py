@@ -1,0 +1,37 @@
+"""Whether and how a model is supported, from its configs alone."""
+
+from collections.abc import Iterator
+
+from vsa_backend._internal import KERNEL_HEAD_DIMS
+from vsa_backend.models._internal import COMPONENTS, family_of, head_shape, refusal, video_layers
+from vsa_pipelines.model.kinds import KINDS
+from vsa_pipelines.model.source import ModelConfigs
+
+
+def describe_support(name: str) -> Iterator[str]:
+    model = ModelConfigs(name)
+    class_name = str(model.index.get("_class_name"))
+    yield f"{model.name}: {class_name}"
+    refusals = {part: refusal(str(model.parts[part][1])) for part in COMPONENTS if part in model.parts}
+    if not refusals:
+        yield "not supported: it has no transformer."
+        return
+    for part, reason in refusals.items():
+        yield f"{part}: {reason or _describe_transformer(model, part)}."
+    if any(refusals.values()):
+        return
+    if (recipe := model.recipe) is not None:
+        sparsity = "" if recipe.sparsity is None else f" at sparsity {recipe.sparsity}"
+        yield f"FastH3: trained for {len(recipe.timesteps)} steps{sparsity}."
+    commands = "and by vsa generate and vsa compare" if class_name in KINDS else "but not by the commands"
+    yield f"supported by apply_vsa(pipe), {commands}."
+
+
+def _describe_transformer(model: ModelConfigs, part: str) -> str:
+    transformer = model.skeleton(part)
+    family, layers = family_of(transformer), list(video_layers(transformer).values())
+    heads, head_dim = head_shape(layers[0])
+    modes = "modes grouped, vsa and pooled" if family.has_grid else "mode grouped only"
+    kernels = "" if head_dim in KERNEL_HEAD_DIMS else "; the kernels do not take this head size"
+    shape = f"{len(layers)} video attention layers with {heads} heads of {head_dim}"
+    return f"{family.name}, {shape}; {modes}{kernels}"
