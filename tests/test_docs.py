@@ -1,14 +1,16 @@
 """The docs' Python examples run, in order, and do what their pages say."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 from diffusers import WanPipeline
 from peft import get_peft_model_state_dict
 
-from tests import ROOT
+from tests import ROOT, oracle
 from tests.models import cases
+from tests.models.outside import MyTransformer
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, load_vsa, save_vsa
@@ -63,3 +65,32 @@ def test_a_merged_model_gives_its_adapters_video():
     assert settings_of(merged) == settings_of(adapted)
     assert not any("lora" in name for name, _ in merged.transformer.named_parameters())
     torch.testing.assert_close(cases.generate(merged, 2), cases.generate(adapted, 2), atol=1e-4, rtol=1e-4)
+
+
+def test_the_recipe_for_a_family_works_on_a_model_from_outside():
+    model, inputs = MyTransformer(), (torch.randn(1, 16, *cases.GRID), torch.randn(1, 7, 16))
+
+    def boxes(q, k, v, scale, enable_gqa):
+        q, k, v = (x.transpose(1, 2) for x in (q * scale * 8**0.5, k.expand_as(q), v.expand_as(q)))
+        return (
+            oracle.attention(q, k, v, cases.GRID, 4, mode="pooled", text_first=True).float().transpose(1, 2)
+        )
+
+    stock = model(*inputs)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", boxes):
+        want = model(*inputs)
+    with pytest.raises(TypeError, match="register_family adds others"):
+        apply_vsa(model)
+
+    run_page("families.md", MyTransformer=MyTransformer, my_transformer=model)
+    assert 1e-4 < relative_error(model(*inputs), stock) < 0.1
+    apply_vsa(model, mode="pooled", dense_layers=0)
+    assert relative_error(model(*inputs), want) < 1e-5
+
+    apply_vsa(model, mode="vsa")
+    cases.train_gates(model)
+    save_vsa(model, "mine")
+    other = MyTransformer()
+    other.load_state_dict(model.state_dict(), strict=False)
+    load_vsa(other, "mine")
+    assert torch.equal(other(*inputs), model(*inputs))

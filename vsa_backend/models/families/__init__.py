@@ -48,7 +48,7 @@ UNSUPPORTED = {
     "AnyFlowFARTransformer3DModel": "its attention is causal, with a block mask or a cache of keys",
     "Cosmos3OmniTransformer": "its text is causal, and its video attends to more keys than it has queries",
     "Kandinsky6SRTransformer3DModel": "it has a block mask of its own",
-    "KandinskyS2VTransformer3DModel": "it packs its tokens with no batch axis, and attends within windows",
+    "KandinskyS2VTransformer3DModel": "its layers take one packed sequence, with no batch axis",
     "LatteTransformer3DModel": "it attends within frames and along time, never over the whole video",
     "SanaVideoTransformer3DModel": "its attention is linear",
     "SanaWMTransformer3DModel": "most of its attention is linear",
