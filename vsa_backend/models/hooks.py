@@ -111,7 +111,7 @@ class Patch:
             self.family.prepare_parallelism(transformer, arguments)
             check_parallelism(parallel, head_shape(self.layers[0])[0], sequence)
 
-    def _forward_settings(self, grid: Shape) -> ForwardSettings:
+    def _forward_settings(self, grid: Shape, segments: tuple[int, ...] = ()) -> ForwardSettings:
         """An empty `grid` leaves it to each layer to count the tokens."""
         generating, dense_step = not torch.is_grad_enabled(), self.thread.running.dense_step
         if generating and dense_step is None and self.settings.dense_fraction > 0 and not self.baseline:
@@ -125,6 +125,7 @@ class Patch:
             backend=self.settings.backend,
             dense_step=generating and bool(dense_step),
             baseline=self.baseline,
+            segments=segments,
         )
 
 
@@ -194,7 +195,7 @@ class _InterceptingPatch(Patch):
             torch.is_grad_enabled() and not torch.compiler.is_compiling()
         ):  # a compiled graph recomputes by itself
             wrap_method(transformer, compat.CHECKPOINTING_METHOD, self._checkpoint)
-        self.thread.running.forward = self._forward_settings(grid)._replace(segments=segments)
+        self.thread.running.forward = self._forward_settings(grid, segments)
 
     def _after_transformer(self, *_: object) -> None:
         self.thread.running.forward = None

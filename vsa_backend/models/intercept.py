@@ -86,9 +86,8 @@ class InterceptingProcessor(VSAAttnProcessor):
     def _with_length(self, settings: ForwardSettings, tokens: int) -> ForwardSettings:
         """Where the family states no grid, the video is the layer's input."""
         tiles = Tiling((tokens,)).video_tiles
-        return settings._replace(
-            grid=(tokens,), kept=tuple([kept_tiles(x, tiles) for x in settings.sparsities])
-        )
+        kept = tuple([kept_tiles(sparsity, tiles) for sparsity in settings.sparsities])
+        return ForwardSettings((tokens,), kept, settings.mode, settings.backend, settings.dense_step)
 
     def _check_lengths(self, inputs: int, queries: int, video_tokens: int) -> None:
         has_room = queries >= video_tokens if self._family.text else queries == video_tokens

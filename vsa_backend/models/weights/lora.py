@@ -105,6 +105,7 @@ def replace_lora(transformer: Any, lora: Lora | None) -> None:
     trainable = [(parameter, parameter.requires_grad) for parameter in transformer.parameters()]
 
     transformer.add_adapter(_peft_config(lora), ADAPTER_NAME)
+    transformer.enable_adapters()  # any that were disabled are not among the others, and so stay out
     transformer.set_adapter([*others, ADAPTER_NAME])
     for parameter, requires_grad in trainable:  # peft freezes everything else, gates included
         parameter.requires_grad_(requires_grad)
@@ -161,7 +162,7 @@ def _is_merged(transformer: Any) -> bool:
 
 
 def _active_adapters(transformer: Any) -> list[str]:
-    layers = [layer for layer in transformer.modules() if isinstance(layer, BaseTunerLayer)]
+    layers = [x for x in transformer.modules() if isinstance(x, BaseTunerLayer) and not x.disable_adapters]
     return sorted({adapter for layer in layers for adapter in layer.active_adapters})
 
 
