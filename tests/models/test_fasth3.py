@@ -7,6 +7,7 @@ import pytest
 import torch
 from diffusers import MiniMaxH3Transformer3DModel, ModularPipeline
 
+from tests.tiny import tiny_wan_transformer
 from tests.tiny.h3 import FASTH3_RECIPE, make_fasth3, tiny_h3_pipeline
 from vsa_backend import apply_vsa, remove_vsa
 from vsa_backend.models import gate_parameters, settings_of
@@ -88,3 +89,15 @@ def test_what_cannot_run_as_trained_is_refused(release, tmp_path, name, recipe, 
     with pytest.raises(ValueError, match=message):
         apply_vsa(model)
     assert not gate_parameters(model)
+
+
+def test_a_missing_recipe_is_reported_and_one_beside_another_model_is_not_read(release, tmp_path):
+    shutil.copytree(release[0] / "transformer", tmp_path / "FastH3-8-Step-V2" / "transformer")
+    with pytest.warns(UserWarning, match="has no fastvideo_inference.json"):
+        apply_vsa(transformer_of(tmp_path / "FastH3-8-Step-V2"))
+
+    wan = tiny_wan_transformer()
+    wan.save_pretrained(tmp_path / "wan")
+    (tmp_path / "wan" / "fastvideo_inference.json").write_text("{}")
+    apply_vsa(wan := type(wan).from_pretrained(tmp_path / "wan"))
+    assert settings_of(wan).mode == "grouped"

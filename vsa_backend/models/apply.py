@@ -77,8 +77,7 @@ def apply_vsa(
     changes = []
     for name, transformer in transformers.items():
         component = name if len(transformers) > 1 else None
-        first_look = checkpoint is not None or patch_of(transformer) is None
-        recipe = checkpoints.find_recipe(transformer, checkpoint) if first_look else None
+        recipe = None if checkpoint is None else checkpoints.find_recipe(transformer, checkpoint)
         found = None if checkpoint is None else checkpoints.read_weights(transformer, checkpoint, component)
         changes.append(_prepare_change(pipe_or_transformer, transformer, given, found, recipe))
     if given.get("dense_fraction") and not all(change.stepped for change in changes):
@@ -198,14 +197,7 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
     """
     parts = adapters.read_adapter(Path(folder).expanduser(), transformers_of(pipe_or_transformer))
     changes = [
-        _prepare_change(
-            pipe_or_transformer,
-            part.transformer,
-            part.settings,
-            part.found,
-            checkpoints.find_recipe(part.transformer, None),
-        )
-        for part in parts
+        _prepare_change(pipe_or_transformer, part.transformer, part.settings, part.found) for part in parts
     ]
     for change, part in zip(changes, parts, strict=True):
         change.make()
@@ -246,7 +238,7 @@ class _Change:
         for kind, weights in self.found.weights.items() if self.found else ():
             kind.add(self.transformer, weights)
         patch = patch_of(self.transformer) or new_patch(self.transformer)
-        patch.stepped, patch.recipe = self.stepped, self.recipe or patch.recipe
+        patch.stepped, patch.recipe = self.stepped, self.recipe
         patch.configure(self.transformer, self.given, self.settings)
         checkpoints.record_settings(self.transformer, self.given, self.settings)
         if isinstance(self.target, PIPELINES):
@@ -260,20 +252,21 @@ def _prepare_change(
     transformer: Any,
     given: dict[str, Any],
     found: checkpoints.FoundWeights | None,
-    recipe: fasth3.Recipe | None,
+    recipe: fasth3.Recipe | None = None,
 ) -> _Change:
     patch, layers = patch_of(transformer), list(video_layers(transformer).values())
     present = {kind for kind in (GATES, INDEXERS) if kind.parameters(transformer)}
     _check_stock_processors_remain(transformer)
     if (parallel := context_parallel_config(transformer)) is not None:
         check_parallelism(parallel, head_shape(layers[0])[0])
+    recipe = recipe or (checkpoints.find_recipe(transformer, None) if patch is None else patch.recipe)
     if patch is None and found is None and not present:
         found = checkpoints.find_weights(transformer)
 
     earlier = checkpoints.recorded_settings(transformer) if patch is None else patch.given
-    released = (
-        found.settings | checked_settings(sparsity=recipe.sparsity if recipe else None) if found else {}
-    )
+    released = found.settings if found else {}
+    if found and recipe:
+        released |= checked_settings(sparsity=recipe.sparsity)
     given = released | earlier | _settings_of_bare_processor(layers[0]) | given
     stepped = isinstance(target, PIPELINES) or (patch is not None and patch.stepped)
     kinds = present | set(found.weights if found else ())
@@ -298,9 +291,8 @@ def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
 def _check_stock_processors_remain(transformer: Any) -> None:
     """Only a `FusedFamily` can do without the processors that a model came with."""
     family, layers = family_of(transformer), video_layers(transformer).values()
-    if not isinstance(family, FusedFamily) and any(
-        type(attn.processor) is VSAAttnProcessor for attn in layers
-    ):
+    set_by_hand = any(type(attn.processor) is VSAAttnProcessor for attn in layers)
+    if set_by_hand and not isinstance(family, FusedFamily):
         raise ValueError(
             f"{family.name} needs its own attention processors, and set_attn_processor has replaced them: "
             "load the model again, and call only apply_vsa"

@@ -79,9 +79,8 @@ class InterceptingProcessor(VSAAttnProcessor):
         tensors = [q, k, v]
         if settings.mode == "vsa":
             tensors.append(self._gate(attn, states[first_sample : first_sample + len(q)], q))
-        return self._attention_across_ranks(family, attn, settings, ulysses, text_mask, tensors).transpose(
-            1, 2
-        )
+        out = self._attention_across_ranks(family, attn, settings, ulysses, text_mask, tensors)
+        return out.transpose(1, 2)
 
     def _with_length(self, settings: ForwardSettings, tokens: int) -> ForwardSettings:
         """Where the family states no grid, the video is the layer's input."""

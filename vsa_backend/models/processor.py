@@ -145,10 +145,11 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         return _project_out(family, attn, out, hidden_states.shape[1])
 
     def _ulysses(self, settings: ForwardSettings) -> Ulysses | None:
-        parallel = compat.context_parallel_config(self)
-        return (
-            None if parallel is None else Ulysses(parallel, math.prod(settings.grid) + sum(settings.segments))
+        parallel, tokens = (
+            compat.context_parallel_config(self),
+            math.prod(settings.grid) + sum(settings.segments),
         )
+        return None if parallel is None else Ulysses(parallel, tokens)
 
     def _attention_across_ranks(
         self,

@@ -62,6 +62,10 @@ def _problem(
     return SparseProblem(_tiling(x), selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean)
 
 
+def _added_to_text(x: Tensor, rows: Tensor, tiling: Tiling) -> Tensor:
+    return x.slice_scatter(x[:, tiling.text] + rows, 1, tiling.text.start, tiling.text.stop)
+
+
 class SeparateOps:
     """An op for each stage, on either backend and with any selector. Autograd joins their backwards.
 
@@ -91,21 +95,14 @@ class SeparateOps:
         )  # fmt: skip
         if problem.gate is None or self.text_rows is None:
             return out
-        text = tiling.text
-        return out.slice_scatter(
-            out[:, text] + problem.gate[:, text] * self.text_rows, 1, text.start, text.stop
-        )
+        return _added_to_text(out, problem.gate[:, tiling.text] * self.text_rows, tiling)
 
     def coarse_rows(self, x: StageInputs) -> Tensor:
         """The coarse term alone, with a row for each token."""
         tiling = _tiling(x)
         coarse, text_rows = self._coarse_term(self.block_means(_averaged(x), tiling), x)
         rows = spread(coarse, tiling)
-        return (
-            rows
-            if text_rows is None
-            else rows.slice_scatter(text_rows, 1, tiling.text.start, tiling.text.stop)
-        )
+        return rows if text_rows is None else _added_to_text(rows, text_rows, tiling)
 
     def _coarse_term(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Tensor, Tensor | None]:
         """Attention between tile means: a row for each video tile, and with segments one for each text token."""

@@ -97,12 +97,8 @@ def _ltx2(config: Any, grid: Grid) -> Arguments:
 def _h3(config: Any, grid: Grid, text: int = 256, audio: int = 810) -> Arguments:
     """[text | audio | video]. Ten seconds have 810 audio tokens."""
     video = math.prod(grid)
-    rows = dict(
-        zip(
-            ("text", "audio", "video"),
-            torch.arange(text + audio + video).split([text, audio, video]),
-            strict=True,
-        )
+    text_indices, audio_indices, video_indices = torch.arange(text + audio + video).split(
+        [text, audio, video]
     )
     positions = torch.cartesian_prod(*map(torch.arange, grid))
     tags = torch.zeros(text + audio + video, dtype=torch.long)
@@ -113,7 +109,9 @@ def _h3(config: Any, grid: Grid, text: int = 256, audio: int = 810) -> Arguments
         "position_ids": F.pad(positions, (0, 0, text + audio, 0)),
         "token_tags": tags,
         "timestep_indices": tags,
-        **{f"{kind}_indices": indices for kind, indices in rows.items()},
+        "text_indices": text_indices,
+        "audio_indices": audio_indices,
+        "video_indices": video_indices,
     }
 
 

@@ -95,9 +95,10 @@ class ModelConfigs:
         with as_user_error():
             fasth3.check_release_name(folder.name)
             self.folder = _fetch_configs(self.name) if self.on_hub else folder.absolute()
-            recipe_file = self.folder / fasth3.RECIPE_FILE
-            self.recipe = fasth3.read_recipe(recipe_file) if recipe_file.is_file() else None
-        self.index = _read_index(self.folder, self.name)
+            self.index = _read_index(self.folder, self.name)
+            file = self.folder / fasth3.RECIPE_FILE
+            has_recipe = fasth3.may_have_recipe(str(self.index.get("_class_name"))) and file.is_file()
+            self.recipe = fasth3.read_recipe(file) if has_recipe else None
 
     @property
     def parts(self) -> dict[str, list[Any]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vsa_backend.config import Settings, checked_settings, release_sparsity
 from vsa_backend.models.compat import loaded_from, remove_from_config
-from vsa_backend.models.families import COMPONENTS, family_of
+from vsa_backend.models.families import COMPONENTS, family_of, supported_class
 from vsa_backend.models.weights import fasth3
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
@@ -88,20 +88,28 @@ def read_weights(transformer: Any, checkpoint: str | os.PathLike[str], component
 
 
 def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> fasth3.Recipe | None:
-    """FastH3's, from `checkpoint` or where the transformer was loaded from. Loading a Hub model leaves it out."""
+    """FastH3's, from `checkpoint` or where the transformer was loaded from."""
     origin = os.fspath(checkpoint or loaded_from(transformer) or "")
-    path = Path(origin).expanduser()
-    if origin and path.exists():
-        folder = (path if path.is_dir() else path.parent).absolute()
-        folder = folder.parent if folder.name in COMPONENTS else folder
-        fasth3.check_release_name(folder.name)
-        file = folder / fasth3.RECIPE_FILE
-    elif _HUB_ID.fullmatch(origin) and re.search("FastH3|FastPAN2", origin, re.IGNORECASE):
-        fasth3.check_release_name(origin)
-        file = _download(origin, [fasth3.RECIPE_FILE]) / fasth3.RECIPE_FILE
-    else:
+    if not origin or not fasth3.may_have_recipe(supported_class(transformer).__name__):
         return None
-    return fasth3.read_recipe(file) if file.is_file() else None
+    path = Path(origin).expanduser().absolute()
+    folder = path.parent if path.is_file() else path
+    folder = folder.parent if folder.name in COMPONENTS else folder
+    fasth3.check_release_name(folder.name)
+    named_fasth3 = "fasth3" in folder.name.lower()
+    if (
+        named_fasth3 and not path.exists() and _HUB_ID.fullmatch(origin)
+    ):  # diffusers fetches only the components
+        folder = _download(origin, [fasth3.RECIPE_FILE])
+    if (folder / fasth3.RECIPE_FILE).is_file():
+        return fasth3.read_recipe(folder / fasth3.RECIPE_FILE)
+    if named_fasth3:
+        warnings.warn(
+            f"{origin} has no {fasth3.RECIPE_FILE}, so the schedule and sparsity that it was trained with are "
+            "not set. Copy that file from the release.",
+            stacklevel=4,
+        )
+    return None
 
 
 def recorded_settings(transformer: Any) -> dict[str, Any]:

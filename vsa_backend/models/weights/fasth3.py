@@ -30,6 +30,11 @@ class Recipe:
     sparsity: float | None
 
 
+def may_have_recipe(class_name: str) -> bool:
+    """For the class of a transformer or a pipeline. A file of that name beside another model is not ours to read."""
+    return class_name.startswith(("MiniMaxH3", "PAN2"))
+
+
 def check_release_name(name: str) -> None:
     if _REFUSED_NAMES.search(name):
         raise ValueError(_REFUSAL.format(name))
