@@ -20,7 +20,7 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def as_integer(value: int) -> int:
     """A NumPy integer as a Python one. torch.compile's symbolic integers stay symbolic."""
-    return value if isinstance(value, int | SymInt) else operator.index(value)
+    return value if isinstance(value, (int, SymInt)) else operator.index(value)
 
 
 def as_grid(grid: Sequence[int]) -> Grid:
@@ -30,8 +30,7 @@ def as_grid(grid: Sequence[int]) -> Grid:
         raise ValueError(
             f"grid must be three positive integers (frames, height, width) in tokens, got {grid!r}"
         )
-    frames, height, width = (as_integer(size) for size in sizes)
-    return frames, height, width
+    return as_integer(sizes[0]), as_integer(sizes[1]), as_integer(sizes[2])
 
 
 def as_shape(grid: Sequence[int] | int) -> Shape:
@@ -42,54 +41,32 @@ def as_shape(grid: Sequence[int] | int) -> Shape:
     return as_grid(sizes)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Tiling:
     """Video tiles are 4x4x4 on a grid, in raster order, and runs of 64 in a flat sequence.
 
-    Text tiles are runs of 64, numbered after the video's.
+    Text tiles are runs of 64, numbered after the video's. The counts are worked out once, as every launch reads them.
     """
 
     grid: Shape
     text_tokens: int = 0
     text_first: bool = False
 
-    @property
-    def is_flat(self) -> bool:
-        return len(self.grid) == 1
+    def __post_init__(self) -> None:
+        self.is_flat = len(self.grid) == 1
+        self.edge = TILE_TOKENS if self.is_flat else TILE_EDGE  # a whole video tile's length along each axis
+        self.tiles_per_axis = tuple([ceil_div(size, self.edge) for size in self.grid])
+        self.video_tiles, self.text_tiles = (
+            math.prod(self.tiles_per_axis),
+            ceil_div(self.text_tokens, TILE_TOKENS),
+        )
+        self.tiles = self.video_tiles + self.text_tiles
+        self.video_tokens = math.prod(self.grid)
+        self.tokens = self.video_tokens + self.text_tokens
 
     def in_mode(self, mode: str) -> "Tiling":
         """`grouped` mode reorders the video's tokens, so there they are a flat sequence."""
         return Tiling((self.video_tokens,), self.text_tokens, self.text_first) if mode == "grouped" else self
-
-    @property
-    def edge(self) -> int:
-        """A whole video tile's length along each axis."""
-        return TILE_TOKENS if self.is_flat else TILE_EDGE
-
-    @property
-    def tiles_per_axis(self) -> Shape:
-        edge = self.edge
-        return tuple([ceil_div(size, edge) for size in self.grid])
-
-    @property
-    def video_tiles(self) -> int:
-        return math.prod(self.tiles_per_axis)
-
-    @property
-    def text_tiles(self) -> int:
-        return ceil_div(self.text_tokens, TILE_TOKENS)
-
-    @property
-    def tiles(self) -> int:
-        return self.video_tiles + self.text_tiles
-
-    @property
-    def video_tokens(self) -> int:
-        return math.prod(self.grid)
-
-    @property
-    def tokens(self) -> int:
-        return self.video_tokens + self.text_tokens
 
     @property
     def video(self) -> slice:

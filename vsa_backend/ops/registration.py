@@ -24,11 +24,13 @@ def define_op(
     """Register `vsa::name` and `vsa::name_backward`, and return the former. Both run with autocast off.
 
     Args:
-        inputs, outputs: NamedTuple classes, whose fields are the schema. Only the first output has a gradient.
+        inputs, outputs: NamedTuple classes, whose fields are the schema, tensors first. Only the first output has a
+            gradient.
         forward, fake: from `inputs` to `outputs`. `fake` gives only their shapes.
         backward: from that gradient, `outputs` and `inputs` to a gradient for each float tensor among the inputs.
     """
     count = len(outputs._fields)
+    tensors = sum(kind in (Tensor, Tensor | None) for kind in inputs.__annotations__.values())
 
     def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
         with without_autocast(arguments[0].device):
@@ -39,17 +41,18 @@ def define_op(
             return backward(grad, outputs(*arguments[:count]), inputs(*arguments[count:]))
 
     def save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
-        ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in (*output, *inputs)]
+        ctx.save_for_backward(*output, *inputs[:tensors])
+        ctx.constants = inputs[tensors:]
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
 
     def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        saved = [
-            constant if x is None else x for x, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        saved = ctx.saved_tensors
+        grads = iter([] if grad is None else backward_op(grad, *saved, *ctx.constants))
+        by_tensor = [
+            next(grads, None) if x is not None and x.is_floating_point() else None for x in saved[count:]
         ]
-        grads = iter([] if grad is None else backward_op(grad, *saved))
-        return tuple(next(grads, None) if _is_float(x) else None for x in saved[count:])
+        return *by_tensor, *[None] * len(ctx.constants)
 
     takes, gives = _schema(inputs), _schema(outputs)
     op = torch.library.custom_op(
@@ -69,10 +72,6 @@ def define_op(
 
 def empty_gradients(*arguments: object) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
-
-
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
 
 
 def _schema(fields: Any) -> str:

@@ -37,9 +37,10 @@ class StageInputs(NamedTuple):
 
 def compose(stages: "SeparateOps | _Kernels", x: StageInputs) -> Tensor:
     """Tile means, then the selection and the coarse term, then attention over the kept tiles."""
-    means = stages.block_means(_averaged(x), _tiling(x))
+    tiling = _tiling(x)
+    means = stages.block_means(_averaged(x), tiling)
     selection, coarse = stages.select(means, x)
-    return stages.sparse_attention(_problem(x, means, selection, coarse))
+    return stages.sparse_attention(_problem(x, tiling, means, selection, coarse))
 
 
 def run_fused(x: StageInputs) -> Tensor:
@@ -56,10 +57,10 @@ def _averaged(x: StageInputs) -> list[Tensor]:
 
 
 def _problem(
-    x: StageInputs, means: Sequence[Tensor], selection: Selection, coarse: Tensor | None
+    x: StageInputs, tiling: Tiling, means: Sequence[Tensor], selection: Selection, coarse: Tensor | None
 ) -> SparseProblem:
     k_mean, v_mean = (mean.to(x.q.dtype) for mean in means[1:]) if x.pooled else (None, None)
-    return SparseProblem(_tiling(x), selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean)
+    return SparseProblem(tiling, selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean)
 
 
 def _added_to_text(x: Tensor, rows: Tensor, tiling: Tiling) -> Tensor:
@@ -170,7 +171,7 @@ def _backward(grad: Tensor, saved: _Outputs, x: StageInputs) -> list[Tensor]:
     from vsa_backend.kernels.tiling.mean import add_gradients
 
     coarse = None if x.gate is None else saved.coarse
-    problem = _problem(x, saved.means.split(len(grad)), equal_rows(saved.indices), coarse)
+    problem = _problem(x, _tiling(x), saved.means.chunk(len(_averaged(x))), equal_rows(saved.indices), coarse)
     grad_q, grad_k, grad_v, *others = sparse_backward(grad, saved.out, saved.lse, problem)
     if x.gate is not None:
         grad_gate, grad_coarse = others
