@@ -15,6 +15,7 @@ from typing import Any
 from vsa_pipelines.console import UserError
 
 PARTIAL_PREFIX = ".partial-"
+LARGEST_TEXT_FILE = 2**30  # bytes
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
@@ -33,9 +34,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """Yield an unused name beside `path`, with its suffix, and rename what is written there to `path`.
 
     The caller creates a file or a folder. A file replaces an old one; a folder replaces only an empty one.
+    A symbolic link is written through.
     """
+    suffix, path = path.suffix, path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
+    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{suffix}")
     try:
         yield partial
         partial.replace(path)
@@ -66,6 +69,10 @@ def check_writable(folder: Path) -> None:
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with every line ending as a line feed."""
     try:
+        if (size := path.stat().st_size) > LARGEST_TEXT_FILE:
+            raise UserError(
+                f"{path} is {size / 2**30:.1f} GiB, and a text file may be 1 GiB at most. Split it."
+            )
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error

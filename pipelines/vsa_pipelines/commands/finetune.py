@@ -34,6 +34,8 @@ _WHOLE = _number(int, "a whole number, 0 or more", 0, 2**62)
 _POSITIVE = _number(float, "a number above 0", 1e-30)
 _AMOUNT = _number(float, "a number, 0 or more", 0)
 _SHARE = _number(float, "a share from 0 to 1", 0, 1)
+_STEPS = _number(int, "a whole number from 1 to 100,000,000", 1, 10**8)
+_RANK = _number(int, "a whole number from 1 to 4,096", 1, 4096)
 
 
 def _path(text: str) -> Path:
@@ -58,13 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_training(add: Callable[..., object]) -> None:
-    add("--steps", type=_COUNT, metavar="N", help="optimizer steps (default: %(default)s)")
+    add("--steps", type=_STEPS, metavar="N", help="optimizer steps (default: %(default)s)")
     add("--train", choices=("lora", "gates", "full", "indexer"), help="default: lora, with the gates")
     add("--adapter", type=_path, metavar="FOLDER", help="for --train indexer: the adapter to add it to")
     add("--loss", choices=("flow", "distill"), help="match the clips (default), or the dense model")
     add("--sparsity", type=float, metavar="SHARE", help="tiles dropped (default: the model's, else 0.875)")
     add("--ramp-fraction", type=_SHARE, metavar="SHARE", help="steps to reach it in (default: %(default)s)")
-    add("--lora-rank", "--rank", type=_COUNT, metavar="N", help="default: %(default)s")
+    add("--lora-rank", "--rank", type=_RANK, metavar="N", help="default: %(default)s")
     add("--lora-alpha", type=_COUNT, metavar="N", help="default: the rank")
     add("--prompt-dropout", type=_SHARE, metavar="SHARE", help="captions left empty (default: %(default)s)")
     add("--seed", type=_WHOLE, metavar="N", help="default: %(default)s")
@@ -122,7 +124,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.dry_run and not (args.model and args.output):
         raise UserError("training needs --model and --output. Only --dry-run does without.")
     report = say if os.environ.get("RANK", "0") == "0" else lambda _: None  # every process reads the list
-    clips = read_prompt_list(args.prompt_file) if args.prompt_file else find_clips(args.data, report)
+    clips = read_prompt_list(args.prompt_file, report) if args.prompt_file else find_clips(args.data, report)
 
     if args.dry_run:
         from vsa_pipelines.finetune.dry_run import dry_run

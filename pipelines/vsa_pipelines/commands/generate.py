@@ -1,10 +1,17 @@
 import argparse
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from vsa_pipelines.console import report, say
 from vsa_pipelines.generation import options
-from vsa_pipelines.generation.prompts import clean_prompt, output_paths, read_prompts
+from vsa_pipelines.generation.prompts import (
+    claimed_name,
+    clean_prompt,
+    names_a_folder,
+    output_paths,
+    read_prompts,
+)
 
 HELP = "Generate a video from a prompt."
 
@@ -12,7 +19,9 @@ HELP = "Generate a video from a prompt."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts = parser.add_mutually_exclusive_group(required=True)
     prompts.add_argument("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
-    prompts.add_argument("--prompt-file", type=Path, metavar="FILE", help="one prompt a line, one video each")
+    prompts.add_argument(
+        "--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a CSV or JSON of captions"
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -54,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
                 say(f"Prompt {number} of {len(prompts)}: {prompt}")
             start = time.perf_counter()
             frames, sounds = job.video(pipe, prompt)
-            write_video(frames, path, job.model.fps, sounds)
+            with claimed_name(path.parent) if names_a_folder(args.output) else nullcontext(path) as written:
+                write_video(frames, written, job.model.fps, sounds)
             cost = f"{time.perf_counter() - start:.1f} s, {describe_peak_memory(job.placement.device)}"
-            report(f"Wrote {path}: {describe_attention(job, pipe)}, {cost}")
+            report(f"Wrote {written}: {describe_attention(job, pipe)}, {cost}")

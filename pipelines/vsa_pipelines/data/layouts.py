@@ -1,6 +1,7 @@
 """Recognising how a data set is laid out, and listing its clips."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,6 +14,8 @@ FASTVIDEO_MANIFEST = "videos2caption.json"
 MANIFESTS = ("metadata.csv", "metadata.tsv", "metadata.json", "metadata.jsonl", FASTVIDEO_MANIFEST)
 VIDEO_LISTS = ("videos.txt", "video.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"')
 
 Report = Callable[[str], None]
 
@@ -27,13 +30,14 @@ def find_clips(data: Path, report: Report) -> list[Clip]:
     if index is None:
         clips = list(_clips_with_sidecars(data, report))
     elif index.suffix.lower() in MANIFEST_SUFFIXES:
-        clips = list(_locate(read_manifest(index), index, report))
+        rows = read_manifest(index)
+        clips = list(_locate(rows, index, report)) if any(row.video for row in rows) else _prompts(rows)
     elif index.suffix.lower() != ".txt":
         raise UserError(f"{index} is not a manifest ({', '.join(MANIFEST_SUFFIXES)}, .txt). Give its folder.")
     elif lists := _paired_lists(index):
         clips = list(_locate(read_paired_lists(*lists), index, report))
     else:
-        clips = read_prompt_list(index)
+        clips = read_prompt_list(index, report)
     if not clips:
         raise UserError(
             f"no clip with a caption in {data}. Put clip.txt beside each clip.mp4, pair videos.txt with "
@@ -42,8 +46,24 @@ def find_clips(data: Path, report: Report) -> list[Clip]:
     return clips
 
 
-def read_prompt_list(path: Path) -> list[Clip]:
-    return [Clip(None, clean_captions(line)) for line in read_lines(path).values()]
+def read_prompt_list(path: Path, report: Report) -> list[Clip]:
+    """The lines of a text file, less those that start with #, or the captions of a manifest."""
+    if path.suffix.lower() in MANIFEST_SUFFIXES:
+        prompts = _prompts(read_manifest(path))
+    elif _STARTS_AS_JSON.match(text := read_text(path)):
+        prompts = _prompts(read_manifest(path, text))
+    else:
+        lines = read_lines(path).values()
+        prompts = [Clip(None, clean_captions(line)) for line in lines if not line.startswith("#")]
+        if comments := len(lines) - len(prompts):
+            report(f"skipped {comments} comment{'s' * (comments > 1)} in {path} (lines that start with #)")
+    if not prompts:
+        raise UserError(f"{path} has no prompt.")
+    return prompts
+
+
+def _prompts(rows: list[Row]) -> list[Clip]:
+    return [Clip(None, row.captions) for row in rows if row.captions]
 
 
 def _only(folder: Path, names: tuple[str, ...]) -> Path | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError, say
-from vsa_pipelines.data.clips import Row, clean_captions
+from vsa_pipelines.data.clips import VIDEO_SUFFIXES, Row, clean_captions
 from vsa_pipelines.files import read_text
 
 VIDEO_FIELDS = ("file_name", "video", "video_path", "file_path", "path")
@@ -23,19 +23,25 @@ _BLANK = re.compile(r"\s*")
 Records = Iterator[tuple[str, dict[str, Any]]]  # each record with its place, keyed by `_field`
 
 
-def read_manifest(path: Path) -> list[Row]:
-    read = _json_records if path.suffix.lower().startswith(".json") else _csv_records
-    records = list(read(path, read_text(path)))
+def read_manifest(path: Path, text: str | None = None) -> list[Row]:
+    """A manifest of captions alone gives rows with no video. `text` is JSON that stands in for the file's."""
+    read = _json_records if text or path.suffix.lower().startswith(".json") else _csv_records
+    records = list(read(path, text or read_text(path)))
     if not records:
         raise UserError(f"{path} lists no clips.")
     present = {name for _, record in records for name in record}
     videos, captions = _known(VIDEO_FIELDS, present), _known(CAPTION_FIELDS, present)
-    if not videos or not captions:
+    values = (value for _, record in records for value in record.values())
+    if not captions or (not videos and any(map(_names_a_video, values))):
         raise UserError(f"{records[0][0]}: a record needs {_FIELDS_NEEDED}.")
     for names in (videos, captions):
         if len(names) > 1:
             say(f"{path} has the fields {' and '.join(names)}: using the first of them that is filled in")
     return [_row(place, _first(record, videos), _first(record, captions)) for place, record in records]
+
+
+def _names_a_video(value: Any) -> bool:
+    return str(value).lower().endswith(tuple(VIDEO_SUFFIXES))
 
 
 def _field(name: str) -> str:
@@ -75,6 +81,8 @@ def _json_records(path: Path, text: str) -> Records:
                 f"({error.msg}). JSON allows no comments, and no comma after the last item."
             ) from error
         is_array = isinstance(value, list)
+        if is_array and all(isinstance(item, str) and not _names_a_video(item) for item in value):
+            value = [{CAPTION_FIELDS[0]: item} for item in value]
         for number, record in enumerate(value if is_array else [value], 1):
             place = f"{path}, record {number}" if is_array else f"{path}, line {line}"
             if not isinstance(record, dict):
@@ -107,14 +115,19 @@ def _csv_records(path: Path, text: str) -> Records:
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The header's line number, its separator and its fields. Titles above it are passed over."""
-    for number, line in enumerate(lines, 1):
-        for separator in _SEPARATORS:
-            header = [_field(cell) for cell in line.split(separator)]
-            if known := _known(VIDEO_FIELDS, header) and _known(CAPTION_FIELDS, header):
-                while not header[-1]:
-                    header.pop()
-                for name in known:
-                    if header.count(_field(name)) > 1:
-                        raise UserError(f"{path}, line {number}: two columns are called {name}. Rename one.")
-                return number, separator, header
+    for needed in (VIDEO_FIELDS, CAPTION_FIELDS), (CAPTION_FIELDS,):
+        for number, line in enumerate(lines, 1):
+            for separator in _SEPARATORS:
+                header = [_field(cell) for cell in line.split(separator)]
+                if all(_known(fields, header) for fields in needed):
+                    return number, separator, _checked_header(f"{path}, line {number}", header)
     raise UserError(f"{path}, line 1: no header found. A row must name the columns, with {_FIELDS_NEEDED}.")
+
+
+def _checked_header(place: str, header: list[str]) -> list[str]:
+    while not header[-1]:
+        header.pop()
+    for name in _known(CAPTION_FIELDS, header):
+        if header.count(_field(name)) > 1:
+            raise UserError(f"{place}: two columns are called {name}. Rename one.")
+    return header

@@ -1,5 +1,6 @@
 """The image or control video that a Wan model starts from."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -65,4 +66,11 @@ def _read_video(model: Model, path: Path) -> list[Image.Image]:
         clip = decode_clip(path, ClipFormat(((height, width),), num_frames, model.fps))
     except UnusableClip as error:
         raise UserError(f"cannot use {path} as the control video: {error}.") from error
+    if clip.fps != model.fps:
+        warnings.warn(
+            f"{path} is at {clip.fps:.4g} fps, and too slow or too short to resample to {model.fps:g} fps. It is "
+            f"taken frame by frame, so its motion lasts {clip.fps / model.fps:.2g} times as long. "
+            f"Give --fps {clip.fps:.4g} to keep its speed.",
+            stacklevel=2,
+        )
     return [Image.fromarray(frame) for frame in clip.frames]

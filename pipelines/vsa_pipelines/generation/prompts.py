@@ -2,14 +2,14 @@
 
 import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vsa_pipelines.console import UserError
+from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import clean_captions
-from vsa_pipelines.data.layouts import read_lines
+from vsa_pipelines.data.layouts import read_prompt_list
 from vsa_pipelines.files import check_writable
-
-_TABLES = (".csv", ".tsv", ".json", ".jsonl")
 
 
 def clean_prompt(prompt: str) -> str:
@@ -24,18 +24,19 @@ def clean_prompt(prompt: str) -> str:
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One prompt a line, without the blank lines."""
-    if path.suffix.lower() in _TABLES:
-        raise UserError(f"{path} is a {path.suffix} file. Give plain text with one prompt a line.")
-    return [clean_prompt(line) for line in read_lines(path).values()]
+    """Of an entry with several captions, the first."""
+    return [clip.captions[0] for clip in read_prompt_list(path, say)]
+
+
+def names_a_folder(output: str | None) -> bool:
+    return output is None or output.endswith(("/", os.sep)) or Path(output).expanduser().is_dir()
 
 
 def output_paths(output: str | None, count: int) -> list[Path]:
     """A named file, numbered if there are several videos; in a folder, names that are not yet taken."""
     path = Path(output or ".").expanduser()
-    if output is None or output.endswith(("/", os.sep)) or path.is_dir():
-        names = (path / f"video-{number:03}.mp4" for number in itertools.count(1))
-        paths = list(itertools.islice((name for name in names if not name.exists()), count))
+    if names_a_folder(output):
+        paths = list(itertools.islice(_free_names(path), count))
     elif path.suffix.lower() != ".mp4":
         raise UserError(
             f"videos are written as mp4: name a file such as out.mp4, or a folder such as {path}/"
@@ -48,3 +49,23 @@ def output_paths(output: str | None, count: int) -> list[Path]:
     if special := [path for path in paths if path.exists() and not path.is_file()]:
         raise UserError(f"{special[0]} exists and is not a file. Choose another output.")
     return paths
+
+
+@contextmanager
+def claimed_name(folder: Path) -> Iterator[Path]:
+    """The next free name, held by an empty file until the video replaces it: another run may be writing here too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in _free_names(folder):
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+    try:
+        yield path
+    except BaseException:
+        path.unlink()
+        raise
+
+
+def _free_names(folder: Path) -> Iterator[Path]:
+    names = (folder / f"video-{number:03}.mp4" for number in itertools.count(1))
+    return (name for name in names if not os.path.lexists(name))

@@ -14,6 +14,10 @@ DTYPES = ("bfloat16", "float16", "float32")
 OFFLOADS = ("auto", "none", "model", "group", "sequential")
 SAMPLERS = ("model", "fastwan")
 
+# Well above what any model makes. 4K for 20 seconds is 4e9 pixels.
+LIMITS = {"height": 4096, "width": 4096, "num_frames": 10_001, "steps": 10_000, "text_length": 32_768}
+MOST_PIXELS = 5 * 10**9
+
 DEFAULTS_FILE = "vsa_defaults.json"
 FORMAT_VERSION = 1
 
@@ -65,6 +69,8 @@ def _expected_instead(name: str, value: Any) -> str | None:
             valid, expected = number and value >= 0, "a number, 0 or more"
         case "fps":
             valid, expected = number and 0.01 <= value <= 1000, "a number from 0.01 to 1000"
+        case _ if type(value) is int and value > LIMITS[name]:
+            valid, expected = False, f"at most {LIMITS[name]:,}"
         case _:
             valid, expected = type(value) is int and value > 0, "a whole number above 0"
     return None if valid else expected

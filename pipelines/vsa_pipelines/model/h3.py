@@ -9,6 +9,7 @@ import diffusers
 import torch
 
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3
 from vsa_pipelines.model.source import ModelSource
@@ -39,7 +40,8 @@ def check(source: ModelSource, settings: Defaults) -> None:
 
 def from_pretrained(source: ModelSource, folder: Path, settings: Defaults, dtype: torch.dtype) -> Any:
     """Each part is loaded from `folder` by itself, since `load_components` only logs a part that fails."""
-    pipe = _with_defaults(settings).from_pretrained(str(folder), trust_remote_code=False)
+    pipeline_class = with_defaults(getattr(diffusers, H3.class_name), settings)
+    pipe = pipeline_class.from_pretrained(str(folder), trust_remote_code=False)
     parts = {}
     for name in pipe.pretrained_component_names:
         if name in H3.unused_parts:
@@ -51,15 +53,3 @@ def from_pretrained(source: ModelSource, folder: Path, settings: Defaults, dtype
         parts[name] = pipe.get_component_spec(name).load(**location, **weights)
     pipe.update_components(**parts)
     return pipe
-
-
-def _with_defaults(settings: Defaults) -> Any:
-    """A subclass under the same name, so that `save_pretrained` still writes a stock pipeline."""
-    stock = getattr(diffusers, H3.class_name)
-    defaults = {name: getattr(settings, name) for name in ("height", "width", "num_frames")}
-    defaults["num_inference_steps"] = (settings.steps or 0) + 1  # it counts noise levels, with the last zero
-
-    def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock.__call__(pipe, *args, **defaults | kwargs)
-
-    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})

@@ -1,8 +1,6 @@
 """From a model's name, adapter and settings to a diffusers pipeline with sparse attention applied."""
 
-import functools
 import importlib.util
-import inspect
 import logging
 import math
 import os
@@ -22,7 +20,9 @@ from vsa_backend._internal import Grid
 from vsa_backend.models._internal import GATES, INDEXERS, MANIFEST
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
+from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model import h3
+from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults, read_defaults
 from vsa_pipelines.model.fastwan import STEPS, FastWanScheduler, check_steps
@@ -74,6 +74,8 @@ def choose_model(
         model, folder = folder, None
     if folder is not None and not (folder / MANIFEST).is_file():
         raise UserError(f"there is no adapter at {folder} (no {MANIFEST}). Give what `vsa finetune` wrote.")
+    if model is None and folder is not None and _made_for(folder) != _made_for(demo.ADAPTER):
+        raise UserError(f"{folder} is not an adapter of the demo model. Name its model with --model.")
     source = ModelSource(DEMO_NAME if model is None else model)
     settings = source.defaults()
     if folder is not None:  # an adapter records the sparsity it was trained for
@@ -87,6 +89,13 @@ def choose_model(
     if kind == H3:
         h3.check(source, chosen.settings)
     return chosen
+
+
+def _made_for(adapter: Path) -> list[Any]:
+    """The class and size of each transformer."""
+    entries = read_json_object(adapter / MANIFEST).get("transformers")
+    described = entries.values() if isinstance(entries, dict) else ()
+    return [entry.get("model") for entry in described if isinstance(entry, dict)]
 
 
 def _with_sampler(kind: PipelineKind, settings: Defaults, wanted: Defaults) -> Defaults:
@@ -191,39 +200,3 @@ def loading_weights(name: str) -> Iterator[None]:
         ) from error
     finally:
         logger.removeFilter(keep)
-
-
-# What pipelines call each setting. One that is not listed has the same name; each takes only some.
-_ARGUMENT_NAMES = {
-    "steps": ("num_inference_steps",),
-    "guidance": ("guidance_scale",),
-    "guidance_2": ("guidance_scale_2",),
-    "text_length": ("max_sequence_length",),
-    "fps": ("fps", "frame_rate"),
-}
-# A default that gives way when the caller passes the other argument.
-_GIVES_WAY_TO = {"negative_prompt": "negative_prompt_embeds", "guidance_scale_2": "guidance_scale"}
-
-
-def with_defaults(stock: Any, defaults: Defaults) -> Any:
-    """A subclass of `stock` under the same name, so that `save_pretrained` still writes a stock pipeline."""
-    signature = inspect.signature(stock.__call__)
-    arguments = {
-        name: value
-        for setting, value in defaults.stated().items()
-        for name in _ARGUMENT_NAMES.get(setting, (setting,))
-        if name in signature.parameters
-    }
-
-    @functools.wraps(stock.__call__)
-    def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(pipe, *args, **kwargs).arguments
-        del given["self"]
-        if isinstance(pipe.scheduler, FastWanScheduler):
-            pipe.scheduler.generator = given.get("generator")
-        kept = {
-            name: value for name, value in arguments.items() if given.get(_GIVES_WAY_TO.get(name, "")) is None
-        }
-        return stock.__call__(pipe, **kept | given)
-
-    return type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})

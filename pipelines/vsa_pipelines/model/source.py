@@ -19,7 +19,7 @@ from vsa_backend.models._internal import fasth3, recorded_settings, video_layers
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
-from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults
+from vsa_pipelines.model.defaults import DEFAULTS_FILE, MOST_PIXELS, Defaults, read_defaults
 from vsa_pipelines.model.kinds import H3, KINDS, known_defaults
 
 
@@ -56,6 +56,11 @@ class Geometry:
         ]
         if faults:
             raise UserError(" ".join(faults))
+        if (pixels := height * width * num_frames) > MOST_PIXELS:
+            raise UserError(
+                f"this video has {pixels:,} pixels, and the limit is {MOST_PIXELS:,}. "
+                "Choose a smaller --height, --width or --num-frames."
+            )
         for (option, size, _), tokens in zip(sizes, self.grid(height, width, num_frames), strict=True):
             if self.longest_axis is not None and tokens > self.longest_axis:
                 raise UserError(
