@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from vsa_pipelines.requirements import check_requirements
+
 if TYPE_CHECKING:
     from vsa_pipelines.model.loading import load_pipeline
 
@@ -11,6 +13,7 @@ __all__ = ["load_pipeline"]
 def __getattr__(name: str) -> Any:
     # Imported on first use: `vsa --help` must not wait for torch.
     if name == "load_pipeline":
+        check_requirements()
         from vsa_pipelines.model.loading import load_pipeline
 
         return load_pipeline

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from vsa_pipelines import commands
 from vsa_pipelines.console import UserError, say
+from vsa_pipelines.requirements import check_requirements
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
 
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            if args.command != "info":  # it reports on any installation
+                check_requirements()
             args.run(args)
     except (UserError, OSError) as error:
         if os.environ.get("VSA_TRACEBACK"):

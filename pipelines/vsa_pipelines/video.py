@@ -1,7 +1,7 @@
 """Writing frames, and any sound, as a video that plays in a browser."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -55,7 +55,13 @@ def as_frames(frames: Any) -> Frames:
     return array.clip(0, 255).astype(np.uint8, copy=False)
 
 
-def write_video(frames: Any, path: str | os.PathLike[str], fps: float, sounds: Sequence[Sound] = ()) -> None:
+def write_video(
+    frames: Any,
+    path: str | os.PathLike[str],
+    fps: float,
+    sounds: Sequence[Sound] = (),
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     """Write what `as_frames` accepts as H.264 yuv420p in an mp4, with an AAC track for each sound.
 
     An odd size repeats its last line.
@@ -67,6 +73,7 @@ def write_video(frames: Any, path: str | os.PathLike[str], fps: float, sounds: S
         # An absolute path, or FFmpeg would take what precedes a colon for a protocol.
         av.open(str(partial.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
+        container.metadata.update(metadata or {})
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), dict(_X264_OPTIONS))
         assert isinstance(stream, av.VideoStream)
         codec = stream.codec_context

@@ -1,6 +1,9 @@
+import re
 import warnings
 
+import diffusers
 import pytest
+from packaging.version import Version
 
 from vsa_backend.models import ShortSequenceWarning
 
@@ -27,3 +30,22 @@ def sparse_calls(monkeypatch):
 
     monkeypatch.setattr(processor, "attend", recording)
     return calls
+
+
+# The library also runs on a diffusers older than the commands need. These tests need something that it lacks.
+NOT_IN_OLD_DIFFUSERS = {
+    r"h3|pan2|kandinsky-6|anyflow|motif|gated heads|tiny_ltx2_pipeline|every_video_transformer": "the model",
+    r"compiled_blocks_train": "H3",
+    r"ltx2_may_skip|ltx-2-config1": "this argument of LTX-2",
+    r"lora_and_settings_come_back\[cosmos": "LoRAs for Cosmos",
+    r"offload.*(block|lea[fv])": "group offloading with no GPU",
+    r"test_parallel|_resolve_parallel_config": "context parallelism with no GPU",
+}
+IS_OLD_DIFFUSERS = Version(diffusers.__version__).release < (0, 43)
+collect_ignore = ["test_fasth3.py"] if IS_OLD_DIFFUSERS else []
+
+
+def pytest_runtest_setup(item):
+    for pattern, lacking in NOT_IN_OLD_DIFFUSERS.items():
+        if IS_OLD_DIFFUSERS and re.search(pattern, item.nodeid):
+            pytest.skip(f"this diffusers lacks {lacking}")

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import diffusers
 import torch
-from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
 
 from tests import tiny
 from tests.models import cases
@@ -32,6 +31,8 @@ def builder(class_name, **fixed):
 
 
 def h3_inputs(config, grid, batch, keyframes=("first",)):
+    from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
+
     names = ("position_ids", "token_tags", "video_indices", "audio_indices", "text_indices")
     tensors = MiniMaxH3PrepareLayoutStep.build_packed_sequence(
         torch.ones(70), grid[0], 2 * grid[1], 2 * grid[2], 5, (1, 2, 2), 2, 2, 0, keyframes

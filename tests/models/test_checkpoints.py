@@ -91,7 +91,7 @@ def test_the_subfolder_is_told_by_its_weights(subfolder, tmp_path):
         name: write_like_fastvideo(tmp_path / name, seed=len(name))
         for name in ("transformer", "transformer_2")
     }
-    model = WanTransformer3DModel.from_pretrained(tmp_path, subfolder=subfolder, dtype=torch.bfloat16)
+    model = WanTransformer3DModel.from_pretrained(tmp_path, subfolder=subfolder).to(torch.bfloat16)
     apply_vsa(model)
     assert torch.equal(gates_of(model), gates[subfolder].bfloat16())
 

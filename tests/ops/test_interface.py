@@ -186,3 +186,22 @@ def test_compiles_to_one_graph(run, dynamic):
         assert_within(
             list(map(oracle.relative_error, got, want)), 1e-6 if run.backend == "torch" else run.tolerance
         )
+
+
+@pytest.mark.parametrize(
+    ("machine", "advice"),
+    [("whole", None), ("no compiler", "needs a C compiler"), ("no Python.h", "python3-dev")],
+)
+def test_whether_triton_can_build_is_decided_by_building(machine, advice, tmp_path):
+    """There is no gcc on the PATH. Any compiler that Triton uses counts, as triton-windows' own would."""
+    pytest.importorskip("triton")
+    compiler = tmp_path / "cc"
+    script = "exit 1" if machine == "no Python.h" else f'PATH="{os.environ["PATH"]}" exec cc "$@"'
+    compiler.write_text(f"#!/bin/sh\n{script}\n")
+    compiler.chmod(0o755)
+    environment = os.environ | {"PATH": "", "TRITON_CACHE_DIR": str(tmp_path / "cache"), "CC": str(compiler)}
+    if machine == "no compiler":
+        del environment["CC"]
+    program = "from vsa_backend.ops.backend import build_obstacle; print(build_obstacle())"
+    said = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True)
+    assert str(advice) in said

@@ -3,6 +3,7 @@
 from diffusers import (
     AutoencoderKLCogVideoX,
     CogVideoXDDIMScheduler,
+    CogVideoXImageToVideoPipeline,
     CogVideoXPipeline,
     CogVideoXTransformer3DModel,
 )
@@ -40,3 +41,9 @@ def tiny_cogvideox_pipeline(**config):
         tokenizer=letter_tokenizer(),
     )
     return quiet(pipe)
+
+
+def tiny_cogvideox_i2v_pipeline():
+    return quiet(
+        CogVideoXImageToVideoPipeline(**tiny_cogvideox_pipeline(in_channels=2 * CHANNELS).components)
+    )

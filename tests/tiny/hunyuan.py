@@ -1,5 +1,7 @@
 """HunyuanVideo and HunyuanVideo 1.5. A token is 16x16 pixels and 4 frames."""
 
+import diffusers
+import transformers
 from diffusers import (
     AutoencoderKLHunyuanVideo,
     AutoencoderKLHunyuanVideo15,
@@ -10,6 +12,7 @@ from diffusers import (
     HunyuanVideoPipeline,
     HunyuanVideoTransformer3DModel,
 )
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     ByT5Tokenizer,
     CLIPTextConfig,
@@ -81,7 +84,7 @@ def tiny_hunyuan15_pipeline(**config):
         AutoencoderKLHunyuanVideo15, latent_channels=CHANNELS, block_out_channels=(8,) * 5, layers_per_block=1
     )
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
-    qwen = Qwen2_5_VLTextConfig(**TEXT_ENCODER, num_key_value_heads=1, rope_parameters=rope)
+    qwen = Qwen2_5_VLTextConfig(**TEXT_ENCODER, num_key_value_heads=1, rope_scaling=rope)
     tokenizer = letter_tokenizer()
     tokenizer.chat_template = CHAT_TEMPLATE
     pipe = HunyuanVideo15Pipeline(
@@ -95,3 +98,35 @@ def tiny_hunyuan15_pipeline(**config):
         guider=ClassifierFreeGuidance(guidance_scale=6.0),
     )
     return quiet(pipe)
+
+
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+
+
+def tiny_hunyuan_i2v_pipeline():
+    """The pipeline expects 576 image tokens, and cuts the prompt out of its template by counting tokens."""
+    words = ["<pad>", "<unk>", "<image>", "<|end_header_id|>", "a", "cat"]
+    written = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    written.pre_tokenizer = pre_tokenizers.Whitespace()
+    written.add_special_tokens(words[:4])
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**VISION, image_size=24, patch_size=1),
+        text_config=LlamaConfig(**TEXT_ENCODER),
+        image_token_index=2,
+        pad_token_id=0,
+    )
+    parts = tiny_hunyuan_pipeline(image_condition_type="token_replace").components | {
+        "text_encoder": build(transformers.LlavaForConditionalGeneration, config),
+        "tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=written, pad_token="<pad>"),
+        "image_processor": transformers.CLIPImageProcessor(size=24, crop_size=24),
+    }
+    return quiet(diffusers.HunyuanVideoImageToVideoPipeline(**parts))
+
+
+def tiny_hunyuan15_i2v_pipeline():
+    config = transformers.SiglipVisionConfig(**VISION, image_size=8, patch_size=4)
+    parts = tiny_hunyuan15_pipeline(task_type="i2v", target_size=96).components | {
+        "image_encoder": build(transformers.SiglipVisionModel, config),
+        "feature_extractor": transformers.SiglipImageProcessor(size={"height": 8, "width": 8}),
+    }
+    return quiet(diffusers.HunyuanVideo15ImageToVideoPipeline(**parts))

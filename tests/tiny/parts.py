@@ -4,7 +4,8 @@ import contextlib
 import string
 
 import torch
-from transformers import T5TokenizerFast
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 TEXT_DIM = 16
 CHANNELS = 4
@@ -32,7 +33,15 @@ def build(model_class, *args, seed=0, **config):
 
 def letter_tokenizer():
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
-    return T5TokenizerFast(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+    return transformers.T5TokenizerFast(tokenizer_object=tokenizer, extra_ids=0)
+
+
+def clip_image_processor(**config):
+    """The one that needs no torchvision, under its name in transformers 5 or 4."""
+    return (getattr(transformers, "CLIPImageProcessorPil", None) or transformers.CLIPImageProcessor)(**config)
 
 
 def t5_encoder(model_class, seed=0):

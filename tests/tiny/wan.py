@@ -9,9 +9,18 @@ from diffusers import (
     WanVACEPipeline,
     WanVACETransformer3DModel,
 )
-from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModel, UMT5EncoderModel
+from transformers import CLIPVisionConfig, CLIPVisionModel, UMT5EncoderModel
 
-from tests.tiny.parts import CHANNELS, SIZE, TEXT_DIM, build, letter_tokenizer, quiet, t5_encoder
+from tests.tiny.parts import (
+    CHANNELS,
+    SIZE,
+    TEXT_DIM,
+    build,
+    clip_image_processor,
+    letter_tokenizer,
+    quiet,
+    t5_encoder,
+)
 
 CONFIG = SIZE | {"text_dim": TEXT_DIM, "freq_dim": 16, "ffn_dim": 32, "rope_max_seq_len": 128}
 IMAGE_DIM = 8
@@ -64,6 +73,16 @@ def tiny_wan_pipeline(*, boundary_ratio=None, expand_timesteps=False, **config):
     return quiet(pipe)
 
 
+def tiny_wan22_i2v_pipeline(boundary_ratio=0.9):
+    """I2V-A14B: two experts, and no image encoder."""
+    high, low = (tiny_wan_transformer(in_channels=2 * CHANNELS + 4, seed=seed) for seed in (0, 1))
+    return quiet(
+        WanImageToVideoPipeline(
+            **wan_parts(), transformer=high, transformer_2=low, boundary_ratio=boundary_ratio
+        )
+    )
+
+
 def tiny_wan_i2v_pipeline(**config):
     """Like the real one, it needs the default text length of 512."""
     vision = CLIPVisionConfig(
@@ -78,7 +97,7 @@ def tiny_wan_i2v_pipeline(**config):
         **wan_parts(),
         transformer=tiny_wan_i2v_transformer(**config),
         image_encoder=build(CLIPVisionModel, vision),
-        image_processor=CLIPImageProcessorPil(size=16, crop_size=16),
+        image_processor=clip_image_processor(size=16, crop_size=16),
     )
     return quiet(pipe)
 

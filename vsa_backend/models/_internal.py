@@ -2,7 +2,7 @@
 
 from vsa_backend.models.compat import allow_parallelism_on_cpu, float32_modules
 from vsa_backend.models.families import COMPONENTS, family_of, refusal, transformers_of, video_layers
-from vsa_backend.models.hooks import patch_of
+from vsa_backend.models.hooks import patch_of, without_vsa
 from vsa_backend.models.steps import configure_progress_bar, current_step
 from vsa_backend.models.threads import Running
 from vsa_backend.models.ulysses import check_parallelism
@@ -18,4 +18,5 @@ __all__ = [
     "COMPONENTS", "GATES", "INDEXERS", "MANIFEST", "Indexer", "LayerView", "Running", "allow_parallelism_on_cpu",
     "check_parallelism", "configure_progress_bar", "current_step", "family_of", "fasth3", "float32_modules",
     "head_shape", "patch_of", "recorded_settings", "refusal", "transformers_of", "video_layers", "watch_layers",
+    "without_vsa",
 ]  # fmt: skip

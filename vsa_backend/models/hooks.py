@@ -20,6 +20,7 @@ from vsa_backend.models.processor import ForwardSettings, Notices, VSAAttnProces
 from vsa_backend.models.threads import PerThread
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights.fasth3 import Recipe
+from vsa_backend.models.weights.lora import adapters_lora_off
 from vsa_backend.models.weights.modules import head_shape
 from vsa_backend.selection import kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_shape
@@ -269,6 +270,17 @@ def dense_baseline(pipe_or_transformer: Any) -> Iterator[None]:
         >>> with dense_baseline(pipe):
         ...     dense = pipe("a fox", height=32, width=32, num_frames=1, num_inference_steps=1).frames
     """
+    with _stock_attention(pipe_or_transformer, compat.loras_disabled):
+        yield
+
+
+def without_vsa(pipe_or_transformer: Any) -> contextlib.AbstractContextManager[None]:
+    """As `dense_baseline`, but only an adapter's LoRA is off. The user's own stay on."""
+    return _stock_attention(pipe_or_transformer, adapters_lora_off)
+
+
+@contextlib.contextmanager
+def _stock_attention(pipe_or_transformer: Any, loras_off: Callable[[Any], Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for transformer in transformers_of(pipe_or_transformer).values():
             patch = patch_of(transformer)
@@ -280,5 +292,5 @@ def dense_baseline(pipe_or_transformer: Any) -> Iterator[None]:
                 raise ValueError(
                     "dense_baseline cannot reach processors that were set by hand: use apply_vsa"
                 )
-            stack.enter_context(compat.loras_disabled(transformer))
+            stack.enter_context(loras_off(transformer))
         yield

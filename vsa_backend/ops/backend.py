@@ -1,7 +1,7 @@
 """Which backend runs an input, and why."""
 
 import os
-import shutil
+import subprocess
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -13,6 +13,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 KERNEL_HEAD_DIMS = (64, 128)
+
+_EMPTY_MODULE = """
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "vsa_probe"};
+PyMODINIT_FUNC PyInit_vsa_probe(void) { return PyModule_Create(&definition); }
+"""
 
 
 def check_backend(backend: str) -> None:
@@ -37,8 +43,19 @@ def device_obstacle(device: torch.device) -> str | None:
         return "they need an NVIDIA GPU, and this PyTorch is built for ROCm"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return f"they need an Ampere GPU (A100, RTX 30) or newer, and this is a {torch.cuda.get_device_name(device)}"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton builds its launcher with a C compiler on first use, and there is none (install gcc)"
+    return build_obstacle()
+
+
+def build_obstacle() -> str | None:
+    """Triton builds a launcher in C for its kernels. This has it build an empty module in the same way."""
+    from triton.runtime.build import compile_module_from_src
+
+    try:
+        compile_module_from_src(_EMPTY_MODULE, "vsa_probe")
+    except RuntimeError as error:
+        return f"Triton needs a C compiler, such as gcc, and says: {str(error).rstrip('.')}"
+    except (subprocess.CalledProcessError, OSError):
+        return "Triton's C compiler fails on a module that only includes Python.h (install python3-dev, or set CC)"
     return None
 
 

@@ -1,25 +1,31 @@
 import argparse
 from pathlib import Path
 
-from vsa_pipelines.console import report, say
+from vsa_pipelines.console import UserError, report, say
 from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.generation import options
-from vsa_pipelines.generation.prompts import clean_prompt
+from vsa_pipelines.generation.prompts import given_prompts
 
-HELP = "Generate one prompt densely and sparsely from one seed, and show what sparsity costs."
+HELP = "Generate prompts densely and sparsely from one seed, and show what sparsity costs."
 
 FILES = ("report.json", "comparison.mp4", "mass.png", "quality.png", "tiles.png")
 REPORT, VIDEO, MASS, QUALITY, TILES = FILES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help="what the video shows")
+    options.add_prompt_options(parser)
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FOLDER", help=f"for {', '.join(FILES)}"
     )
+    parser.add_argument(
+        "--min-psnr",
+        type=float,
+        metavar="DB",
+        help="name the fastest setting that holds this on every prompt",
+    )
     options.add_model_options(parser)
     options.add_video_options(parser)
-    options.add_attention_options(parser).add_argument(
+    options.add_attention_options(parser, several_modes=True).add_argument(
         "--sparsity",
         type=options.parse_sparsity,
         nargs="+",
@@ -31,33 +37,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    prompt, folder = clean_prompt(args.prompt), args.output.expanduser()
+    prompts, folder = given_prompts(args), args.output.expanduser()
     check_writable(folder)
+    if args.min_psnr is not None and not 0 <= args.min_psnr <= 100:
+        raise UserError(f"--min-psnr is in dB, from 0 to 100, got {args.min_psnr}.")
+    modes = list(dict.fromkeys(args.mode or ()))
 
     from vsa_pipelines.comparison.plots import montage, plot_mass, plot_quality, plot_tiles, save_figure
     from vsa_pipelines.comparison.report import build_report, summary
     from vsa_pipelines.comparison.runs import compare
-    from vsa_pipelines.generation.job import check_layer_count, prepare_job
+    from vsa_pipelines.generation.job import check_layer_count, prepare_job, video_metadata
     from vsa_pipelines.video import write_video
 
+    # Gates must be added while the model loads, so it is loaded in `vsa` mode if that is among them.
+    args.mode = "vsa" if "vsa" in modes else next(iter(modes), None)
     job = prepare_job(args, None, args.device)
     for sparsity in args.sparsity:
         check_layer_count(job.model, sparsity)
     job.announce()
     if taken := [name for name in FILES if (folder / name).exists()]:
         say(f"Will replace {', '.join(taken)} in {folder}")
-    results = compare(job, prompt, args.sparsity)
+    results = compare(job, prompts, modes, args.sparsity)
 
-    runs = results.runs
-    videos = [results.dense.frames, *(run.video.frames for run in runs)]
-    sounds = [sound for timed in (results.dense, *(run.video for run in runs)) for sound in timed.sounds]
-    write_video(
-        montage(videos, ["dense", *(run.label for run in runs)]), folder / VIDEO, job.model.fps, sounds
-    )
-    write_json(folder / REPORT, build_report(job, prompt, results))
-    save_figure(plot_mass(runs), folder / MASS)
-    save_figure(plot_quality(runs), folder / QUALITY)
+    labels = [run.label for run in results.runs]
+    frames = montage([video.frames for video in results.shown], ["dense", *labels])
+    sounds = [sound for video in results.shown for sound in video.sounds]
+    figures = build_report(job, prompts, results, args.min_psnr)
+    metadata = video_metadata(job, [run.settings for run in results.runs], figures["prompt"])
+    write_video(frames, folder / VIDEO, job.model.fps, sounds, metadata)
+    write_json(folder / REPORT, figures)
+    save_figure(plot_mass(results.runs), folder / MASS)
+    save_figure(plot_quality(results), folder / QUALITY)
     save_figure(
-        plot_tiles(runs[0].video.frames, job.model.grid, results.snapshot, runs[0].label), folder / TILES
+        plot_tiles(results.snapshot_frames, job.model.grid, results.snapshot, labels[0]), folder / TILES
     )
-    report("\n".join([*summary(results), f"Wrote {', '.join(FILES)} in {folder}"]))
+    report("\n".join([*summary(results, args.min_psnr), f"Wrote {', '.join(FILES)} in {folder}"]))

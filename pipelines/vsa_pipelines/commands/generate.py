@@ -1,27 +1,21 @@
 import argparse
 import time
 from contextlib import nullcontext
-from pathlib import Path
 
 from vsa_pipelines.console import report, say
 from vsa_pipelines.generation import options
 from vsa_pipelines.generation.prompts import (
     claimed_name,
-    clean_prompt,
+    given_prompts,
     names_a_folder,
     output_paths,
-    read_prompts,
 )
 
 HELP = "Generate a video from a prompt."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    prompts = parser.add_mutually_exclusive_group(required=True)
-    prompts.add_argument("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
-    prompts.add_argument(
-        "--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a CSV or JSON of captions"
-    )
+    options.add_prompt_options(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -39,10 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    prompts = read_prompts(args.prompt_file) if args.prompt_file else [clean_prompt(args.prompt)]
+    prompts = given_prompts(args)
     paths = output_paths(args.output, len(prompts))
 
-    from vsa_pipelines.generation.job import describe_attention, describe_peak_memory, prepare_job
+    from vsa_backend.models import settings_of
+    from vsa_pipelines.generation.job import (
+        describe_attention,
+        describe_peak_memory,
+        prepare_job,
+        video_metadata,
+    )
     from vsa_pipelines.generation.ranks import Ranks
     from vsa_pipelines.video import write_video
 
@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
                 say(f"Prompt {number} of {len(prompts)}: {prompt}")
             start = time.perf_counter()
             frames, sounds = job.video(pipe, prompt)
+            metadata = video_metadata(job, [settings_of(pipe)], prompt)
             with claimed_name(path.parent) if names_a_folder(args.output) else nullcontext(path) as written:
-                write_video(frames, written, job.model.fps, sounds)
+                write_video(frames, written, job.model.fps, sounds, metadata)
             cost = f"{time.perf_counter() - start:.1f} s, {describe_peak_memory(job.placement.device)}"
             report(f"Wrote {written}: {describe_attention(job, pipe)}, {cost}")

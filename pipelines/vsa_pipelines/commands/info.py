@@ -1,6 +1,7 @@
 import argparse
 
 from vsa_pipelines.console import report
+from vsa_pipelines.requirements import check_requirements
 
 HELP = "Say which backend this machine gets, and whether and how a model is supported."
 
@@ -21,6 +22,7 @@ def run(args: argparse.Namespace) -> None:
     if advice := installation_advice(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         print(f"note: {advice}")
     if args.model is not None:
+        check_requirements()
         from vsa_pipelines.model.support import describe_support
 
         report("\n".join(describe_support(args.model)))

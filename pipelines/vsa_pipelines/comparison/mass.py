@@ -33,7 +33,7 @@ class MassRecorder:
 
     def __init__(self, job: Job, sparsities: Sequence[Sequence[float]]) -> None:
         self._sparsities = sparsities
-        layers, steps = len(sparsities[0]), job.model.steps
+        layers, steps = len(sparsities[0]), job.steps
         self.mass_kept = np.full((len(sparsities), layers, steps), np.nan)
         self.snapshot: Snapshot | None = None
         sparse_layers = np.flatnonzero(sparsities[0]) if any(sparsities[0]) else range(layers)

@@ -16,13 +16,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vsa_backend._internal import TILE_EDGE, Grid, Tiling
 from vsa_pipelines.comparison.mass import Snapshot
-from vsa_pipelines.comparison.report import layers_to_keep_dense
-from vsa_pipelines.comparison.runs import SparseRun
+from vsa_pipelines.comparison.runs import Results, SparseRun
 from vsa_pipelines.files import atomic_path
 from vsa_pipelines.video import Frames
 
 _HATCH: dict[str, Any] = {"hatch": "///", "fill": False, "linewidth": 0}
-_SUGGESTED = "layer suggested to stay dense"
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -44,11 +42,8 @@ def plot_mass(runs: Sequence[SparseRun]) -> Figure:
     panels[0].set_ylabel("layer")
     figure.colorbar(image, ax=panels, format=PercentFormatter(1))
     figure.suptitle("Share of dense attention that falls on the kept tiles")
-    marks = {artist.get_label(): artist for axes in panels for artist in axes.get_legend_handles_labels()[0]}
     if any(axes.patches for axes in panels):
-        marks["ran dense; shown as if sparse"] = Patch(edgecolor="grey", **_HATCH)
-    if marks:
-        figure.legend(marks.values(), marks, loc="outside lower center", ncols=2, frameon=False)
+        _add_legend(figure, [Patch(label="ran dense; shown as if sparse", edgecolor="grey", **_HATCH)])
     return figure
 
 
@@ -58,19 +53,17 @@ def _mark_dense(axes: Axes, run: SparseRun) -> None:
         axes.axvspan(-0.5, dense_steps - 0.5, edgecolor="white", **_HATCH)
     if dense_layers := min(run.settings.dense_layers, layers):
         axes.axhspan(-0.5, dense_layers - 0.5, edgecolor="white", **_HATCH)
-    if suggested := layers_to_keep_dense(run.mass_kept):
-        middle = np.full(len(suggested), (steps - 1) / 2)
-        axes.plot(middle, suggested, "D", color="crimson", markeredgecolor="white", label=_SUGGESTED)
     axes.set(xlim=(-0.5, steps - 0.5), ylim=(layers - 0.5, -0.5))
 
 
-def plot_quality(runs: Sequence[SparseRun]) -> Figure:
+def plot_quality(results: Results) -> Figure:
+    runs = results.runs
     figure = Figure(figsize=(9, 4), layout="constrained")
     measures = {"PSNR against dense (dB)": "psnr", "SSIM against dense": "ssim"}
     for axes, (title, measure) in zip(figure.subplots(1, 2), measures.items(), strict=True):
         axes.axvline(1, color="grey", linestyle="--", label="as fast as dense")
         for run, marker in zip(runs, "osD^vP*X" * len(runs), strict=False):
-            axes.plot(run.speedup, getattr(run, measure), marker, markersize=9, label=run.label)
+            axes.plot(results.speedup(run), getattr(run.mean, measure), marker, markersize=9, label=run.label)
         axes.set(xlabel="speed-up of the whole video", ylabel=title)
         axes.ticklabel_format(useOffset=False)
         axes.margins(0.15)

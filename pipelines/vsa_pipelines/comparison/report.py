@@ -1,5 +1,6 @@
 """The figures of a comparison, as report.json and as lines for the terminal."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -15,6 +16,7 @@ from vsa_pipelines.generation.job import Job
 FORMAT_VERSION = 1
 
 # A rule of thumb: a layer this far below the median layer's mass stands out, and dense layers cost speed.
+# Keeping such layers dense has not been seen to help, so they are reported and not advised.
 _STANDS_OUT = 0.1
 _MOST_DENSE = 0.25
 
@@ -26,13 +28,25 @@ def layers_to_keep_dense(mass_kept: NDArray[np.float64]) -> list[int]:
     return sorted(int(layer) for layer in worst if by_layer[layer] <= np.median(by_layer) - _STANDS_OUT)
 
 
-def build_report(job: Job, prompt: str, results: Results) -> dict[str, Any]:
-    runs = [_describe_run(run) for run in results.runs]
+def fastest_holding(results: Results, min_psnr: float) -> SparseRun | None:
+    """The fastest run in which every prompt has at least this PSNR."""
+    return max((run for run in results.runs if run.worst_psnr >= min_psnr), key=results.speedup, default=None)
+
+
+def build_report(
+    job: Job, prompts: Sequence[str], results: Results, min_psnr: float | None
+) -> dict[str, Any]:
+    runs = [_describe_run(results, run) for run in results.runs]
     device, model = job.placement.device, job.model
+    fastest = None if min_psnr is None else fastest_holding(results, min_psnr)
     return {
         "format_version": FORMAT_VERSION,
         **{name: runs[0][name] for name in ("psnr", "ssim", "speedup")},
-        "prompt": prompt,
+        "prompt": prompts[results.shown_prompt],
+        "prompts": list(prompts),
+        "min_psnr": min_psnr,
+        "fastest_holding": None if fastest is None else fastest.label,
+        "loras": [lora.text for lora in model.loras],
         "model": model.source.name,
         "adapter": None if model.adapter is None else str(model.adapter),
         "seed": job.seed,
@@ -51,17 +65,17 @@ def build_report(job: Job, prompt: str, results: Results) -> dict[str, Any]:
     }
 
 
-def _describe_run(run: SparseRun) -> dict[str, Any]:
+def _describe_run(results: Results, run: SparseRun) -> dict[str, Any]:
     dense_layers = layers_to_keep_dense(run.mass_kept)
     sparsities = for_each_layer(run.settings.sparsity, len(run.mass_kept))
     return {
+        "label": run.label,
         **{name: value for name, value in asdict(run.settings).items() if name != "backend"},
-        "psnr": run.psnr,
-        "ssim": run.ssim,
-        "speedup": run.speedup,
-        "denoising_speedup": run.denoising_speedup,
-        "seconds": run.video.seconds,
-        "denoising_seconds": run.video.denoising_seconds,
+        **run.mean._asdict(),
+        "worst_psnr": run.worst_psnr,
+        "psnr_by_prompt": [score.psnr for score in run.scores],
+        "speedup": results.speedup(run),
+        "denoising_speedup": results.dense.denoising_seconds / run.mean.denoising_seconds,
         "mass_kept": float(run.mass_kept.mean()),
         "suggested_dense_layers": dense_layers,
         "suggested_sparsity": [
@@ -71,29 +85,27 @@ def _describe_run(run: SparseRun) -> dict[str, Any]:
     }
 
 
-def summary(results: Results) -> list[str]:
-    row = "{:<20}{:>10}{:>8}{:>11}{:>10}{:>10}".format
+def summary(results: Results, min_psnr: float | None = None) -> list[str]:
+    """With several prompts, the figures are means, and the worst PSNR has a column."""
+    worst = "{2:>10}" if len(results.dense_scores) > 1 else ""
+    width = max(20, *(len(run.label) + 1 for run in results.runs))
+    row = (f"{{0:<{width}}}{{1:>10}}{worst}" + "{3:>8}{4:>11}{5:>10}{6:>10}").format
     lines = [
-        row("", "PSNR", "SSIM", "mass kept", "time", "speed-up"),
-        row("dense", "", "", "", f"{results.dense.seconds:.1f} s", "").rstrip(),
+        row("", "PSNR", "worst", "SSIM", "mass kept", "time", "speed-up"),
+        row("dense", "", "", "", "", f"{results.dense.seconds:.1f} s", "").rstrip(),
     ]
     for run in results.runs:
-        quality = f"{run.psnr:.1f} dB", f"{run.ssim:.3f}", f"{run.mass_kept.mean():.0%}"
-        lines.append(row(run.label, *quality, f"{run.video.seconds:.1f} s", f"{run.speedup:.2f}x"))
-    if all(run.speedup < 1 for run in results.runs):
+        quality = f"{run.mean.psnr:.1f} dB", f"{run.worst_psnr:.1f} dB", f"{run.mean.ssim:.3f}"
+        cost = f"{run.mean.seconds:.1f} s", f"{results.speedup(run):.2f}x"
+        lines.append(row(run.label, *quality, f"{run.mass_kept.mean():.0%}", *cost))
+    if all(results.speedup(run) < 1 for run in results.runs):
         lines.append("Dense attention was faster here. Sparsity pays on long or large videos, on a GPU.")
-    return [*lines, _suggestion(results.runs[0])]
+    return lines if min_psnr is None else [*lines, _verdict(results, min_psnr)]
 
 
-def _suggestion(run: SparseRun) -> str:
-    described = _describe_run(run)
-    if not (layers := described["suggested_dense_layers"]):
-        return f"At {run.label}, no layer keeps much less attention than the others."
-    advice = (
-        f"At {run.label}, much less attention is kept in layer{'s' * (len(layers) > 1)} "
-        f"{', '.join(map(str, layers))} than in the others. To stay dense there: "
-        f"--sparsity {','.join(f'{value:g}' for value in described['suggested_sparsity'])}"
-    )
-    if run.settings.mode == "vsa":
-        advice += "\nWeights trained with VSA have adapted to their sparsity, so this can make them worse."
-    return advice
+def _verdict(results: Results, min_psnr: float) -> str:
+    if (run := fastest_holding(results, min_psnr)) is None:
+        return f"No setting holds {min_psnr:g} dB on every prompt. Try a lower --sparsity."
+    values = run.settings.sparsity if isinstance(run.settings.sparsity, tuple) else (run.settings.sparsity,)
+    options = f"--mode {run.settings.mode} --sparsity {','.join(f'{value:g}' for value in values)}"
+    return f"The fastest setting that holds {min_psnr:g} dB on every prompt: {options}"

@@ -1,10 +1,12 @@
-"""Running one prompt against the clock, densely and at each sparsity."""
+"""Running prompts against the clock, densely and in each mode at each sparsity."""
 
+import math
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +14,11 @@ from numpy.typing import NDArray
 
 from vsa_backend import apply_vsa
 from vsa_backend._internal import Settings
-from vsa_backend.models import dense_baseline, settings_of
-from vsa_backend.models._internal import configure_progress_bar, transformers_of
+from vsa_backend.models import settings_of
+from vsa_backend.models._internal import configure_progress_bar, transformers_of, without_vsa
 from vsa_pipelines.comparison.mass import MassRecorder, Snapshot
-from vsa_pipelines.comparison.quality import psnr, ssim
+from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr, ssim
+from vsa_pipelines.console import say
 from vsa_pipelines.generation.job import Job, show_progress
 from vsa_pipelines.generation.options import Sparsity
 from vsa_pipelines.video import Frames, Sound
@@ -33,9 +36,7 @@ class _WarmedUp(BaseException):
     """Not an Exception, which a modular pipeline would log as a failure."""
 
 
-def timed_run(job: Job, pipe: Any, prompt: str, title: str) -> Timed:
-    _warm_up(job, pipe, prompt)
-    show_progress(pipe, title)
+def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
     stamps: list[float] = []
 
     def stamp(*_: object) -> None:
@@ -75,64 +76,110 @@ def _around_passes(pipe: Any, before: Callable[..., None], after: Callable[..., 
         yield
 
 
-@dataclass(frozen=True)
+class Score(NamedTuple):
+    """One prompt's video against its dense one."""
+
+    psnr: float
+    ssim: float
+    seconds: float
+    denoising_seconds: float
+
+
+@dataclass
 class SparseRun:
     label: str
     settings: Settings
-    video: Timed
-    psnr: float
-    ssim: float
-    speedup: float
-    denoising_speedup: float
-    mass_kept: NDArray[np.float64]  # [layers, steps]
+    mass_kept: NDArray[np.float64]  # [layers, steps], for the first prompt
+    scores: list[Score] = field(default_factory=list)  # by prompt
+
+    @property
+    def mean(self) -> Score:
+        return _mean(self.scores)
+
+    @property
+    def worst_psnr(self) -> float:
+        return min(score.psnr for score in self.scores)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Results:
-    dense: Timed
     runs: list[SparseRun]
-    snapshot: Snapshot
+    snapshot: Snapshot  # of the first run and prompt, as are `snapshot_frames`
+    snapshot_frames: Frames
+    dense_scores: list[Score] = field(default_factory=list)
+    shown_prompt: int = 0  # the one with the lowest PSNR in any run
+    shown: list[Timed] = field(default_factory=list)  # its videos: dense, then each run's
+
+    @property
+    def dense(self) -> Score:
+        return _mean(self.dense_scores)
+
+    def speedup(self, run: SparseRun) -> float:
+        return self.dense.seconds / run.mean.seconds
 
 
-def compare(job: Job, prompt: str, sparsities: Sequence[Sparsity]) -> Results:
-    """With no `sparsities`, the model's own is compared."""
+def _mean(scores: Sequence[Score]) -> Score:
+    return Score(*map(statistics.fmean, zip(*scores, strict=True)))
+
+
+def compare(
+    job: Job, prompts: Sequence[str], modes: Sequence[str], sparsities: Sequence[Sparsity]
+) -> Results:
+    """With no `modes` or no `sparsities`, the model's own is compared."""
     pipe = job.load()
-    sparsities = sparsities or [settings_of(pipe).sparsity]
-    recorder = _observe(job, pipe, prompt, sparsities)  # on a run of its own, since observing takes time
-    with dense_baseline(pipe):
-        dense = timed_run(job, pipe, prompt, "Dense")
-    runs = []
-    for label, sparsity, mass_kept in zip(_labels(sparsities), sparsities, recorder.mass_kept, strict=True):
-        apply_vsa(pipe, sparsity=sparsity)
-        video = timed_run(job, pipe, prompt, label.capitalize())
-        run = SparseRun(
-            label=label,
-            settings=settings_of(pipe),
-            video=video,
-            psnr=psnr(dense.frames, video.frames),
-            ssim=ssim(dense.frames, video.frames),
-            speedup=dense.seconds / video.seconds,
-            denoising_speedup=dense.denoising_seconds / video.denoising_seconds,
-            mass_kept=mass_kept,
-        )
-        runs.append(run)
-    assert recorder.snapshot is not None
-    return Results(dense, runs, recorder.snapshot)
+    results = _observe(job, pipe, prompts[0], modes, sparsities or [settings_of(pipe).sparsity])
+    lowest = math.inf
+    for number, prompt in enumerate(prompts):
+        if len(prompts) > 1:
+            say(f"Prompt {number + 1} of {len(prompts)}: {prompt}")
+        with without_vsa(pipe):
+            videos = [_video(job, pipe, prompt, "Dense", warm=number > 0)]
+        for run in results.runs:
+            apply_vsa(pipe, **asdict(run.settings))
+            videos.append(_video(job, pipe, prompt, run.label.capitalize(), warm=number > 0))
+        dense = videos[0]
+        results.dense_scores.append(Score(PSNR_CEILING, 1, dense.seconds, dense.denoising_seconds))
+        for run, video in zip(results.runs, videos[1:], strict=True):
+            quality = psnr(dense.frames, video.frames), ssim(dense.frames, video.frames)
+            run.scores.append(Score(*quality, video.seconds, video.denoising_seconds))
+        if (worst := min(run.scores[-1].psnr for run in results.runs)) < lowest:
+            lowest, results.shown_prompt, results.shown = worst, number, videos
+    return results
+
+
+def _video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
+    if not warm:
+        _warm_up(job, pipe, prompt)
+    show_progress(pipe, title)
+    return timed_run(job, pipe, prompt)
 
 
 def for_each_layer(sparsity: Sparsity, layers: int) -> tuple[float, ...]:
     return sparsity if isinstance(sparsity, tuple) else (sparsity,) * layers
 
 
-def _observe(job: Job, pipe: Any, prompt: str, sparsities: Sequence[Sparsity]) -> MassRecorder:
-    recorder = MassRecorder(
-        job, [for_each_layer(sparsity, job.model.source.layers) for sparsity in sparsities]
-    )
-    apply_vsa(pipe, sparsity=sparsities[0])
-    show_progress(pipe, "Measuring attention")
-    with recorder.watching(pipe):
-        job.video(pipe, prompt)  # decoded too, which warms the VAE up
-    return recorder
+def _observe(
+    job: Job, pipe: Any, prompt: str, modes: Sequence[str], sparsities: Sequence[Sparsity]
+) -> Results:
+    """One run in each mode, off the clock since observing takes time. It decodes too, which warms the VAE up."""
+    runs, snapshots = [], []
+    by_layer = [for_each_layer(sparsity, job.model.source.layers) for sparsity in sparsities]
+    for mode in modes or [settings_of(pipe).mode]:
+        recorder = MassRecorder(job, by_layer)
+        apply_vsa(pipe, mode=mode, sparsity=sparsities[0])
+        show_progress(pipe, "Measuring attention")
+        with recorder.watching(pipe):
+            frames, _ = job.video(pipe, prompt)
+        assert recorder.snapshot is not None
+        snapshots.append((recorder.snapshot, frames))
+        for label, sparsity, mass_kept in zip(
+            _labels(sparsities), sparsities, recorder.mass_kept, strict=True
+        ):
+            settings = replace(settings_of(pipe), sparsity=sparsity)
+            runs.append(
+                SparseRun(f"{settings.mode}, {label}" if len(modes) > 1 else label, settings, mass_kept)
+            )
+    return Results(runs, *snapshots[0])
 
 
 def _labels(sparsities: Sequence[Sparsity]) -> list[str]:

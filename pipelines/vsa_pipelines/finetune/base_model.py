@@ -21,6 +21,7 @@ from vsa_pipelines.model.defaults import Defaults, read_defaults
 from vsa_pipelines.model.fastwan import FastWanScheduler
 from vsa_pipelines.model.loading import loading_weights
 from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.model.tokenizers import load_tokenizer
 
 PARTS = ("tokenizer", "text_encoder", "vae", "scheduler", "transformer")
 
@@ -72,6 +73,8 @@ class BaseModel:
         if part == "scheduler" and self.settings.sampler == "fastwan":
             return FastWanScheduler()
         library, class_name = self.source.index[part]
+        if part == "tokenizer":
+            return load_tokenizer(self.folder / part, class_name)
         part_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
         weights = {"dtype": dtype, "use_safetensors": True} if part in self.source.skeletons else {}
         with loading_weights(f"the {part} of {self.source.name}"):

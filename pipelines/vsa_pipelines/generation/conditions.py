@@ -1,14 +1,16 @@
-"""The image or control video that a Wan model starts from."""
+"""The image, video or control video that a model starts from."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from diffusers.pipelines.hunyuan_video1_5.image_processor import HunyuanVideo15ImageProcessor
 from PIL import Image, ImageOps
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.data.decode import ClipFormat, UnusableClip, decode_clip
-from vsa_pipelines.model.kinds import WAN_IMAGE, WAN_VACE
+from vsa_pipelines.data.decode import ClipFormat, Decoded, UnusableClip, decode_clip, make_buckets
+from vsa_pipelines.model.kinds import HUNYUAN_15_IMAGE, WAN_VACE
 from vsa_pipelines.model.loading import Model
 
 _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
@@ -37,13 +39,29 @@ def conditions(model: Model, image: Image.Image | None, control_video: Path | No
         image = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
     if model.kind == WAN_VACE:
         return _vace_conditions(model, image, control_video)
-    if model.kind == WAN_IMAGE and image is None:
+    if model.kind.image == "required" and image is None:
         raise UserError(f"{name} makes video from an image. Give one with --image.")
-    if model.kind != WAN_IMAGE and image is not None:
-        raise UserError(
-            f"--image needs a Wan I2V, TI2V or VACE model, and {name} makes video from text alone."
-        )
     return {} if image is None else {"image": image}
+
+
+def shaped_like(model: Model, width: int, height: int) -> Model:
+    """With the shape of a picture, at the model's usual area, if the model has more than one size."""
+    source, config = model.source, model.source.transformer.config
+    if config.get("use_learned_positional_embeddings"):  # CogVideoX 5B I2V
+        return model
+    if model.kind == HUNYUAN_15_IMAGE:  # its pipeline takes no size, and chooses this one
+        sizes = HunyuanVideo15ImageProcessor(vae_scale_factor=source.geometry().compression[1])
+        height, width = map(int, sizes.calculate_default_height_width(height, width, config.target_size))
+    else:
+        height, width = source.geometry().size_like(width / height, model.size[0] * model.size[1])
+    return replace(model, settings=replace(model.settings, height=height, width=width))
+
+
+def video_shape(model: Model, path: Path) -> tuple[int, int]:
+    """(width, height) of the model's size that is nearest in shape to this video."""
+    sizes = make_buckets(model.size[:2], model.source.geometry().multiples[1:])
+    _, height, width, _ = _decoded(path, ClipFormat(sizes, 1, model.fps)).frames.shape
+    return width, height
 
 
 def _vace_conditions(model: Model, image: Image.Image | None, control_video: Path | None) -> dict[str, Any]:
@@ -53,19 +71,23 @@ def _vace_conditions(model: Model, image: Image.Image | None, control_video: Pat
     if control_video is None:
         video = [Image.new("RGB", (width, height), _UNKNOWN)] * num_frames
     else:
-        video = _read_video(model, control_video)
+        video = read_video(model, control_video)
     mask = [Image.new("L", (width, height), "white")] * num_frames  # white is generated, black is kept
     if image is not None:
         video[0], mask[0] = image, Image.new("L", (width, height), "black")
     return {"video": video, "mask": mask}
 
 
-def _read_video(model: Model, path: Path) -> list[Image.Image]:
-    height, width, num_frames = model.size
+def _decoded(path: Path, wanted: ClipFormat) -> Decoded:
     try:
-        clip = decode_clip(path, ClipFormat(((height, width),), num_frames, model.fps))
+        return decode_clip(path, wanted)
     except UnusableClip as error:
-        raise UserError(f"cannot use {path} as the control video: {error}.") from error
+        raise UserError(f"cannot use the video {path}: {error}.") from error
+
+
+def read_video(model: Model, path: Path) -> list[Image.Image]:
+    height, width, num_frames = model.size
+    clip = _decoded(path, ClipFormat(((height, width),), num_frames, model.fps))
     if clip.fps != model.fps:
         warnings.warn(
             f"{path} is at {clip.fps:.4g} fps, and too slow or too short to resample to {model.fps:g} fps. It is "

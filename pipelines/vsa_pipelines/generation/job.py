@@ -1,31 +1,50 @@
 """From the command's options to frames: check everything, announce it, load, then run each prompt."""
 
 import argparse
+import json
 import math
+import os
 import sys
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from PIL import Image
 
-from vsa_backend._internal import Tiling, choose_backend, kept_tiles
+from vsa_backend import __version__
+from vsa_backend._internal import Settings, Tiling, choose_backend, kept_tiles
 from vsa_backend.models import ShortSequenceWarning, settings_of
 from vsa_backend.models._internal import configure_progress_bar
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error, say
 from vsa_pipelines.demo.prompts import unnamed_attributes
-from vsa_pipelines.generation.conditions import conditions, read_image
-from vsa_pipelines.generation.options import Sparsity, wanted_settings
+from vsa_pipelines.generation.conditions import conditions, read_image, read_video, shaped_like, video_shape
+from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.kinds import H3, LTX_2
-from vsa_pipelines.model.loading import Model, choose_model, load
-from vsa_pipelines.model.placement import GIB, Placement, choose_placement, cpu_cost
+from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
+from vsa_pipelines.model.loading import Model, choose_model, load, place, with_weights
+from vsa_pipelines.model.placement import GIB, Placement, cpu_cost
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
+
+_FEW_STEPS = 10
+# The options that are stored in the video as they were given.
+_NAMES_FILES = (
+    "model",
+    "revision",
+    "adapter",
+    "lora",
+    "transformer",
+    "image",
+    "video",
+    "strength",
+    "control_video",
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,12 @@ class Job:
     backend: str  # what `auto` comes to
     conditions: dict[str, Any]
     seed: int
+    options: dict[str, Any]  # of the command line, which name the files
+
+    @property
+    def steps(self) -> int:
+        """How many run: on a video, only the last."""
+        return int(self.model.steps * self.conditions.get("strength", 1))
 
     def announce(self) -> None:
         model, settings = self.model, self.model.settings
@@ -47,7 +72,7 @@ class Job:
         else:
             say(f"Model: {model.source.name}{adapter}")
         say(f"Video: {_describe(settings)}, seed {self.seed}; on {self.placement}")
-        passes = model.steps * (2 if _is_guided(model) else 1)
+        passes = self.steps * (2 if _is_guided(model) else 1)
         cost = cpu_cost(model.source, self.placement, math.prod(model.grid), passes)
         for advice in filter(None, (installation_advice(self.placement.device), cost)):
             warnings.warn(advice, stacklevel=2)
@@ -56,6 +81,10 @@ class Job:
         if self.model.source.folder == demo.MODEL:  # small on purpose
             warnings.simplefilter("ignore", ShortSequenceWarning)
         pipe = load(self.model, self.placement, self.attention)
+        if self.steps <= _FEW_STEPS and (dense := settings_of(pipe).dense_steps(self.steps)):
+            say(
+                f"Dense steps: {dense} of only {self.steps}. --dense-fraction 0 makes all sparse: faster, and rougher."
+            )
         show_progress(pipe, "Denoising")
         return pipe
 
@@ -64,7 +93,7 @@ class Job:
         result = self.run(pipe, prompt, "np")
         if self.model.kind == H3:
             return as_frames(result.videos[0]), [as_sound(result.audio[0], result.sampling_rate)]
-        if self.model.kind == LTX_2:
+        if self.model.kind.makes_sound:
             return as_frames(result.frames[0]), [
                 as_sound(result.audio[0], pipe.vocoder.config.output_sampling_rate)
             ]
@@ -89,21 +118,32 @@ def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str
     """Everything that can be checked without the weights is checked here."""
     wanted = wanted_settings(args)
     image = None if args.image is None else read_image(args.image)
-    model = choose_model(args.model, args.adapter, wanted, mode=args.mode, from_image=image is not None)
-    if image is not None and wanted.height is None and wanted.width is None:
-        model = _shaped_like(model, image)
+    model = choose_model(
+        args.model, args.adapter, wanted, mode=args.mode, from_image=image is not None,
+        from_video=args.video is not None, revision=args.revision,
+    )  # fmt: skip
+    model = _sized(model, wanted, image, args.video)
     model.source.geometry().check(*model.size)
     check_layer_count(model, sparsity)
     _check_negative_prompt(model, wanted)
-    placement = choose_placement(model.source, math.prod(model.grid), device, args.dtype, args.offload)
+    inputs = conditions(model, image, args.control_video)
+    if args.video is not None:
+        inputs = {"video": read_video(model, args.video), "strength": args.strength or STRENGTH}
+        if int(model.steps * inputs["strength"]) == 0:
+            raise UserError(
+                f"--strength {inputs['strength']} leaves none of the {model.steps} steps. Raise either."
+            )
+    model = with_weights(model, args.lora, args.transformer)
+    placement = place(model, device, args.dtype, args.offload)
     attention = {name: getattr(args, name) for name in ("mode", "dense_fraction", "dense_layers", "backend")}
     return Job(
         model=model,
         placement=placement,
         attention=attention | {"sparsity": sparsity},
         backend=_backend(args.backend or "auto", model, placement),
-        conditions=conditions(model, image, args.control_video),
+        conditions=inputs,
         seed=args.seed,
+        options={name: getattr(args, name) for name in _NAMES_FILES},
     )
 
 
@@ -123,16 +163,26 @@ def _describe(settings: Defaults) -> str:
     scales = [f"{scale:g}" for scale in (settings.guidance, settings.guidance_2) if scale is not None]
     guidance = "guidance " + " then ".join(scales) if scales else "the model's own guidance"
     sampler = " of the fastwan sampler" if settings.sampler == "fastwan" else ""
+    shift = "" if settings.flow_shift is None else f", flow shift {settings.flow_shift:g}"
     return (
         f"height {settings.height}, width {settings.width}, {settings.num_frames} frames at "
-        f"{settings.fps:g} fps; {settings.steps} steps{sampler}, {guidance}"
+        f"{settings.fps:g} fps; {settings.steps} steps{sampler}, {guidance}{shift}"
     )
 
 
-def _shaped_like(model: Model, image: Image.Image) -> Model:
-    height, width, _ = model.size
-    height, width = model.source.geometry().size_like(image.width / image.height, height * width)
-    return replace(model, settings=replace(model.settings, height=height, width=width))
+def _sized(model: Model, wanted: Defaults, image: Image.Image | None, video: Path | None) -> Model:
+    """With no size given, the video takes the shape of what it starts from."""
+    given = wanted.height is not None or wanted.width is not None
+    if image is not None and model.kind == HUNYUAN_15_IMAGE:
+        shaped = shaped_like(model, *(reversed(model.size[:2]) if given else image.size))
+        if given and shaped.size != model.size:
+            raise UserError(
+                f"this model has fixed sizes. The nearest is --height {shaped.size[0]} --width {shaped.size[1]}."
+            )
+        return shaped
+    if image is not None and not given:
+        return shaped_like(model, *image.size)
+    return model if given or video is None else shaped_like(model, *video_shape(model, video))
 
 
 def _backend(wanted: str, model: Model, placement: Placement) -> str:
@@ -144,10 +194,9 @@ def _backend(wanted: str, model: Model, placement: Placement) -> str:
 
 
 def _is_guided(model: Model) -> bool:
+    """LTX-2's sound has a guidance of its own."""
     guidance = model.settings.guidance
-    return model.kind.takes_negative_prompt and (
-        guidance is None or guidance > 1 or model.kind == LTX_2
-    )  # for its audio
+    return model.kind.takes_negative_prompt and (guidance is None or guidance > 1 or model.kind.makes_sound)
 
 
 def _check_negative_prompt(model: Model, wanted: Defaults) -> None:
@@ -188,7 +237,7 @@ def describe_attention(job: Job, pipe: Any) -> str:
     sparsities = settings.sparsity if isinstance(settings.sparsity, tuple) else (settings.sparsity,)
     kept = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
     span = f"{min(kept)}" if min(kept) == max(kept) else f"{min(kept)} to {max(kept)}"
-    dense_steps = settings.dense_steps(job.model.steps)
+    dense_steps = settings.dense_steps(job.steps)
     dense = " and ".join(
         f"{count} {noun}{'s' * (count > 1)}"
         for count, noun in ((dense_steps, "step"), (settings.dense_layers, "layer"))
@@ -196,6 +245,24 @@ def describe_attention(job: Job, pipe: Any) -> str:
     )
     exceptions = f" (first {dense} dense)" if dense else ""
     return f"mode {settings.mode}, {span} of {tiles} tiles kept{exceptions}, backend {job.backend}"
+
+
+def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
+    """The prompt, and as JSON the options of `vsa generate` that make this video again.
+
+    A comparison has several settings of the attention: the options have the first, and `compared` has all.
+    """
+    settings = job.model.settings.stated()
+    chosen = {name: settings[name] for name in SETTINGS if name in settings}
+    if "guidance_2" in settings:  # --guidance would set both
+        del chosen["guidance"]
+    machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
+    options = job.options | chosen | {"seed": job.seed} | asdict(attention[0]) | machine
+    options = {name: value for name, value in options.items() if value not in (None, [])}
+    record = {"format_version": 1, "vsa_backend": __version__, "prompt": prompt, "options": options}
+    if len(attention) > 1:
+        record["compared"] = list(map(asdict, attention))
+    return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}
 
 
 def describe_peak_memory(device: torch.device) -> str:

@@ -8,6 +8,19 @@ from vsa_pipelines.model.defaults import DTYPES, OFFLOADS, SAMPLERS, Defaults, g
 
 Sparsity = float | tuple[float, ...]  # one for the model, or one for each layer
 
+STRENGTH = 0.8  # diffusers' default
+SETTINGS = (
+    "height",
+    "width",
+    "num_frames",
+    "fps",
+    "steps",
+    "guidance",
+    "negative_prompt",
+    "sampler",
+    "flow_shift",
+)
+
 
 def parse_sparsity(text: str) -> Sparsity:
     try:
@@ -22,11 +35,32 @@ def parse_sparsity(text: str) -> Sparsity:
     return values if len(values) > 1 else values[0]
 
 
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
+    add("--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a CSV or JSON of captions")
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline (default: a tiny built-in demo model)")
     add("--adapter", metavar="FOLDER", help="what `vsa finetune` wrote for that model")
+    add("--revision", help="a branch, tag or commit of a Hub model")
+    add(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="PATH_OR_ID[:SCALE]",
+        help="a LoRA to add; repeatable. high= or low= in front names one of Wan 2.2's experts",
+    )
+    add(
+        "--transformer",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a safetensors or GGUF file in place of the model's transformer; high= and low= as for --lora",
+    )
     add("--device", help="cpu, cuda, cuda:1, mps (default: the GPU, if there is one)")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--offload", choices=OFFLOADS, default="auto", help="keep weights on the CPU (default: if needed)")
@@ -42,20 +76,27 @@ def add_video_options(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="denoising steps")
     add("--guidance", "--guidance-scale", type=float, metavar="SCALE", help="1 turns guidance off")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    add("--flow-shift", type=float, metavar="SHIFT", help="higher spends more of the steps at high noise")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--sampler", choices=SAMPLERS, help="the model's own scheduler, or FastWan's three steps")
-    add("--image", type=Path, metavar="FILE", help="the first frame (Wan I2V, TI2V and VACE)")
+    add("--image", type=Path, metavar="FILE", help="the first frame")
+    add("--video", type=Path, metavar="FILE", help="a video to redraw (Wan 2.1, CogVideoX)")
+    add("--strength", type=float, metavar="SHARE", help=f"of the steps, run on --video (default: {STRENGTH})")
     add("--control-video", type=Path, metavar="FILE", help="a pose, depth or edge video to follow (Wan VACE)")
 
 
-def add_attention_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_attention_options(
+    parser: argparse.ArgumentParser, several_modes: bool = False
+) -> argparse._ArgumentGroup:
     """Returns the group, to which each command adds its own --sparsity."""
     group = parser.add_argument_group("sparse attention")
     add = group.add_argument
     add(
         "--mode",
         choices=("auto", "vsa", "grouped", "pooled"),
-        help="default: vsa for weights with gates, pooled for an indexer, else grouped",
+        action="append" if several_modes else "store",
+        help="repeatable; " * several_modes
+        + "default: vsa for weights with gates, pooled for an indexer, else grouped",
     )
     add("--dense-fraction", type=float, metavar="SHARE", help="first steps kept dense (default: 0.2; vsa: 0)")
     add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")
@@ -71,5 +112,8 @@ def wanted_settings(args: argparse.Namespace) -> Defaults:
         raise UserError(f"--dense-fraction is a share of the steps, from 0 to 1, got {args.dense_fraction}.")
     if (args.dense_layers or 0) < 0:
         raise UserError(f"--dense-layers must be 0 or more, got {args.dense_layers}.")
-    names = ("height", "width", "num_frames", "fps", "steps", "guidance", "negative_prompt", "sampler")
-    return given_as_options(args, names)
+    if args.strength is not None and not (args.video and 0 < args.strength <= 1):
+        raise UserError(f"--strength goes with --video, and is above 0 and at most 1, got {args.strength}.")
+    if args.video and args.image:
+        raise UserError("give --image or --video, not both.")
+    return given_as_options(args, SETTINGS)

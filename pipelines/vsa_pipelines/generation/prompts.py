@@ -1,5 +1,6 @@
 """The prompts to run, and the file that each one's video goes to."""
 
+import argparse
 import itertools
 import os
 from collections.abc import Iterator
@@ -26,6 +27,10 @@ def clean_prompt(prompt: str) -> str:
 def read_prompts(path: Path) -> list[str]:
     """Of an entry with several captions, the first."""
     return [clip.captions[0] for clip in read_prompt_list(path, say)]
+
+
+def given_prompts(args: argparse.Namespace) -> list[str]:
+    return read_prompts(args.prompt_file) if args.prompt_file else [clean_prompt(args.prompt)]
 
 
 def names_a_folder(output: str | None) -> bool:

@@ -37,6 +37,7 @@ class Defaults:
     sparsity: float | None = None
     sampler: str | None = None
     guidance_2: float | None = None  # for `transformer_2`, where it differs from `guidance`
+    flow_shift: float | None = None  # in place of the scheduler's own
 
     def __post_init__(self) -> None:
         for name, value in self.stated().items():
@@ -67,7 +68,7 @@ def _expected_instead(name: str, value: Any) -> str | None:
             expected = "the share of tiles dropped, at least 0 and below 1 (0.9 drops 90%)"
         case "guidance" | "guidance_2":
             valid, expected = number and value >= 0, "a number, 0 or more"
-        case "fps":
+        case "fps" | "flow_shift":
             valid, expected = number and 0.01 <= value <= 1000, "a number from 0.01 to 1000"
         case _ if type(value) is int and value > LIMITS[name]:
             valid, expected = False, f"at most {LIMITS[name]:,}"

@@ -2,14 +2,13 @@
 
 import importlib.util
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3
 from vsa_pipelines.model.source import ModelSource
@@ -38,13 +37,13 @@ def check(source: ModelSource, settings: Defaults) -> None:
         )
 
 
-def from_pretrained(source: ModelSource, folder: Path, settings: Defaults, dtype: torch.dtype) -> Any:
-    """Each part is loaded from `folder` by itself, since `load_components` only logs a part that fails."""
-    pipeline_class = with_defaults(getattr(diffusers, H3.class_name), settings)
-    pipe = pipeline_class.from_pretrained(str(folder), trust_remote_code=False)
-    parts = {}
+def from_pretrained(
+    pipeline_class: Any, source: ModelSource, folder: Path, dtype: torch.dtype, loaded: Mapping[str, Any]
+) -> Any:
+    """Each other part is loaded from `folder` by itself, since `load_components` only logs a part that fails."""
+    pipe, parts = pipeline_class.from_pretrained(str(folder), trust_remote_code=False), dict(loaded)
     for name in pipe.pretrained_component_names:
-        if name in H3.unused_parts:
+        if name in H3.unused_parts or name in loaded:
             continue
         if name not in source.parts:
             raise UserError(f"{source.name} lists no {name}, which MiniMax H3 needs.")

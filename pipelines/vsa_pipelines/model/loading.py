@@ -25,10 +25,12 @@ from vsa_pipelines.model import h3
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults, read_defaults
-from vsa_pipelines.model.fastwan import STEPS, FastWanScheduler, check_steps
-from vsa_pipelines.model.kinds import H3, WAN_IMAGE, WAN_VACE, PipelineKind
+from vsa_pipelines.model.fastwan import STEPS, check_steps
+from vsa_pipelines.model.kinds import H3, PipelineKind, kind_from_image, kind_from_video
 from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
+from vsa_pipelines.model.schedulers import own_scheduler
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, ModelSource
+from vsa_pipelines.model.weights import WeightFile, find_lora, find_transformers, load_loras, load_transformer
 
 PathLike = str | os.PathLike[str]
 
@@ -39,6 +41,10 @@ class Model:
     kind: PipelineKind
     adapter: Path | None = None
     settings: Defaults = field(default_factory=Defaults)
+    loras: Sequence[WeightFile] = ()
+    transformers: Mapping[str, WeightFile] = field(
+        default_factory=dict
+    )  # in place of the model's own, by part
 
     @property
     def size(self) -> tuple[int, int, int]:
@@ -63,7 +69,14 @@ class Model:
 
 
 def choose_model(
-    model: PathLike | None, adapter: PathLike | None, wanted: Defaults, *, mode: str | None, from_image: bool
+    model: PathLike | None,
+    adapter: PathLike | None,
+    wanted: Defaults,
+    *,
+    mode: str | None,
+    from_image: bool,
+    from_video: bool = False,
+    revision: str | None = None,
 ) -> Model:
     """Settings come from `wanted`, else the adapter's folder, else the model's, else the table."""
     if model is None and adapter is None and mode not in ("grouped", "pooled"):  # those are for stock weights
@@ -76,11 +89,11 @@ def choose_model(
         raise UserError(f"there is no adapter at {folder} (no {MANIFEST}). Give what `vsa finetune` wrote.")
     if model is None and folder is not None and _made_for(folder) != _made_for(demo.ADAPTER):
         raise UserError(f"{folder} is not an adapter of the demo model. Name its model with --model.")
-    source = ModelSource(DEMO_NAME if model is None else model)
-    settings = source.defaults()
+    source = ModelSource(DEMO_NAME if model is None else model, revision)
+    settings = source.sampling_defaults().overridden_by(source.defaults())
     if folder is not None:  # an adapter records the sparsity it was trained for
         settings = replace(settings, sparsity=None).overridden_by(read_defaults(folder))
-    kind = WAN_IMAGE if from_image and source.index.get("expand_timesteps") else source.kind  # 2.2 TI2V
+    kind = _kind_for(source, from_image, from_video)
     if kind.needs_package and not importlib.util.find_spec(kind.needs_package):
         raise UserError(
             f"{kind.class_name} does not run without its guardrail: pip install {kind.needs_package}"
@@ -88,7 +101,29 @@ def choose_model(
     chosen = Model(source, kind, folder, _with_sampler(kind, settings, wanted))
     if kind == H3:
         h3.check(source, chosen.settings)
+    own_scheduler(source, chosen.settings)  # raises if there is none
     return chosen
+
+
+def with_weights(model: Model, loras: Sequence[PathLike], transformers: Sequence[PathLike]) -> Model:
+    """Finds the files, on disk or on the Hub."""
+    return replace(
+        model,
+        loras=[find_lora(os.fspath(text), model.source) for text in loras],
+        transformers=find_transformers([os.fspath(text) for text in transformers], model.source),
+    )
+
+
+def _kind_for(source: ModelSource, from_image: bool, from_video: bool) -> PipelineKind:
+    kind = kind_from_image(source.kind, source.index) if from_image else source.kind
+    if from_image and kind.image == "refused":
+        raise UserError(
+            f"{source.name} makes video from text alone. For --image, use the family's image-to-video release."
+        )
+    kind = kind_from_video(kind, source.index) if from_video else kind
+    if from_video and not kind.takes_video:
+        raise UserError(f"--video needs a text-to-video Wan 2.1 or CogVideoX, and {source.name} is neither.")
+    return kind
 
 
 def _made_for(adapter: Path) -> list[Any]:
@@ -104,6 +139,9 @@ def _with_sampler(kind: PipelineKind, settings: Defaults, wanted: Defaults) -> D
     if not kind.class_name.startswith("Wan"):
         raise UserError(f"the fastwan sampler is for distilled Wan models, and this is a {kind.class_name}.")
     check_steps(wanted.steps or STEPS)
+    if wanted.flow_shift is not None:
+        raise UserError("the fastwan sampler has fixed noise levels. Leave out --flow-shift.")
+    settings = replace(settings, flow_shift=None)
     return settings.overridden_by(Defaults(steps=STEPS, guidance=1.0)).overridden_by(wanted)
 
 
@@ -121,14 +159,20 @@ def load_pipeline(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     offload: str = "auto",
+    lora: PathLike | Sequence[PathLike] = (),
+    transformer: PathLike | Sequence[PathLike] = (),
+    flow_shift: float | None = None,
+    revision: str | None = None,
+    video_to_video: bool = False,
 ) -> Any:
     """The diffusers pipeline that `vsa generate` runs, ready to call with a prompt.
 
     Args:
         model: a folder or a Hub ID. None is the demo model.
-        adapter, sampler, device, dtype, offload: as the options of `vsa generate`.
+        adapter, sampler, device, dtype, offload, flow_shift, revision: as the options of `vsa generate`.
+        lora, transformer: as those options, each one value or a list.
         sparsity, mode, dense_fraction, dense_layers, backend: passed to `apply_vsa`.
-        image_to_video: chooses that form of a model that has both (Wan 2.2 TI2V).
+        image_to_video, video_to_video: choose the model's pipeline that takes `image=` or `video=`.
 
     Returns:
         The pipeline, on its device. The size, frames, steps and guidance that suit the model are its call's defaults.
@@ -141,20 +185,47 @@ def load_pipeline(
         >>> pipe("a red circle moving right", num_frames=5, num_inference_steps=1).frames[0].shape
         (5, 128, 128, 3)
     """
-    chosen = choose_model(model, adapter, Defaults(sampler=sampler), mode=mode, from_image=image_to_video)
-    if image_to_video and chosen.kind not in (WAN_IMAGE, WAN_VACE):
-        raise UserError(
-            f"{chosen.source.name} makes video from text alone, so it has no image-to-video form."
-        )
-    placement = choose_placement(chosen.source, math.prod(chosen.grid), device, dtype, offload)
+    wanted = Defaults(sampler=sampler, flow_shift=flow_shift)
+    chosen = choose_model(
+        model,
+        adapter,
+        wanted,
+        mode=mode,
+        from_image=image_to_video,
+        from_video=video_to_video,
+        revision=revision,
+    )
+    chosen = with_weights(chosen, _as_list(lora), _as_list(transformer))
+    placement = place(chosen, device, dtype, offload)
     dense = {"dense_fraction": dense_fraction, "dense_layers": dense_layers}
     return load(chosen, placement, {"sparsity": sparsity, "mode": mode, "backend": backend, **dense})
 
 
+def _as_list(value: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def place(
+    model: Model, device: torch.device | str | None, dtype: torch.dtype | str | None, offload: str
+) -> Placement:
+    quantised = {
+        part: file.path.stat().st_size
+        for part, file in model.transformers.items()
+        if file.path.suffix == ".gguf"
+    }
+    return choose_placement(model.source, math.prod(model.grid), device, dtype, offload, quantised)
+
+
 def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> Any:
     """`attention` holds keywords of `apply_vsa`, None where the model or its adapter should decide."""
-    folder = model.source.weights_folder()
-    pipe = _from_pretrained(model, folder, placement.dtype)
+    source = model.source
+    parts = source.tokenizers() | own_scheduler(source, model.settings)
+    parts |= {
+        part: load_transformer(file, source, placement.dtype) for part, file in model.transformers.items()
+    }
+    folder = source.weights_folder(without=model.transformers)
+    pipe = _from_pretrained(model, folder, placement.dtype, parts)
+    load_loras(pipe, model.loras)
     guard_decoding(pipe.vae, folder / "vae")
     if "guider" in pipe.components and model.settings.guidance is not None:
         pipe.guider = pipe.guider.new(guidance_scale=model.settings.guidance)
@@ -168,18 +239,17 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> An
     return pipe
 
 
-def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype) -> Any:
-    if model.kind == H3:
-        with loading_weights(model.source.name):
-            return h3.from_pretrained(model.source, folder, model.settings, dtype)
-    pipeline_class = with_defaults(getattr(diffusers, model.kind.class_name), model.settings)
-    parts = {"scheduler": FastWanScheduler()} if model.settings.sampler == "fastwan" else {}
-    with loading_weights(model.source.name):
+def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype, parts: dict[str, Any]) -> Any:
+    """`parts` are loaded already."""
+    source, pipeline_class = (
+        model.source,
+        with_defaults(getattr(diffusers, model.kind.class_name), model.settings),
+    )
+    with loading_weights(source.name):
+        if model.kind == H3:
+            return h3.from_pretrained(pipeline_class, source, folder, dtype, parts)
         return pipeline_class.from_pretrained(
-            str(folder),
-            dtype=part_dtypes(model.source, dtype),
-            use_safetensors=True,
-            **parts | model.source.left_out,
+            str(folder), dtype=part_dtypes(source, dtype), use_safetensors=True, **parts | source.left_out
         )
 
 

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from diffusers.hooks import apply_group_offloading
 from vsa_pipelines.console import UserError
 from vsa_pipelines.machine import TORCH_INSTALL
 from vsa_pipelines.model.defaults import DTYPES, OFFLOADS
+from vsa_pipelines.model.kinds import authors_dtype
 from vsa_pipelines.model.source import ModelSource
 
 GIB = 2**30
@@ -69,35 +71,50 @@ def choose_placement(
     device: torch.device | str | None,
     dtype: torch.dtype | str | None,
     offload: str,
+    quantised: Mapping[str, int] | None = None,
 ) -> Placement:
-    """Fill in what was left to us: None for `device` and `dtype`, "auto" for `offload`."""
+    """Fill in what was left to us: None for `device` and `dtype`, "auto" for `offload`.
+
+    `quantised` has the bytes of the parts that are not held in `dtype`.
+    """
     device = _choose_device(device)
-    dtype = _choose_dtype(dtype, device)
+    dtype = _choose_dtype(dtype, device, source)
     if offload not in OFFLOADS:
         raise UserError(f"offload must be one of {', '.join(OFFLOADS)}, got {offload!r}.")
     if device.type == "cpu" and offload not in ("auto", "none"):
         warnings.warn(f"{offload} offload is left out: the weights are on the CPU already.", stacklevel=2)
         offload = "none"
     if offload == "auto" and device.type == "cuda":
-        offload = offload_to_fit(source, tokens, dtype, free=torch.cuda.mem_get_info(device)[0])
+        offload = offload_to_fit(source, tokens, dtype, torch.cuda.mem_get_info(device)[0], quantised)
     return Placement(device, dtype, "none" if offload == "auto" else offload)
 
 
-def offload_to_fit(source: ModelSource, tokens: int, dtype: torch.dtype, free: int) -> str:
+def offload_to_fit(
+    source: ModelSource,
+    tokens: int,
+    dtype: torch.dtype,
+    free: int,
+    quantised: Mapping[str, int] | None = None,
+) -> str:
     """The fastest offload under which the weights and the work should fit in `free` bytes."""
-    weights, work = weight_bytes(source, dtype), work_bytes(source, tokens)
+    weights, work = weight_bytes(source, dtype, quantised), work_bytes(source, tokens)
     if sum(weights) + work <= free:
         return "none"
     return "model" if max(weights) + work <= free else "group"
 
 
 def part_dtypes(source: ModelSource, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    return {part: torch.float32 if part in source.kind.float32_parts else dtype for part in source.skeletons}
+    own = dict.fromkeys(source.kind.float16_parts if dtype == torch.bfloat16 else (), torch.float16)
+    own |= dict.fromkeys(source.kind.float32_parts, torch.float32)
+    return {part: own.get(part, dtype) for part in source.skeletons}
 
 
-def weight_bytes(source: ModelSource, dtype: torch.dtype) -> list[int]:
+def weight_bytes(
+    source: ModelSource, dtype: torch.dtype, quantised: Mapping[str, int] | None = None
+) -> list[int]:
     dtypes = part_dtypes(source, dtype)
-    return [part.num_parameters() * dtypes[name].itemsize for name, part in source.skeletons.items()]
+    sizes = {name: part.num_parameters() * dtypes[name].itemsize for name, part in source.skeletons.items()}
+    return list((sizes | dict(quantised or {})).values())
 
 
 def work_bytes(source: ModelSource, tokens: int) -> int:
@@ -125,11 +142,15 @@ def _choose_device(wanted: torch.device | str | None) -> torch.device:
     return device
 
 
-def _choose_dtype(wanted: torch.dtype | str | None, device: torch.device) -> torch.dtype:
+def _choose_dtype(wanted: torch.dtype | str | None, device: torch.device, source: ModelSource) -> torch.dtype:
     if wanted is None:
         if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
             return torch.float16
-        return torch.float32 if device.type == "cpu" else torch.bfloat16
+        wanted = (
+            "float32"
+            if device.type == "cpu"
+            else authors_dtype(source.kind.class_name, source.transformer.config)
+        )
     if (name := str(wanted).removeprefix("torch.")) not in DTYPES:
         raise UserError(f"dtype must be one of {', '.join(DTYPES)}, got {wanted!r}.")
     return getattr(torch, name)

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,8 @@ from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, MOST_PIXELS, Defaults, read_defaults
-from vsa_pipelines.model.kinds import H3, KINDS, known_defaults
+from vsa_pipelines.model.kinds import H3, KINDS, known_defaults, sampling_defaults
+from vsa_pipelines.model.tokenizers import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -85,21 +87,30 @@ def _fault(option: str, size: int, multiple: int, offset: int) -> str:
 DEMO_NAME = "demo"
 INDEX_FILE = "model_index.json"
 _MODULAR_INDEX_FILE = "modular_model_index.json"
-_CONFIG_FILES = (INDEX_FILE, _MODULAR_INDEX_FILE, DEFAULTS_FILE, fasth3.RECIPE_FILE)
+_CONFIG_FILES = (
+    INDEX_FILE,
+    _MODULAR_INDEX_FILE,
+    DEFAULTS_FILE,
+    fasth3.RECIPE_FILE,
+    "*/config.json",
+    "*/scheduler_config.json",
+)
 _HAS_WEIGHTS = re.compile("transformer|.*vae|.*encoder|connectors|vocoder")
 
 
 class ModelConfigs:
     """Any diffusers pipeline, whether or not the commands can run it."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         """`model` is a folder, else a Hub ID. The string "demo" is the built-in model, unlike "./demo"."""
         self.name = os.fspath(model)
         folder = demo.MODEL if model == DEMO_NAME else Path(model).expanduser()
-        self.on_hub = not folder.exists()
+        self.on_hub, self.revision = not folder.exists(), revision
+        if revision is not None and not self.on_hub:
+            raise UserError(f"--revision is for a Hub ID, and {self.name} is a folder.")
         with as_user_error():
             fasth3.check_release_name(folder.name)
-            self.folder = _fetch_configs(self.name) if self.on_hub else folder.absolute()
+            self.folder = self._fetch(_CONFIG_FILES) if self.on_hub else folder.absolute()
             self.index = _read_index(self.folder, self.name)
             file = self.folder / fasth3.RECIPE_FILE
             has_recipe = fasth3.may_have_recipe(str(self.index.get("_class_name"))) and file.is_file()
@@ -115,12 +126,29 @@ class ModelConfigs:
         """Built on the meta device: its full config and shapes, and no memory."""
         return _skeleton(self.folder / part, *self.parts[part])
 
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        """The Hub's folder for this model, with at least these files in it."""
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name):
+            raise UserError(f"there is no folder {self.name}, and a Hub ID has the form OWNER/NAME.")
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, allow_patterns=list(patterns), revision=self.revision
+                )
+            )
+        except (OSError, HFValidationError) as error:
+            raise UserError(
+                f"there is no folder {self.name}, and the Hugging Face Hub did not supply a model of that name. "
+                "Check the spelling and the connection; a gated model needs `hf auth login`. "
+                f"The Hub's client said: {str(error).strip().splitlines()[0]}"
+            ) from error
+
 
 class ModelSource(ModelConfigs):
     """A pipeline that the commands can run."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        super().__init__(model)
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        super().__init__(model, revision)
         if str(class_name := self.index.get("_class_name")) not in KINDS:
             raise UserError(
                 f"{self.name} is a {class_name}, and the pipelines that can be run are {', '.join(KINDS)}. "
@@ -137,15 +165,23 @@ class ModelSource(ModelConfigs):
         """The keywords that make diffusers skip the unused parts."""
         return dict.fromkeys(self.parts.keys() & self.kind.unused_parts)
 
-    def weights_folder(self) -> Path:
-        """The folder with everything in it, downloaded if need be."""
+    def weights_folder(self, without: Collection[str] = ()) -> Path:
+        """The folder with everything in it but these parts, downloaded if need be."""
         if not self.on_hub:
             return self.folder
         if self.kind == H3:  # a modular pipeline has no download of its own
-            patterns = [*_CONFIG_FILES, *(f"{part}/*" for part in self.used_parts)]
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+            return self._fetch([f"{part}/*" for part in self.used_parts if part not in without])
+        skipped = self.left_out | dict.fromkeys(without)
         pipeline_class = getattr(diffusers, self.kind.class_name)
-        return Path(pipeline_class.download(self.name, use_safetensors=True, **self.left_out))
+        return Path(
+            pipeline_class.download(self.name, revision=self.revision, use_safetensors=True, **skipped)
+        )
+
+    def tokenizers(self) -> dict[str, Any]:
+        """They are small, so they are fetched and loaded before the weights."""
+        parts = [part for part in self.used_parts if part.startswith("tokenizer")]
+        folder = self._fetch([f"{part}/*" for part in parts]) if self.on_hub else self.folder
+        return {part: load_tokenizer(folder / part, self.parts[part][1]) for part in parts}
 
     @cached_property
     def skeletons(self) -> dict[str, Any]:
@@ -173,6 +209,13 @@ class ModelSource(ModelConfigs):
             known = replace(known, steps=len(self.recipe.timesteps))
         return known.overridden_by(read_defaults(self.folder))
 
+    def sampling_defaults(self) -> Defaults:
+        return sampling_defaults(self._own_name(), self.index, self.transformer.config)
+
+    @property
+    def transformer_parts(self) -> tuple[str, ...]:
+        return tuple(part for part in self.skeletons if part.startswith("transformer"))
+
     def geometry(self) -> Geometry:
         config = self.transformer.config
         vae, start = self.skeletons["vae"], {}
@@ -198,20 +241,6 @@ class ModelSource(ModelConfigs):
         """Without the folders above it, except in the Hub's cache: models--OWNER--NAME/snapshots/COMMIT."""
         folder = Path(os.path.normpath(self.folder))
         return folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
-
-
-def _fetch_configs(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise UserError(f"there is no folder {name}, and a Hub ID has the form OWNER/NAME.")
-    try:
-        patterns = [*_CONFIG_FILES, "*/config.json"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except (OSError, HFValidationError) as error:
-        raise UserError(
-            f"there is no folder {name}, and the Hugging Face Hub did not supply a model of that name. Check "
-            f"the spelling and the connection; a gated model needs `hf auth login`. The Hub's client said: "
-            f"{str(error).strip().splitlines()[0]}"
-        ) from error
 
 
 def _read_index(folder: Path, name: str) -> dict[str, Any]:

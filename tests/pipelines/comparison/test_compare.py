@@ -18,7 +18,7 @@ from vsa_pipelines.comparison.mass import MassRecorder
 from vsa_pipelines.comparison.plots import _frame_spans, montage
 from vsa_pipelines.comparison.quality import psnr, ssim
 from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
-from vsa_pipelines.comparison.runs import Results, SparseRun, Timed
+from vsa_pipelines.comparison.runs import Results, Score, SparseRun
 from vsa_pipelines.generation.job import prepare_job
 
 
@@ -166,15 +166,43 @@ def test_layers_that_stand_out_are_suggested(by_layer, suggested):
     assert layers_to_keep_dense(np.array(by_layer)[:, None]) == suggested
 
 
-@pytest.mark.parametrize(("mode", "speedup"), [("vsa", 2), ("pooled", 0.5)])
-def test_the_summary_says_when_its_advice_or_sparsity_may_not_pay(mode, speedup):
-    video, mass_kept = Timed(None, 1, 1), np.array([[0.8], [0.4], [0.8]])
-    settings = Settings(sparsity=0.5, mode=mode, dense_fraction=0, dense_layers=0, backend="torch")
-    run = SparseRun("sparsity 0.5", settings, video, 30, 0.9, speedup, speedup, mass_kept)
-    text = "\n".join(summary(Results(video, [run], None)))
-    assert "--sparsity 0.5,0,0.5" in text
-    assert ("can make them worse" in text) == (mode == "vsa")
-    assert ("Dense attention was faster" in text) == (speedup < 1)
+@pytest.mark.parametrize(
+    ("dense_seconds", "min_psnr", "verdict"),
+    [
+        (4, 24, "--sparsity 0.9"),
+        (4, 26, "--mode grouped --sparsity 0.5,0"),
+        (0.5, 31, "No setting holds 31 dB"),
+    ],
+)
+def test_the_summary_names_the_fastest_setting_whose_worst_prompt_holds(dense_seconds, min_psnr, verdict):
+    def run(sparsity, psnrs, seconds):
+        settings = Settings(sparsity, "grouped", 0, 0, "torch")
+        scores = [Score(value, 0.9, seconds, seconds) for value in psnrs]
+        return SparseRun(f"{sparsity}", settings, np.array([[0.8], [0.4], [0.8]]), scores)
+
+    runs = [run((0.5, 0), (30, 40), 2), run(0.9, (25, 35), 1)]
+    lines = summary(Results(runs, None, None, [Score(100, 1, dense_seconds, 1)] * 2), min_psnr)
+    assert lines[3].split()[1:5] == ["30.0", "dB", "25.0", "dB"]
+    assert verdict in lines[-1]
+    assert ("Dense attention was faster" in lines[-2]) == (dense_seconds < 1)
+
+
+def test_several_prompts_and_modes(vsa, wan, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a cat\na dog")
+    options = ["--model", wan, "--num-frames", 9, "--sparsity", 0.5, "--dense-layers", 0]
+    modes = ["--mode", "grouped", "--mode", "vsa"]
+    finished = vsa("compare", "--prompt-file", "prompts.txt", "-o", "both", *modes, "--min-psnr", 1, *options)
+    both = json.loads((tmp_path / "both/report.json").read_text())
+    assert [(run["mode"], run["dense_fraction"]) for run in both["runs"]] == [("grouped", 0.2), ("vsa", 0)]
+    assert both["fastest_holding"] == max(both["runs"], key=lambda run: run["speedup"])["label"]
+    assert "The fastest setting that holds 1 dB" in finished.out
+
+    vsa("compare", "a dog", "-o", "one", "--mode", "vsa", *options)
+    run, alone = both["runs"][1], json.loads((tmp_path / "one/report.json").read_text())
+    assert run["psnr_by_prompt"][1] == pytest.approx(alone["psnr"])
+    assert (run["psnr"], run["worst_psnr"]) == (np.mean(run["psnr_by_prompt"]), min(run["psnr_by_prompt"]))
+    by_prompt = np.min([run["psnr_by_prompt"] for run in both["runs"]], 0)
+    assert both["prompt"] == both["prompts"][by_prompt.argmin()]
 
 
 def test_the_montage_keeps_the_order_of_its_videos():

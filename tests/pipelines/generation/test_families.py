@@ -1,10 +1,11 @@
 from dataclasses import replace
 from functools import partial
 
+import diffusers
 import numpy as np
 import pytest
 from diffusers import AutoencoderKLCosmos, CosmosTextToWorldPipeline, EDMEulerScheduler
-from diffusers.pipelines.cosmos import pipeline_cosmos_text2world
+from diffusers.pipelines.cosmos import pipeline_cosmos_text2world, pipeline_cosmos_video2world
 from PIL import Image
 from transformers import T5EncoderModel
 
@@ -28,14 +29,28 @@ IMAGE = ["--image", "first.png", "--height", 112]
         (tiny.tiny_wan_i2v_pipeline, SMALL, IMAGE),
         (partial(tiny.tiny_wan_pipeline, expand_timesteps=True), SMALL, IMAGE),
         (partial(tiny.tiny_wan_pipeline, boundary_ratio=0.9), SMALL, []),
+        (tiny.tiny_wan22_i2v_pipeline, SMALL, IMAGE),
         (tiny.tiny_wan_vace_pipeline, SMALL, [*IMAGE, "--control-video", "control.mp4"]),
         (tiny.tiny_hunyuan_pipeline, SMALL, []),
         (tiny.tiny_hunyuan15_pipeline, SMALL, []),
         (tiny.tiny_cogvideox_pipeline, SMALL, []),
+        (partial(tiny.tiny_cogvideox_pipeline, use_rotary_positional_embeddings=False), SMALL, []),
         (partial(tiny.tiny_cogvideox_pipeline, patch_size_t=2), SMALL, []),
         (tiny.tiny_ltx_pipeline, replace(SMALL, height=224, width=160, num_frames=17), []),
     ],
-    ids=["i2v", "ti2v", "a14b", "vace", "hunyuan", "hunyuan15", "cogvideox", "cogvideox15", "ltx"],
+    ids=[
+        "i2v",
+        "ti2v",
+        "a14b",
+        "a14b-i2v",
+        "vace",
+        "hunyuan",
+        "hunyuan15",
+        "cogvideox",
+        "cogvideox2b",
+        "cogvideox15",
+        "ltx",
+    ],
 )
 def test_each_family_makes_a_video_of_the_size_asked_for(vsa, tmp_path, build, defaults, options):
     Image.new("RGB", (50, 40), "red").save(tmp_path / "first.png")
@@ -44,6 +59,65 @@ def test_each_family_makes_a_video_of_the_size_asked_for(vsa, tmp_path, build, d
     finished = vsa("generate", "a cat", "--model", model, "--sparsity", 0.5, "-o", "out.mp4", *options)
     assert "1 of 2 tiles kept" in finished.out
     assert decode(tmp_path / "out.mp4").shape == (defaults.num_frames, defaults.height, defaults.width, 3)
+
+
+def ltx_under_the_name_of_later_releases():
+    return diffusers.LTXConditionPipeline(**tiny.tiny_ltx_pipeline().components)
+
+
+LTX = replace(SMALL, height=224, width=160, num_frames=17, text_length=8)
+
+
+@pytest.mark.parametrize(
+    ("build", "defaults"),
+    [
+        (tiny.tiny_ltx_pipeline, LTX),
+        (ltx_under_the_name_of_later_releases, LTX),
+        (tiny.tiny_ltx2_pipeline, LTX),
+        (tiny.tiny_cogvideox_i2v_pipeline, SMALL),
+        (tiny.tiny_hunyuan_i2v_pipeline, replace(SMALL, text_length=256)),
+        (tiny.tiny_hunyuan15_i2v_pipeline, SMALL),
+    ],
+    ids=["ltx", "ltx-condition", "ltx-2", "cogvideox", "hunyuan", "hunyuan15"],
+)
+def test_each_family_starts_from_an_image(vsa, tmp_path, build, defaults):
+    model = save(build(), tmp_path / "model", defaults)
+    for colour in ("red", "blue"):
+        Image.new("RGB", (50, 70), colour).save(tmp_path / "first.png")
+        vsa(
+            "generate",
+            "a cat",
+            "--model",
+            model,
+            "--image",
+            "first.png",
+            "--sparsity",
+            0.5,
+            "-o",
+            f"{colour}.mp4",
+        )
+    red, blue = decode(tmp_path / "red.mp4"), decode(tmp_path / "blue.mp4")
+    assert red.shape == (defaults.num_frames, defaults.height, defaults.width, 3)
+    assert not np.array_equal(red, blue)
+
+
+def test_ltxs_later_releases_need_no_image(vsa, tmp_path):
+    model = save(ltx_under_the_name_of_later_releases(), tmp_path / "model", LTX)
+    assert "1 of 2 tiles kept" in vsa("generate", "a cat", "--model", model, "--sparsity", 0.5).out
+
+
+@pytest.mark.parametrize("build", [tiny.tiny_wan_pipeline, tiny.tiny_cogvideox_pipeline])
+def test_a_video_is_redrawn_in_its_own_shape(vsa, tmp_path, build):
+    model = save(build(), tmp_path / "model", replace(SMALL, steps=4, fps=8))
+    for shade in (0, 1):
+        write_video(np.full((9, 50, 70, 3), float(shade)), tmp_path / "source.mp4", 8)
+        options = ["--model", model, "--video", "source.mp4", "--strength", 0.5]
+        assert "2/2" in vsa("generate", "a cat", *options, "-o", f"{shade}.mp4").err
+    dark, light = decode(tmp_path / "0.mp4"), decode(tmp_path / "1.mp4")
+    assert dark.shape == (9, 80, 112, 3)
+    assert not np.array_equal(dark, light)
+    vsa("compare", "a cat", *options, "-o", "out")
+    assert "leaves none" in vsa("generate", "a cat", *options, "--strength", 0.1, status=1).err
 
 
 class MockGuardrail:
@@ -78,6 +152,14 @@ def test_cosmos_runs_through_its_guardrail(vsa, tmp_path, monkeypatch):
     assert "1 of 2 tiles kept" in vsa("generate", "a cat", *options).out
     assert decode(tmp_path / "out.mp4").shape == (9, 112, 80, 3)
     assert "Guardrail detected" in vsa("generate", "refused", *options, status=1).err
+
+    monkeypatch.setattr(pipeline_cosmos_video2world, "CosmosSafetyChecker", MockGuardrail)
+    pipe.transformer = tiny.tiny_cosmos_transformer(in_channels=transformer.config.in_channels + 1)
+    edit_json(
+        save(pipe, tmp_path / "model", SMALL) / "model_index.json", _class_name="CosmosVideoToWorldPipeline"
+    )
+    Image.new("RGB", (50, 70)).save(tmp_path / "first.png")
+    assert "1 of 2 tiles kept" in vsa("generate", "a cat", *options, "--image", "first.png").out
 
 
 def test_each_expert_has_its_guidance_until_the_caller_gives_one(tmp_path):
@@ -138,6 +220,7 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     [
         ("WanImageToVideoPipeline", [], "Give one with --image"),
         ("WanPipeline", ["--image", "first.png"], "makes video from text alone"),
+        ("LTXPipeline", ["--video", "source.mp4"], "--video needs a text-to-video Wan 2.1 or CogVideoX"),
         ("CosmosTextToWorldPipeline", [], "pip install cosmos_guardrail"),
         ("LTXPipeline", ["--sampler", "fastwan"], "is for distilled Wan models"),
     ],

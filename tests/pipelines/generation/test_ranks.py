@@ -1,34 +1,67 @@
+import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from tests import ROOT
-from tests.pipelines.helpers import decode, edit_json, without_weights
+from tests import ROOT, tiny
+from tests.pipelines.helpers import TINY, decode, edit_json, save, without_weights
 
 SCRIPT = ROOT / "scripts/generate.py"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
+# Runs the script once for each command line, in one process group, since starting the processes is the slow part.
+SEVERAL_COMMANDS = f"""
+import json, runpy, sys
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+dist.init_process_group = dist.destroy_process_group = lambda *args: None
+for command in json.loads(sys.argv.pop()):
+    sys.argv[1:] = command
+    try:
+        runpy.run_path({str(SCRIPT)!r}, run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code
+"""
+
+
 def test_two_ranks_write_the_video_of_one_process(vsa, wan, tmp_path):
-    options = ["a cat", "--model", str(wan), "--sparsity", "0.7", "--device", "cpu"]
-    vsa("generate", *options, "-o", "one.mp4")
+    Image.new("RGB", (96, 80), "red").save(tmp_path / "first.png")
+    ltx = replace(TINY, height=160, width=192, num_frames=33, text_length=8)
+    models = {
+        "wan": [wan],
+        "i2v": [save(tiny.tiny_wan_i2v_pipeline(), tmp_path / "i2v"), "--image", "first.png"],
+        "ti2v": [save(tiny.tiny_wan_pipeline(expand_timesteps=True), tmp_path / "ti2v")],
+        "a14b": [save(tiny.tiny_wan_pipeline(boundary_ratio=0.9), tmp_path / "a14b")],
+        "ltx": [save(tiny.tiny_ltx_pipeline(), tmp_path / "ltx", ltx)],
+    }
+    commands = []
+    for name, model in models.items():
+        options = ["a cat", "--model", *map(str, model), "--sparsity", "0.7", "--device", "cpu"]
+        vsa("generate", *options, "-o", f"{name}-one.mp4")
+        commands.append([*options, "-o", f"{name}-two.mp4"])
+    (tmp_path / "several.py").write_text(SEVERAL_COMMANDS)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": LOOPBACK}
     finished = subprocess.run(
-        [*torchrun, SCRIPT, *options, "-o", "two.mp4"],
+        [*torchrun, "several.py", json.dumps(commands)],
         env=environment,
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("Wrote two.mp4") == finished.stderr.count("Video: ") == 1
-    one, two = (decode(tmp_path / name).astype(float) for name in ("one.mp4", "two.mp4"))
-    assert np.abs(one - two).mean() < 0.5
+    assert finished.stdout.count("Wrote ") == finished.stderr.count("Video: ") == len(models)
+    for name in models:
+        one, two = (decode(tmp_path / f"{name}-{ranks}.mp4").astype(float) for ranks in ("one", "two"))
+        assert np.abs(one - two).mean() < 0.5, name
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import shutil
+from importlib import metadata
 
 import huggingface_hub
 import pytest
@@ -115,3 +116,10 @@ def test_every_size_that_is_suggested_is_accepted(height, width, num_frames, asp
             sizes[name] = nearest
     geometry.check(**sizes)
     geometry.check(*geometry.size_like(aspect, height * width), 1)
+
+
+@pytest.mark.parametrize(("version", "refused"), [("0.37.0", True), ("0.43.0.dev0", False)])
+def test_the_commands_name_the_diffusers_that_they_need(vsa, monkeypatch, version, refused):
+    monkeypatch.setattr(metadata, "version", lambda name: version if name == "diffusers" else "99")
+    said = vsa("generate", "", status=1).err
+    assert ('pip install "diffusers>=0.43"\n' in said) == refused

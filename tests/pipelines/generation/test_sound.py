@@ -7,7 +7,8 @@ import av
 import numpy as np
 import pytest
 import torch
-from diffusers import ModularPipeline
+from diffusers import AutoencoderKLMiniMaxH3, ModularPipeline
+from PIL import Image
 
 from tests.pipelines.helpers import decode, edit_json, save, without_weights
 from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline
@@ -160,7 +161,7 @@ def test_a_hub_model_is_downloaded_without_its_second_transformer(vsa, models, t
     index = snapshot / "modular_model_index.json"
     edit_json(index, transformer_ref=json.loads(index.read_text())["transformer"])
 
-    def snapshot_download(name, allow_patterns):
+    def snapshot_download(name, allow_patterns, revision):
         asked.extend(allow_patterns)
         return snapshot
 
@@ -202,3 +203,24 @@ def test_info_says_whether_and_how_a_model_is_supported(models, tmp_path, capsys
     said = capsys.readouterr().out
     assert all(line in said for line in lines)
     assert ("supported by apply_vsa" in said) == ("transformer" not in change)
+
+
+def test_h3_starts_from_an_image(vsa, models, tmp_path, monkeypatch):
+    """Its vision tokens need the release's processor, so the text is encoded without them."""
+    from diffusers.modular_pipelines.minimax_h3 import encoders
+
+    monkeypatch.setattr(
+        encoders.MiniMaxH3FL2VATextEncoderStep, "__call__", encoders.MiniMaxH3TextEncoderStep.__call__
+    )
+    encoded, encode = [], AutoencoderKLMiniMaxH3.encode
+    monkeypatch.setattr(
+        AutoencoderKLMiniMaxH3,
+        "encode",
+        lambda vae, x, **options: encoded.append(x) or encode(vae, x, **options),
+    )
+    Image.new("RGB", (100, 50), "red").save(tmp_path / "first.png")
+    vsa("generate", "a cat", "--model", models / "h3", "--image", "first.png", "-o", "out.mp4")
+    assert decode(tmp_path / "out.mp4").shape == (124, 32, 64, 3)
+    (first,) = encoded
+    assert first.shape[-2:] == (32, 64)
+    assert (first[:, 0] > 0).all() and (first[:, 1:] < 0).all()

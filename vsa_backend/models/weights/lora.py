@@ -3,7 +3,8 @@
 import re
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,6 +125,15 @@ def replace_lora(transformer: Any, lora: Lora | None) -> None:
 def unguard_lora(transformer: Any) -> None:
     for method in ("load_lora_adapter", *_MAY_TAKE_OURS_AWAY):
         unwrap_method(transformer, method)
+
+
+@contextmanager
+def adapters_lora_off(transformer: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer in _our_layers(transformer):
+            stack.callback(layer.scaling.update, {ADAPTER_NAME: layer.scaling[ADAPTER_NAME]})
+            layer.scaling[ADAPTER_NAME] = 0.0
+        yield
 
 
 def _keeping_ours_active(transformer: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
