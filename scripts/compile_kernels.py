@@ -41,14 +41,16 @@ def launch_everything(dim: int) -> None:
         tiling, selection, torch.ones(2, 20, dtype=torch.bool), x, x, x, x, means, means, means
     )
     attention.sparse_backward(x, *attention.sparse(problem), problem)
+    attention.sparse(problem._replace(eight_bit=True))
     attention.dense_backward(x, *attention.dense(x, x, x, causal=True), x, x, x, causal=True)
     joined = mean.block_means([x, x, x], tiling)
     mean.add_gradients([x, x, x], joined, tiling)
     scores.tile_scores(joined, joined, tiling.grid, True, range(5), scores.empty_term(joined, x.dtype))
     long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
-    inputs = long, long, long, grouping.group_tokens(long, long), None, 0, False, 3, "triton"
+    inputs = long, long, long, grouping.group_tokens(long, long), None, 0, False, 3, "triton", False
     outputs = torch.ops.vsa.grouped_attention(*inputs)
     torch.ops.vsa.grouped_attention_backward(long, *outputs, *inputs)
+    torch.ops.vsa.grouped_attention(*inputs[:-1], True)
     topk.top_k(torch.zeros(4, 9), 3)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)

@@ -117,10 +117,13 @@ def mean_error(got: Tensor, want: Tensor) -> float:
 
 def measure(args: argparse.Namespace) -> None:
     (q, k, v), grid = read_heads(args.heads, args.device)
+    if args.outliers:
+        k = k * torch.where(torch.arange(k.shape[-1], device=k.device) == 0, 8, 1).to(k.dtype) + 20
     dense = sdpa(q.float(), k.float(), v.float())
     rows: dict[str, Callable[..., Tensor]] = {
         name: partial(video_sparse_attention, q, k, v, grid, mode=mode) for name, mode in MODES.items()
     }
+    rows["grouped, int8"] = partial(rows["grouped"], precision="int8")
     if spark_runs_on(q):
         rows["Spark"] = partial(spark, q, k, v)
     machine = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type
@@ -148,6 +151,9 @@ def main(argv: Sequence[str]) -> None:
     recording.add_argument("--side", type=int, default=24, help="height and width in tokens (default: 24)")
     measuring.add_argument("heads", type=Path, help="what `record` wrote")
     measuring.add_argument("--sparsity", type=float, nargs="+", default=[0.9375, 0.875, 0.75])
+    measuring.add_argument(
+        "--outliers", action="store_true", help="make a channel of k 8 times larger, then add 20"
+    )
     for command, run in (recording, record), (measuring, measure):
         command.add_argument(
             "--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu"

@@ -83,7 +83,7 @@ def _load(
 ) -> None:
     bundle = find_bundle(queries, 0)
     if bundle.size > 0:
-        pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch)
+        pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch, None)
         keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), None, video_tiles, 0)
         ones = tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty)
         totals = sweep_tokens(_sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, 0)

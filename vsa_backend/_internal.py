@@ -3,7 +3,14 @@
 from vsa_backend.attention import attend
 from vsa_backend.config import FASTWAN_SPARSITIES, Settings, release_sparsity
 from vsa_backend.ops.attention import sdpa
-from vsa_backend.ops.backend import KERNEL_HEAD_DIMS, choose_backend, device_obstacle, has_tma
+from vsa_backend.ops.backend import (
+    KERNEL_HEAD_DIMS,
+    choose_backend,
+    device_obstacle,
+    has_fp8,
+    has_tma,
+    quantises_dense,
+)
 from vsa_backend.ops.grouped import grouped_attention
 from vsa_backend.ops.mass import tile_mass
 from vsa_backend.ops.mean import tile_sizes
@@ -14,6 +21,7 @@ from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Grid, Tiling, ceil_div
 
 __all__ = [
     "DEFAULT_SPARSITY", "FASTWAN_SPARSITIES", "KERNEL_HEAD_DIMS", "TILE_EDGE", "TILE_TOKENS", "Grid", "Settings",
-    "Tiling", "attend", "ceil_div", "choose_backend", "device_obstacle", "grouped_attention", "has_tma", "kept_tiles",
+    "Tiling", "attend", "ceil_div", "choose_backend", "device_obstacle", "grouped_attention", "has_fp8", "has_tma",
+    "kept_tiles", "quantises_dense",
     "release_sparsity", "sdpa", "select_tiles", "tile_mass", "tile_sizes", "tile_table",
 ]  # fmt: skip

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.ops.attention import sdpa
-from vsa_backend.ops.backend import check_backend, choose_backend
+from vsa_backend.ops.attention import dense_in_eight_bits, sdpa
+from vsa_backend.ops.backend import check_backend, choose_backend, quantises_dense
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
 from vsa_backend.ops.grouped import grouped_attention
 from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.stages import Selector, SeparateOps, StageInputs, compose, run_fused
+from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid, as_integer
 
@@ -37,6 +38,7 @@ def video_sparse_attention(
     text_mask: Tensor | None = None,
     scale: float | None = None,
     coarse_segments: Sequence[int] | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """Attention in which each tile of 64 queries sees only the tiles of keys that score best.
 
@@ -57,13 +59,14 @@ def video_sparse_attention(
         scale: multiplies the logits, in place of head_dim ** -0.5.
         coarse_segments: lengths that sum to `text_tokens`, for FastH3. Each such segment of the text is cut into runs
             of 64, which join the coarse term as tiles, and the gate then applies to the text too.
+        precision: "int8" attends in eight bits, for inference. None or "native" is the inputs' dtype.
 
     Returns:
         A tensor shaped like q, with first-order gradients for q, k, v and the gate.
 
     Raises:
         ValueError: if the shapes, the grid and the mode do not agree, or a setting is out of range.
-        RuntimeError: if `backend` is "triton" and the kernels cannot run.
+        RuntimeError: if `backend` is "triton" and the kernels cannot run, or "int8" is asked for gradients.
 
     Example:
         >>> q, k, v = torch.randn(3, 1, 512, 2, 64)
@@ -73,7 +76,7 @@ def video_sparse_attention(
     return attend(
         q, k, v, grid, sparsity=sparsity, top_k=top_k, gate=gate, mode=mode, backend=backend,
         text_tokens=text_tokens, text_first=text_first, text_mask=text_mask, scale=scale,
-        coarse_segments=coarse_segments,
+        coarse_segments=coarse_segments, precision=precision,
     )  # fmt: skip
 
 
@@ -93,6 +96,7 @@ def attend(
     text_mask: Tensor | None = None,
     scale: float | None = None,
     coarse_segments: Sequence[int] | None = None,
+    precision: str | None = None,
     selector: Selector | None = None,
 ) -> Tensor:
     """`video_sparse_attention`, with an optional `selector` that chooses among the boxes in place of their means."""
@@ -107,19 +111,38 @@ def attend(
     tiling = checked_tiling(q, shape, text_tokens, text_first, text_mask).in_mode(mode)
     kept = _kept(sparsity, top_k, tiling.video_tiles)
     segments = _checked_segments(coarse_segments, gate, text_tokens, text_mask)
+    eight_bit = _is_eight_bit(precision, q, k, v, gate)
     inputs = StageInputs(
-        q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled"
+        q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled", eight_bit
     )
     if kept == tiling.video_tiles:
-        out = sdpa(q, k, v, mask=key_mask(tiling, text_mask))
+        out = _dense(inputs, tiling, backend)
         return out if gate is None else out + gate * SeparateOps(backend, None, segments).coarse_rows(inputs)
 
     backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
     if mode == "grouped":
-        return grouped_attention(q, k, v, order_of(q, k, tiling, backend), text_mask, tiling, kept, backend)
+        order = order_of(q, k, tiling, backend)
+        return grouped_attention(q, k, v, order, text_mask, tiling, kept, backend, eight_bit)
     # A custom op cannot call back into a selector, and the fused one takes its coarse term from the video's scores.
     fuse = backend == "triton" and selector is None and not segments
     return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector, segments), inputs)
+
+
+def _dense(x: StageInputs, tiling: Tiling, backend: str) -> Tensor:
+    if not (x.eight_bit and quantises_dense(x.q.device)):
+        return sdpa(x.q, x.k, x.v, mask=key_mask(tiling, x.text_mask))
+    backend = choose_backend(backend, x.q.device, x.q.dtype, x.q.shape[-1])
+    return dense_in_eight_bits(x.q, x.k, x.v, x.text_mask, x.text_tokens, x.text_first, backend)
+
+
+def _is_eight_bit(precision: str | None, *inputs: Tensor | None) -> bool:
+    if precision is None or read_precision(precision) == "native":
+        return False
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        raise RuntimeError(
+            "precision='int8' has no gradients. Run under torch.no_grad(), or train with precision='native'"
+        )
+    return True
 
 
 def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from vsa_backend.attention import MODES
+from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, check_sparsity
 
 # Weights that never saw sparse attention need the first steps and the first layer dense.
@@ -25,6 +26,7 @@ class Settings:
     dense_fraction: float
     dense_layers: int
     backend: str
+    precision: str = "native"
 
     def dense_steps(self, steps: int) -> int:
         """ceil(dense_fraction * steps), exact on the decimal as written."""
@@ -105,6 +107,7 @@ _READERS: dict[str, Any] = {
     "dense_fraction": _read_dense_fraction,
     "dense_layers": _read_dense_layers,
     "backend": str,
+    "precision": read_precision,
 }
 
 

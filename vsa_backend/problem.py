@@ -30,3 +30,4 @@ class SparseProblem(NamedTuple):
     k_mean: Tensor | None
     v_mean: Tensor | None
     corrections: Corrections | None = None
+    eight_bit: bool = False  # forward only

@@ -23,11 +23,12 @@ from vsa_pipelines.model.defaults import Defaults
 
 SPARSITY = 0.875
 # Each keeps 6 tiles of the demo's video, which has 48 boxes and 36 grouped tiles.
-VARIANTS = {
-    "dropped": ("vsa", SPARSITY),
-    "pooled": ("pooled", SPARSITY),
-    "grouped": ("grouped", 0.85),
-    "fine-tuned": ("vsa", SPARSITY),
+VARIANTS: dict[str, dict[str, Any]] = {
+    "dropped": {"mode": "vsa", "sparsity": SPARSITY},
+    "pooled": {"mode": "pooled", "sparsity": SPARSITY},
+    "grouped": {"mode": "grouped", "sparsity": 0.85},
+    "grouped, int8": {"mode": "grouped", "sparsity": 0.85, "precision": "int8"},
+    "fine-tuned": {"mode": "vsa", "sparsity": SPARSITY},
 }
 
 
@@ -63,13 +64,13 @@ def sample_variants(
 ) -> dict[str, Tensor]:
     """Dense attention, each mode on the stock weights, and the adapter if there is one."""
     clips = {"dense": sample(load_model(model, device), settings)}
-    for name, (mode, sparsity) in VARIANTS.items():
+    for name, attention in VARIANTS.items():
         pipe = load_model(model, device)
         if name == "fine-tuned":
             if adapter is None:
                 continue
             vsa_backend.load_vsa(pipe, adapter)
-        vsa_backend.apply_vsa(pipe, sparsity=sparsity, mode=mode, dense_fraction=0, dense_layers=0)
+        vsa_backend.apply_vsa(pipe, dense_fraction=0, dense_layers=0, **attention)
         clips[name] = sample(pipe, settings)
     return clips
 

@@ -171,3 +171,17 @@ def check_against_float32(case, mode, device, backend):
     errors = map(relative_error, results(torch.bfloat16, backend), results(torch.float32, "torch"))
     for error, stock_error in zip(errors, stock_errors, strict=True):
         assert error < 2 * stock_error + 2e-2
+
+
+@pytest.mark.parametrize("case", ["wan", "hunyuan", "cogvideox-5b"])
+@pytest.mark.parametrize("sparsity", [0, 0.7])
+def test_eight_bits_reach_sparse_and_dense_layers_until_turned_off(case, sparsity):
+    model, inputs = make(case, batch=2)
+    apply_vsa(model, sparsity=sparsity, dense_layers=0, mode="pooled")
+    want = run(model, inputs)
+    apply_vsa(model, precision="int8")
+    assert 1e-6 < relative_error(run(model, inputs), want) < 1e-2
+    with pytest.raises(RuntimeError, match="no gradients"):
+        model(**inputs)
+    apply_vsa(model, precision="native")
+    assert torch.equal(run(model, inputs), want)

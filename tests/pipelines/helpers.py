@@ -26,7 +26,7 @@ WAN_SHAPES = {
 
 
 def save(pipe, folder, defaults=TINY):
-    pipe.save_pretrained(folder)
+    pipe.save_pretrained(str(folder))
     write_defaults(folder, defaults)
     return folder
 

@@ -63,6 +63,10 @@ def has_tma(device: torch.device) -> bool:
     return 90 <= architecture(device) < 120
 
 
+def has_fp8(device: torch.device) -> bool:
+    return architecture(device) >= 89
+
+
 @cache
 def _options(name: str, capability: int, dim: int | None) -> dict[str, Any]:
     table = OTHER_GPUS if capability != 90 else HOPPER_NARROW if dim == 64 else HOPPER

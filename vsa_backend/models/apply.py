@@ -37,6 +37,7 @@ def apply_vsa(
     dense_layers: int | None = None,
     backend: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    precision: str | None = None,
 ) -> None:
     """Switch a pipeline's transformers, or one transformer, to Video Sparse Attention, in place.
 
@@ -54,6 +55,7 @@ def apply_vsa(
         backend: "triton", "torch", or the default, "auto".
         checkpoint: a folder, safetensors file or Hub id to take the gates and indexers from. By default
             they are looked for where the model was loaded from.
+        precision: "int8" attends in eight bits, for inference. The default, "native", is the model's dtype.
 
     Raises:
         TypeError: if the model is not supported.
@@ -71,6 +73,7 @@ def apply_vsa(
         dense_fraction=dense_fraction,
         dense_layers=dense_layers,
         backend=backend,
+        precision=precision,
     )
     check_backend(given.get("backend", "auto"))
     transformers = transformers_of(pipe_or_transformer)
@@ -135,7 +138,7 @@ def settings_of(pipe_or_transformer: Any) -> Settings:
         pipe_or_transformer: a transformer, or a pipeline, whose first transformer is read.
 
     Returns:
-        A frozen dataclass with `sparsity`, `mode`, `dense_fraction`, `dense_layers` and `backend`.
+        A frozen dataclass with `sparsity`, `mode`, `dense_fraction`, `dense_layers`, `backend` and `precision`.
 
     Raises:
         ValueError: if `apply_vsa` was not called on the model.
@@ -143,7 +146,7 @@ def settings_of(pipe_or_transformer: Any) -> Settings:
     Example:
         >>> apply_vsa(pipe)
         >>> settings_of(pipe)
-        Settings(sparsity=0.875, mode='grouped', dense_fraction=0.2, dense_layers=1, backend='auto')
+        Settings(sparsity=0.875, mode='grouped', dense_fraction=0.2, dense_layers=1, backend='auto', precision='native')
     """
     return _require_patch(next(iter(transformers_of(pipe_or_transformer).values()))).settings
 
@@ -214,7 +217,7 @@ def _require_patch(transformer: Any) -> Patch:
 
 
 def _settings_to_store(patch: Patch) -> dict[str, Any]:
-    settings = asdict(patch.settings) | {"backend": None}
+    settings = asdict(patch.settings) | {"backend": None, "precision": None}
     if not patch.stepped:  # then a fraction of 0 was nobody's choice, and a pipeline should get its default
         settings["dense_fraction"] = patch.given.get("dense_fraction")
     return checked_settings(**settings)
@@ -283,8 +286,8 @@ def _prepare_change(
 
 def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
     processor = attn.processor
-    if isinstance(processor, VSAAttnProcessor) and processor._slot is None:
-        return {"sparsity": processor.sparsity, "mode": processor.mode, "backend": processor.backend}
+    if isinstance(processor, VSAAttnProcessor) and not processor._patched:
+        return {name: getattr(processor, name) for name in ("sparsity", "mode", "backend", "precision")}
     return {}
 
 

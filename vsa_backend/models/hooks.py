@@ -67,6 +67,7 @@ class Patch:
             processor = self._install(index, attn, transformer)
             processor.sparsity, processor._slot = self.sparsities[index], self._slots[index]
             processor.mode, processor.backend = settings.mode, settings.backend
+            processor.precision, processor._patched = settings.precision, True
 
     def remove(self, transformer: Any) -> None:
         for hook in self._hooks:
@@ -84,7 +85,7 @@ class Patch:
     def _install(self, index: int, attn: Any, transformer: Any) -> VSAAttnProcessor:
         if not isinstance(attn.processor, VSAAttnProcessor):
             self._replaced[index] = attn.processor
-        elif attn.processor._slot is not None:
+        elif attn.processor._patched:
             return attn.processor
         processor = self._new_processor(attn.processor)
         swap_processor(attn, processor)
@@ -124,9 +125,11 @@ class Patch:
             sparsities=() if grid else self.sparsities,
             mode=self.settings.mode,
             backend=self.settings.backend,
+            precision=self.settings.precision,
             dense_step=generating and bool(dense_step),
             baseline=self.baseline,
-            segments=segments,
+            segment_tokens=sum(segments),
+            later_segments=segments[1:] if segments else None,
         )
 
 

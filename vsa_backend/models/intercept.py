@@ -86,7 +86,9 @@ class InterceptingProcessor(VSAAttnProcessor):
         """Where the family states no grid, the video is the layer's input."""
         tiles = Tiling((tokens,)).video_tiles
         kept = tuple([kept_tiles(sparsity, tiles) for sparsity in settings.sparsities])
-        return ForwardSettings((tokens,), kept, settings.mode, settings.backend, settings.dense_step)
+        return ForwardSettings(
+            (tokens,), kept, settings.mode, settings.backend, settings.precision, settings.dense_step
+        )
 
     def _check_lengths(self, inputs: int, queries: int, video_tokens: int) -> None:
         has_room = queries >= video_tokens if self._family.text else queries == video_tokens

@@ -21,6 +21,7 @@ from vsa_backend.models.watching import LayerView, Watcher
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS, selector_of
 from vsa_backend.ops.backend import check_backend
+from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Shape, Tiling
 
@@ -45,9 +46,12 @@ class ForwardSettings(NamedTuple):
     kept: tuple[int, ...]  # tiles, for each layer; compiled blocks take changing integers, but not floats
     mode: str
     backend: str
+    precision: str
     dense_step: bool = False
     baseline: bool = False  # run the stock processor
-    segments: tuple[int, ...] = ()  # see `Family.segments`
+    # From `Family.segments`. The first is the prompt's, and is left out: compiled blocks would depend on its length.
+    segment_tokens: int = 0
+    later_segments: tuple[int, ...] | None = None
     sparsities: tuple[
         float, ...
     ] = ()  # in place of `grid` and `kept`, where only a layer sees the video's length
@@ -88,6 +92,7 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         mode: "vsa" for weights trained with VSA, "grouped" for stock weights, "pooled", or "auto", which is
             "vsa" where the layer has a gate, "pooled" where it has an indexer, and otherwise "grouped".
         backend: "triton", "torch", or "auto" for Triton wherever its kernels cover the input.
+        precision: "int8" attends in eight bits, for inference. None or "native" is the model's dtype.
 
     Raises:
         ValueError: if a setting is out of range.
@@ -96,24 +101,33 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         >>> pipe.transformer.set_attn_processor(VSAAttnProcessor(sparsity=0.9))
     """
 
-    # apply_vsa writes these: the layer's family, and which entry of `ForwardSettings.kept` is the layer's.
+    # apply_vsa writes these: the layer's family, that it follows the transformer's settings, and
+    # which entry of `ForwardSettings.kept` is the layer's.
     _family: Any = None
-    _slot: int | None = None
+    _patched = False
+    _slot = 0
 
     _watcher: Watcher | None = None  # watch_layers writes this
 
     def __init__(
-        self, *, sparsity: float = DEFAULT_SPARSITY, mode: str = "auto", backend: str = "auto"
+        self,
+        *,
+        sparsity: float = DEFAULT_SPARSITY,
+        mode: str = "auto",
+        backend: str = "auto",
+        precision: str | None = None,
     ) -> None:
         check_backend(backend)
         self.sparsity = read_sparsity(sparsity)
         self.mode = read_mode(mode)
         self.backend = backend
+        self.precision = read_precision(precision or "native")
         self._read_grid = GridReader()
         self._notices = Notices()
 
     def __repr__(self) -> str:
-        return f"VSAAttnProcessor(sparsity={self.sparsity}, mode={self.mode!r}, backend={self.backend!r})"
+        precision = "" if self.precision == "native" else f", precision={self.precision!r}"
+        return f"VSAAttnProcessor(sparsity={self.sparsity}, mode={self.mode!r}, backend={self.backend!r}{precision})"
 
     def __call__(
         self,
@@ -131,7 +145,7 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         if family is None or more or keywords or (settings is not None and settings.baseline):
             stock = stock_processor_of(attn, inputs) if family is None else family.stock_processor
             return compat.inherit_configuration(stock(), self)(attn, *inputs, *more, **keywords)
-        if settings is None or self._slot is None:
+        if settings is None or not self._patched:
             settings = self._own_settings(attn, inputs, settings)
 
         ulysses = self._ulysses(settings)
@@ -145,11 +159,9 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         return _project_out(family, attn, out, hidden_states.shape[1])
 
     def _ulysses(self, settings: ForwardSettings) -> Ulysses | None:
-        parallel, tokens = (
-            compat.context_parallel_config(self),
-            math.prod(settings.grid) + sum(settings.segments),
-        )
-        return None if parallel is None else Ulysses(parallel, tokens)
+        if (parallel := compat.context_parallel_config(self)) is None:
+            return None
+        return Ulysses(parallel, math.prod(settings.grid) + settings.segment_tokens)
 
     def _attention_across_ranks(
         self,
@@ -185,7 +197,7 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
             grid = self._read_grid(inputs.rotary)
         kept = kept_tiles(self.sparsity, Tiling(grid).in_mode(mode).video_tiles)
         return ForwardSettings(
-            grid, (kept,), mode, self.backend, dense_step=sent is not None and sent.dense_step
+            grid, (kept,), mode, self.backend, self.precision, dense_step=sent is not None and sent.dense_step
         )
 
     def _attention(
@@ -203,24 +215,24 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         """Over all tokens, and the heads from `first_head` on."""
         mode, tokens, selector = settings.mode, math.prod(settings.grid), selector_of(attn, first_head)
         tiling = Tiling(settings.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
-        kept = settings.kept[self._slot or 0]
+        kept = tiling.video_tiles if settings.dense_step else settings.kept[self._slot]
         if kept < tiling.video_tiles and tokens < DENSE_WINS_BELOW[mode]:
             self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
-        kept = tiling.video_tiles if settings.dense_step else kept
         if self._watcher is not None:  # under autocast, q and k may still be wider than v
             self._watcher(
                 LayerView(
                     attn, q.to(v.dtype), k.to(v.dtype), tiling, text_mask, mode, settings.backend, selector
                 )
             )
-        if kept == tiling.video_tiles and gate is None:
+        if kept == tiling.video_tiles and gate is None and settings.precision == "native":
             mask = key_mask(tiling, text_mask)
             return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=compat.attention_backend(self))
+        later = None if gate is None else settings.later_segments
         return attend(
             q, k, v, None if tiling.is_flat else tiling.grid, top_k=kept, gate=gate, mode=mode,
             backend=settings.backend, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
-            text_mask=text_mask, selector=selector,
-            coarse_segments=settings.segments if settings.segments and gate is not None else None,
+            text_mask=text_mask, precision=settings.precision, selector=selector,
+            coarse_segments=None if later is None else (tiling.text_tokens - sum(later), *later),
         )  # fmt: skip
 
 

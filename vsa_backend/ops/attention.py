@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops import chunked
-from vsa_backend.ops.backend import choose_backend, working_dtype
+from vsa_backend.ops.backend import choose_backend, without_autocast, working_dtype
 from vsa_backend.ops.checks import check_alike, check_shape, checked_tiling
 from vsa_backend.ops.registration import define_op
 from vsa_backend.problem import SparseProblem
@@ -74,10 +75,17 @@ def block_sparse_attention(
         return x.to(q.dtype)
 
     k_mean, v_mean = pooled or (None, None)
+    per_tiles = per_tile("coarse", coarse), per_tile("pooled[0]", k_mean), per_tile("pooled[1]", v_mean)
+    problem = SparseProblem(tiling, selection, text_mask, q, k, v, gate, *per_tiles)
+    return sparse_attention(problem, choose_backend(backend, q.device, q.dtype, dim))
+
+
+def sparse_attention(problem: SparseProblem, backend: str) -> Tensor:
+    """Nothing is checked."""
+    x, tiling = problem, problem.tiling
     return _sparse_op(
-        q, k, v, gate, per_tile("coarse", coarse), per_tile("pooled[0]", k_mean), per_tile("pooled[1]", v_mean),
-        selection.indices, selection.counts, text_mask,
-        tiling.grid, text_tokens, text_first, choose_backend(backend, q.device, q.dtype, dim),
+        x.q, x.k, x.v, x.gate, x.coarse, x.k_mean, x.v_mean, x.selection.indices, x.selection.counts, x.text_mask,
+        tiling.grid, tiling.text_tokens, tiling.text_first, backend, x.eight_bit,
     )[0]  # fmt: skip
 
 
@@ -150,11 +158,24 @@ class _SparseInputs(NamedTuple):
     text_tokens: int
     text_first: bool
     backend: str
+    eight_bit: bool
 
 
 def _problem(x: _SparseInputs) -> SparseProblem:
     tiling, selection = Tiling(tuple(x.grid), x.text_tokens, x.text_first), Selection(x.indices, x.counts)
-    return SparseProblem(tiling, selection, x.text_mask, x.q, x.k, x.v, x.gate, x.coarse, x.k_mean, x.v_mean)
+    return SparseProblem(
+        tiling,
+        selection,
+        x.text_mask,
+        x.q,
+        x.k,
+        x.v,
+        x.gate,
+        x.coarse,
+        x.k_mean,
+        x.v_mean,
+        eight_bit=x.eight_bit,
+    )
 
 
 _sparse_op = define_op(
@@ -182,3 +203,21 @@ _dense_op = define_op(
     backward=lambda grad, saved, x: implementation("triton").dense_backward(grad, *saved, *x),
     fake=lambda x: empty_outputs(x.q),
 )
+
+
+@torch.library.custom_op("vsa::dense_in_eight_bits", mutates_args=())
+def dense_in_eight_bits(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    text_mask: Tensor | None,
+    text_tokens: int,
+    text_first: bool,
+    backend: str,
+) -> Tensor:
+    tiling = Tiling((q.shape[1] - text_tokens,), text_tokens, text_first)
+    with without_autocast(q.device):
+        return implementation(backend).dense_in_eight_bits(q, k, v, text_mask, tiling)
+
+
+dense_in_eight_bits.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -66,6 +66,20 @@ def has_tma(device: torch.device) -> bool:
     return launch.has_tma(device)
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether the eight-bit kernels take weights and v in fp8. Only for a device that has no obstacle."""
+    from vsa_backend.kernels import launch
+
+    return launch.has_fp8(device)
+
+
+@torch.compiler.assume_constant_result
+def quantises_dense(device: torch.device) -> bool:
+    """Whether dense attention takes eight bits too. SDPA is too fast on an A100 or B200 to expect a gain."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return capability != (8, 0) and capability[0] != 10
+
+
 def _input_obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
     if dtype not in KERNEL_DTYPES:
         return f"they take float16 and bfloat16, and the input is {dtype} (cast it, or use autocast)"

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import working_dtype
 from vsa_backend.ops.mean import spread, tile_sizes, tile_sums
+from vsa_backend.ops.quantise import rounded_inputs, weight_rounding
 from vsa_backend.ops.reorder import in_order, write_back
 from vsa_backend.ops.table import covered_tokens, tile_table
+from vsa_backend.precision import sample_mean
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows, kept_or
-from vsa_backend.tiles import TILE_TOKENS
+from vsa_backend.tiles import TILE_TOKENS, Tiling
 
 # Elements in one chunk's gathered keys: what fits a CPU's cache, and what keeps a GPU busy.
 CPU_CHUNK, GPU_CHUNK = 2**20, 2**24
@@ -121,11 +123,17 @@ def sparse(
         result, lse = sparse(problem._replace(q=q))
         return write_back(result, order, out), lse
     q, corrections = problem.q, problem.corrections
+    if problem.eight_bit:
+        problem = rounded_inputs(problem)
+        v_mean = sample_mean(problem.v, problem.tiling)[:, :, None, None]
     out = q.new_zeros(q.shape, dtype=working_dtype(q.dtype))
     lse = out.new_zeros((*q.shape[:3], 1))
     dropped_weight = torch.zeros_like(lse)
     for chunk in _chunks(problem):
         rows = chunk.weights @ chunk.v
+        if problem.eight_bit:
+            real = slice(chunk.pooled.start)
+            rows += weight_rounding(chunk.weights[..., real]) @ (chunk.v[..., real, :] - v_mean)
         if corrections:
             rows += chunk.dropped_weight() * (chunk.q @ corrections.slope[:, :, None].to(out.dtype))
             chunk.queries.add_to(dropped_weight, chunk.dropped_weight())
@@ -136,6 +144,14 @@ def sparse(
     if problem.gate is not None and problem.coarse is not None:
         out.addcmul_(problem.gate, spread(problem.coarse, problem.tiling))
     return out.to(q.dtype), lse[..., 0].mT.contiguous()
+
+
+def dense_in_eight_bits(q: Tensor, k: Tensor, v: Tensor, text_mask: Tensor | None, tiling: Tiling) -> Tensor:
+    every = torch.arange(tiling.video_tiles, dtype=torch.int32, device=q.device)
+    selection = equal_rows(every.expand(len(q), q.shape[2], tiling.video_tiles, -1))
+    return sparse(
+        SparseProblem(tiling, selection, text_mask, q, k, v, None, None, None, None, eight_bit=True)
+    )[0]
 
 
 def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProblem) -> list[Tensor]:

@@ -32,16 +32,19 @@ def grouped_attention(
     tiling: Tiling,
     kept: int,
     backend: str,
+    eight_bit: bool = False,
 ) -> Tensor:
     """`order` is from `order_of`. Nothing is checked."""
-    return _grouped(q, k, v, order, text_mask, tiling.text_tokens, tiling.text_first, kept, backend)[0]
+    return _grouped(
+        q, k, v, order, text_mask, tiling.text_tokens, tiling.text_first, kept, backend, eight_bit
+    )[0]
 
 
 def grouped_selection(
     q: Tensor, k: Tensor, order: Tensor, tiling: Tiling, kept: int, backend: str
 ) -> Selection:
     """The tiles that `grouped_attention` keeps, for those who look into a layer."""
-    x = _Inputs(q, k, k, order, None, tiling.text_tokens, tiling.text_first, kept, backend)
+    x = _Inputs(q, k, k, order, None, tiling.text_tokens, tiling.text_first, kept, backend, False)
     with without_autocast(q.device):
         return equal_rows(best_indices(_prepare(x).scores, kept, backend))
 
@@ -56,6 +59,7 @@ class _Inputs(NamedTuple):
     text_first: bool
     kept: int
     backend: str
+    eight_bit: bool
 
 
 class _Outputs(NamedTuple):
@@ -116,7 +120,7 @@ def _prepare(x: _Inputs) -> _Prepared:
 def _problem(x: _Inputs, prepared: _Prepared, indices: Tensor, dropped_weight: Tensor) -> SparseProblem:
     return SparseProblem(
         _tiling(x), equal_rows(indices), x.text_mask, x.q, prepared.k, prepared.v, None, None,
-        prepared.k_mean, prepared.v_mean, Corrections(prepared.bias, prepared.slope, dropped_weight),
+        prepared.k_mean, prepared.v_mean, Corrections(prepared.bias, prepared.slope, dropped_weight), x.eight_bit,
     )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.attention import block_sparse_attention, empty_outputs, flash_attention
+from vsa_backend.ops.attention import empty_outputs, flash_attention, sparse_attention
 from vsa_backend.ops.mean import block_mean, spread
 from vsa_backend.ops.registration import define_op
 from vsa_backend.ops.scores import best_tiles, select_tiles
@@ -33,6 +33,7 @@ class StageInputs(NamedTuple):
     text_first: bool
     kept: int
     pooled: bool
+    eight_bit: bool
 
 
 def compose(stages: "SeparateOps | _Kernels", x: StageInputs) -> Tensor:
@@ -60,7 +61,9 @@ def _problem(
     x: StageInputs, tiling: Tiling, means: Sequence[Tensor], selection: Selection, coarse: Tensor | None
 ) -> SparseProblem:
     k_mean, v_mean = (mean.to(x.q.dtype) for mean in means[1:]) if x.pooled else (None, None)
-    return SparseProblem(tiling, selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean)
+    return SparseProblem(
+        tiling, selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean, eight_bit=x.eight_bit
+    )
 
 
 def _added_to_text(x: Tensor, rows: Tensor, tiling: Tiling) -> Tensor:
@@ -87,13 +90,7 @@ class SeparateOps:
         return selection, coarse
 
     def sparse_attention(self, problem: SparseProblem) -> Tensor:
-        tiling, k_mean, v_mean = problem.tiling, problem.k_mean, problem.v_mean
-        out = block_sparse_attention(
-            problem.q, problem.k, problem.v, tiling.grid, problem.selection, gate=problem.gate, coarse=problem.coarse,
-            pooled=None if k_mean is None or v_mean is None else (k_mean, v_mean),
-            text_tokens=tiling.text_tokens, text_first=tiling.text_first, text_mask=problem.text_mask,
-            backend=self.backend,
-        )  # fmt: skip
+        tiling, out = problem.tiling, sparse_attention(problem, self.backend)
         if problem.gate is None or self.text_rows is None:
             return out
         return _added_to_text(out, problem.gate[:, tiling.text] * self.text_rows, tiling)

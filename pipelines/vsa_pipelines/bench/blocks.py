@@ -125,13 +125,16 @@ class BlockBenchmark:
     sparsity: float = 0.875
     compiled: bool = False
 
-    def cases(self, device: torch.device) -> Iterator[Case]:
+    def build(self, layers: int, device: torch.device) -> tuple[Any, Arguments]:
         torch.manual_seed(0)
         with device:
-            model = getattr(diffusers, self.model)(num_layers=1, **self.config).eval()
+            model = getattr(diffusers, self.model)(num_layers=layers, **self.config).eval()
             inputs = self.inputs(model.config, self.grid) | {"timestep": torch.tensor([500.0]).bfloat16()}
         cast_as_when_loaded(model)
+        return model, inputs
 
+    def cases(self, device: torch.device) -> Iterator[Case]:
+        model, inputs = self.build(1, device)
         stock, want = self._block_call(model, inputs)
         yield Case("stock", stock)
         apply_vsa(model, sparsity=0, dense_layers=0)
@@ -172,6 +175,7 @@ WAN = (
     BlockBenchmark("480p", "WanTransformer3DModel", _wan, (21, 30, 52), WAN_1_3B),
     BlockBenchmark("720p", "WanTransformer3DModel", _wan, (21, 45, 80), sparsity=0.9),
 )
+H3 = BlockBenchmark("MiniMax-H3", "MiniMaxH3Transformer3DModel", _h3, (72, 24, 42), {"num_refiner_layers": 0})
 FAMILIES = (
     BlockBenchmark(
         "HunyuanVideo",
@@ -193,6 +197,6 @@ FAMILIES = (
     BlockBenchmark(
         "Cosmos-7B", "CosmosTransformer3DModel", _cosmos, (16, 44, 80), {"concat_padding_mask": False}
     ),
-    BlockBenchmark("MiniMax-H3", "MiniMaxH3Transformer3DModel", _h3, (72, 24, 42), {"num_refiner_layers": 0}),
+    H3,
     BlockBenchmark("LTX-2", "LTX2VideoTransformer3DModel", _ltx2, (16, 34, 60), {"rope_type": "split"}),
 )

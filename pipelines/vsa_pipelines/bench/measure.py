@@ -25,6 +25,7 @@ class Case:
     inputs: Sequence[Tensor] = ()
     backward: bool = False
     notes: Measurement = field(default_factory=dict)
+    warm_up: Callable[[], object] | None = None  # for a function so slow that it is timed once, after this
 
 
 class Benchmark(Protocol):
@@ -65,21 +66,21 @@ def _times(call: Callable[[], object], count: int) -> list[float]:
     return list(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def _cost(call: Callable[[], object]) -> tuple[float, float]:
+def _cost(call: Callable[[], object], warm_up: Callable[[], object] | None = None) -> tuple[float, float]:
     """Median milliseconds of calls made back to back, and peak MiB beyond the inputs."""
-    _times(call, 1)  # compiles, and lets libraries make their workspaces
+    _times(warm_up or call, 1)  # compiles, and lets libraries make their workspaces
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     (once,) = _times(call, 1)
     extra = torch.cuda.max_memory_allocated() - before
     count = min(max(round(_MILLISECONDS_A_CASE / once), _FEWEST_CALLS), _MOST_CALLS)
-    return round(statistics.median(_times(call, count)), 3), round(extra / 2**20, 1)
+    return round(once if warm_up else statistics.median(_times(call, count)), 3), round(extra / 2**20, 1)
 
 
 def measure(case: Case) -> Measurement:
     row: Measurement = {"case": case.name}
     with torch.no_grad():
-        row["forward_ms"], row["forward_mib"] = _cost(lambda: case.function(*case.inputs))
+        row["forward_ms"], row["forward_mib"] = _cost(lambda: case.function(*case.inputs), case.warm_up)
     if case.backward:
         row["with_backward_ms"], row["with_backward_mib"] = _cost(
             lambda: with_gradients(case.function, case.inputs)

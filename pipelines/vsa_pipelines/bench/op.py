@@ -23,7 +23,7 @@ _CHECKED_TILES = 150  # a row, at most: with more the torch backend would take m
 
 @dataclass(frozen=True)
 class OpBenchmark:
-    """`vsa` mode and dense attention. `grouped` adds that mode; `full` also `pooled`, the kernel and the peers."""
+    """`vsa` mode and dense attention. `grouped` adds that mode; `full` also the other forms and the peers."""
 
     workload: Workload
     full: bool = False
@@ -46,6 +46,11 @@ class OpBenchmark:
         if self.full or self.grouped:
             yield from self._grouped_cases(q, k, v)
         if self.full:
+            for mode, sparsity, tensors in (
+                ("vsa", workload.sparsity, inputs),
+                ("grouped", DEFAULT_SPARSITY, inputs[:3]),
+            ):
+                yield self._in_eight_bits(mode, sparsity, tensors)
             yield from spark_cases(q, k, v, DEFAULT_SPARSITY)
             yield self._whole_op("pooled", inputs[:3])
             selection = workload.selection(q, k)
@@ -72,6 +77,17 @@ class OpBenchmark:
         notes = check("grouped", list(map(relative_error, got, want)), 2e-2)
         yield Case("grouped", op, (q, k, v), backward=self.full, notes=notes)
         yield Case("grouping alone", ops.group_tokens, (q, k))
+
+    def _in_eight_bits(self, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
+        """Checked against the same op in bf16."""
+
+        def op(precision: str, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
+            return video_sparse_attention(
+                q, k, v, self.workload.grid, gate=gate, mode=mode, sparsity=sparsity, precision=precision
+            )
+
+        name, error = f"{mode}, int8", relative_error(op("int8", *inputs), op("native", *inputs))
+        return Case(name, partial(op, "int8"), inputs, notes=check(name, [error], 5e-2))
 
     def _whole_op(self, mode: str, inputs: Sequence[Tensor]) -> Case:
         """Checked on its last head, gradients too, against the torch backend in fp32."""

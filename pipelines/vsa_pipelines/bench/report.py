@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from vsa_pipelines.bench import blocks, workloads
+from vsa_pipelines.bench import blocks, video, workloads
 from vsa_pipelines.bench.measure import Benchmark, Measurement, measure
 from vsa_pipelines.bench.op import OpBenchmark, StageBenchmark
 from vsa_pipelines.console import UserError
@@ -25,6 +25,7 @@ SUITES: dict[str, Sequence[Benchmark]] = {
     "block": blocks.WAN,
     "compiled": [dataclasses.replace(blocks.WAN[0], compiled=True)],
     "families": blocks.FAMILIES,
+    "video": video.VIDEOS,
     "scaling": [OpBenchmark(workload, grouped=True) for workload in workloads.SCALING],
     "grids": [OpBenchmark(workload) for workload in workloads.GRIDS],
     "stages": [StageBenchmark(workloads.WAN_480P)],

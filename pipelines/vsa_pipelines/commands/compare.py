@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model_options(parser)
     options.add_video_options(parser)
-    options.add_attention_options(parser, several_modes=True).add_argument(
+    options.add_attention_options(parser, repeatable=True).add_argument(
         "--sparsity",
         type=options.parse_sparsity,
         nargs="+",
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     check_writable(folder)
     if args.min_psnr is not None and not 0 <= args.min_psnr <= 100:
         raise UserError(f"--min-psnr is in dB, from 0 to 100, got {args.min_psnr}.")
-    modes = list(dict.fromkeys(args.mode or ()))
+    modes, precisions = (list(dict.fromkeys(given or ())) for given in (args.mode, args.precision))
 
     from vsa_pipelines.comparison.plots import montage, plot_mass, plot_quality, plot_tiles, save_figure
     from vsa_pipelines.comparison.report import build_report, summary
@@ -51,13 +51,14 @@ def run(args: argparse.Namespace) -> None:
 
     # Gates must be added while the model loads, so it is loaded in `vsa` mode if that is among them.
     args.mode = "vsa" if "vsa" in modes else next(iter(modes), None)
-    job = prepare_job(args, None, args.device)
+    args.precision = None
+    job = prepare_job(args, None, args.device, len(prompts))
     for sparsity in args.sparsity:
         check_layer_count(job.model, sparsity)
     job.announce()
     if taken := [name for name in FILES if (folder / name).exists()]:
         say(f"Will replace {', '.join(taken)} in {folder}")
-    results = compare(job, prompts, modes, args.sparsity)
+    results = compare(job, prompts, modes, args.sparsity, precisions or ["native"])
 
     labels = [run.label for run in results.runs]
     frames = montage([video.frames for video in results.shown], ["dense", *labels])

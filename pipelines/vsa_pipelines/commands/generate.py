@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from vsa_pipelines.video import write_video
 
     ranks = Ranks.from_environment()
-    job = prepare_job(args, args.sparsity, ranks.device(args.device))
+    job = prepare_job(args, args.sparsity, ranks.device(args.device), len(prompts))
     ranks.check(job.model, job.placement.device)
     if ranks.rank == 0:
         job.announce()

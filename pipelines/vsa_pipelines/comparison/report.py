@@ -57,6 +57,7 @@ def build_report(
             "placement": str(job.placement),
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "backend": job.backend,
+            "compiled": job.compiles,
             "torch": torch.__version__,
             "diffusers": diffusers.__version__,
         },
@@ -108,4 +109,6 @@ def _verdict(results: Results, min_psnr: float) -> str:
         return f"No setting holds {min_psnr:g} dB on every prompt. Try a lower --sparsity."
     values = run.settings.sparsity if isinstance(run.settings.sparsity, tuple) else (run.settings.sparsity,)
     options = f"--mode {run.settings.mode} --sparsity {','.join(f'{value:g}' for value in values)}"
+    if run.settings.precision != "native":
+        options += f" --precision {run.settings.precision}"
     return f"The fastest setting that holds {min_psnr:g} dB on every prompt: {options}"

@@ -1,4 +1,4 @@
-"""Running prompts against the clock, densely and in each mode at each sparsity."""
+"""Running prompts against the clock, densely and in each mode at each sparsity and precision."""
 
 import math
 import statistics
@@ -52,18 +52,19 @@ def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
 
 
 def _warm_up(job: Job, pipe: Any, prompt: str) -> None:
-    """One pass of the transformer with no dense step before it, so that no kernel compiles on the clock."""
+    """One pass of a dense step and one of a sparse step, so that nothing compiles on the clock."""
 
     def stop(*_: object) -> None:
         raise _WarmedUp
 
     dense_fraction = settings_of(pipe).dense_fraction
-    apply_vsa(pipe, dense_fraction=0)
     configure_progress_bar(pipe, disable=True)
-    with _around_passes(pipe, lambda *_: None, stop), suppress(_WarmedUp):
-        job.run(pipe, prompt, "latent")
-    if hasattr(pipe, "maybe_free_model_hooks"):  # not modular
-        pipe.maybe_free_model_hooks()
+    for share in (1, 0) if dense_fraction else (0,):
+        apply_vsa(pipe, dense_fraction=share)
+        with _around_passes(pipe, lambda *_: None, stop), suppress(_WarmedUp):
+            job.run(pipe, prompt, "latent")
+        if hasattr(pipe, "maybe_free_model_hooks"):  # not modular
+            pipe.maybe_free_model_hooks()
     apply_vsa(pipe, dense_fraction=dense_fraction)
 
 
@@ -123,11 +124,17 @@ def _mean(scores: Sequence[Score]) -> Score:
 
 
 def compare(
-    job: Job, prompts: Sequence[str], modes: Sequence[str], sparsities: Sequence[Sparsity]
+    job: Job,
+    prompts: Sequence[str],
+    modes: Sequence[str],
+    sparsities: Sequence[Sparsity],
+    precisions: Sequence[str],
 ) -> Results:
     """With no `modes` or no `sparsities`, the model's own is compared."""
     pipe = job.load()
-    results = _observe(job, pipe, prompts[0], modes, sparsities or [settings_of(pipe).sparsity])
+    with torch.compiler.set_stance("force_eager"):  # what observes a layer cannot be compiled
+        results = _observe(job, pipe, prompts[0], modes, sparsities or [settings_of(pipe).sparsity])
+    results.runs = [_in_precision(run, precision) for run in results.runs for precision in precisions]
     lowest = math.inf
     for number, prompt in enumerate(prompts):
         if len(prompts) > 1:
@@ -145,6 +152,11 @@ def compare(
         if (worst := min(run.scores[-1].psnr for run in results.runs)) < lowest:
             lowest, results.shown_prompt, results.shown = worst, number, videos
     return results
+
+
+def _in_precision(run: SparseRun, precision: str) -> SparseRun:
+    label = run.label if precision == "native" else f"{run.label}, {precision}"
+    return SparseRun(label, replace(run.settings, precision=precision), run.mass_kept)
 
 
 def _video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from vsa_pipelines.demo.prompts import unnamed_attributes
 from vsa_pipelines.generation.conditions import conditions, read_image, read_video, shaped_like, video_shape
 from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings
 from vsa_pipelines.machine import installation_advice
+from vsa_pipelines.model.compiling import CompilingNotice, compile_blocks, repays_compiling, room_for_graphs
 from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
@@ -55,12 +56,18 @@ class Job:
     backend: str  # what `auto` comes to
     conditions: dict[str, Any]
     seed: int
+    compiles: bool
     options: dict[str, Any]  # of the command line, which name the files
 
     @property
     def steps(self) -> int:
         """How many run: on a video, only the last."""
         return int(self.model.steps * self.conditions.get("strength", 1))
+
+    @property
+    def passes(self) -> int:
+        """Of the transformer, for one video."""
+        return self.steps * (2 if _is_guided(self.model) else 1)
 
     def announce(self) -> None:
         model, settings = self.model, self.model.settings
@@ -72,8 +79,9 @@ class Job:
         else:
             say(f"Model: {model.source.name}{adapter}")
         say(f"Video: {_describe(settings)}, seed {self.seed}; on {self.placement}")
-        passes = self.steps * (2 if _is_guided(model) else 1)
-        cost = cpu_cost(model.source, self.placement, math.prod(model.grid), passes)
+        if self.compiles:
+            say("Compiling makes the first steps slow, and the rest faster. --compile off skips it.")
+        cost = cpu_cost(model.source, self.placement, math.prod(model.grid), self.passes)
         for advice in filter(None, (installation_advice(self.placement.device), cost)):
             warnings.warn(advice, stacklevel=2)
 
@@ -81,6 +89,9 @@ class Job:
         if self.model.source.folder == demo.MODEL:  # small on purpose
             warnings.simplefilter("ignore", ShortSequenceWarning)
         pipe = load(self.model, self.placement, self.attention)
+        if self.compiles:
+            compile_blocks(pipe, self.model.kind)
+            CompilingNotice(pipe)
         if self.steps <= _FEW_STEPS and (dense := settings_of(pipe).dense_steps(self.steps)):
             say(
                 f"Dense steps: {dense} of only {self.steps}. --dense-fraction 0 makes all sparse: faster, and rougher."
@@ -106,7 +117,7 @@ class Job:
         if self.model.source.folder == demo.MODEL:
             _warn_if_not_drawable(pipe, prompt)
         try:
-            with as_user_error():  # the pipeline's own checks, such as Cosmos's guardrail
+            with room_for_graphs(), as_user_error():  # the pipeline has checks, such as Cosmos's guardrail
                 return pipe(prompt=prompt, generator=generator, output_type=output_type, **self.conditions)
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -114,7 +125,7 @@ class Job:
             raise UserError(_out_of_memory(self.placement)) from error
 
 
-def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str | None) -> Job:
+def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str | None, videos: int) -> Job:
     """Everything that can be checked without the weights is checked here."""
     wanted = wanted_settings(args)
     image = None if args.image is None else read_image(args.image)
@@ -135,16 +146,28 @@ def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str
             )
     model = with_weights(model, args.lora, args.transformer)
     placement = place(model, device, args.dtype, args.offload)
-    attention = {name: getattr(args, name) for name in ("mode", "dense_fraction", "dense_layers", "backend")}
-    return Job(
+    attention = {
+        name: getattr(args, name)
+        for name in ("mode", "dense_fraction", "dense_layers", "backend", "precision")
+    }
+    job = Job(
         model=model,
         placement=placement,
         attention=attention | {"sparsity": sparsity},
         backend=_backend(args.backend or "auto", model, placement),
         conditions=inputs,
         seed=args.seed,
+        compiles=args.compile == "on",
         options={name: getattr(args, name) for name in _NAMES_FILES},
     )
+    return replace(job, compiles=_gains_by_compiling(job, videos)) if args.compile == "auto" else job
+
+
+def _gains_by_compiling(job: Job, videos: int) -> bool:
+    """Offloading by layer and splitting across processes break the blocks' graphs. Inductor needs Triton."""
+    is_whole = job.placement.offload in ("none", "model") and "LOCAL_RANK" not in os.environ
+    on_kernels = job.placement.device.type == "cuda" and job.backend == "triton"
+    return is_whole and on_kernels and repays_compiling(job.model.source, job.model.grid, videos * job.passes)
 
 
 def show_progress(pipe: Any, title: str) -> None:
@@ -244,7 +267,8 @@ def describe_attention(job: Job, pipe: Any) -> str:
         if count
     )
     exceptions = f" (first {dense} dense)" if dense else ""
-    return f"mode {settings.mode}, {span} of {tiles} tiles kept{exceptions}, backend {job.backend}"
+    precision = "" if settings.precision == "native" else f", {settings.precision}"
+    return f"mode {settings.mode}, {span} of {tiles} tiles kept{exceptions}, backend {job.backend}{precision}"
 
 
 def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
@@ -257,6 +281,7 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     if "guidance_2" in settings:  # --guidance would set both
         del chosen["guidance"]
     machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
+    machine["compile"] = "on" if job.compiles else "off"
     options = job.options | chosen | {"seed": job.seed} | asdict(attention[0]) | machine
     options = {name: value for name, value in options.items() if value not in (None, [])}
     record = {"format_version": 1, "vsa_backend": __version__, "prompt": prompt, "options": options}

@@ -64,6 +64,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda, cuda:1, mps (default: the GPU, if there is one)")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--offload", choices=OFFLOADS, default="auto", help="keep weights on the CPU (default: if needed)")
+    add(
+        "--compile",
+        choices=("auto", "on", "off"),
+        default="auto",
+        help="default: on a GPU, if the run repays it",
+    )
 
 
 def add_video_options(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +92,7 @@ def add_video_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_attention_options(
-    parser: argparse.ArgumentParser, several_modes: bool = False
+    parser: argparse.ArgumentParser, repeatable: bool = False
 ) -> argparse._ArgumentGroup:
     """Returns the group, to which each command adds its own --sparsity."""
     group = parser.add_argument_group("sparse attention")
@@ -94,9 +100,15 @@ def add_attention_options(
     add(
         "--mode",
         choices=("auto", "vsa", "grouped", "pooled"),
-        action="append" if several_modes else "store",
-        help="repeatable; " * several_modes
+        action="append" if repeatable else "store",
+        help="repeatable; " * repeatable
         + "default: vsa for weights with gates, pooled for an indexer, else grouped",
+    )
+    add(
+        "--precision",
+        choices=("native", "int8"),
+        action="append" if repeatable else "store",
+        help="repeatable; " * repeatable + "int8 attends in eight bits (default: native, the model's dtype)",
     )
     add("--dense-fraction", type=float, metavar="SHARE", help="first steps kept dense (default: 0.2; vsa: 0)")
     add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")

@@ -23,6 +23,7 @@ from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model import h3
 from vsa_pipelines.model.calling import with_defaults
+from vsa_pipelines.model.compiling import compile_blocks
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults, read_defaults
 from vsa_pipelines.model.fastwan import STEPS, check_steps
@@ -164,6 +165,8 @@ def load_pipeline(
     flow_shift: float | None = None,
     revision: str | None = None,
     video_to_video: bool = False,
+    precision: str | None = None,
+    compile: bool = False,
 ) -> Any:
     """The diffusers pipeline that `vsa generate` runs, ready to call with a prompt.
 
@@ -171,7 +174,8 @@ def load_pipeline(
         model: a folder or a Hub ID. None is the demo model.
         adapter, sampler, device, dtype, offload, flow_shift, revision: as the options of `vsa generate`.
         lora, transformer: as those options, each one value or a list.
-        sparsity, mode, dense_fraction, dense_layers, backend: passed to `apply_vsa`.
+        sparsity, mode, dense_fraction, dense_layers, backend, precision: passed to `apply_vsa`.
+        compile: whether to compile the transformer's blocks. The first call then takes longer.
         image_to_video, video_to_video: choose the model's pipeline that takes `image=` or `video=`.
 
     Returns:
@@ -197,8 +201,15 @@ def load_pipeline(
     )
     chosen = with_weights(chosen, _as_list(lora), _as_list(transformer))
     placement = place(chosen, device, dtype, offload)
-    dense = {"dense_fraction": dense_fraction, "dense_layers": dense_layers}
-    return load(chosen, placement, {"sparsity": sparsity, "mode": mode, "backend": backend, **dense})
+    attention = {"sparsity": sparsity, "mode": mode, "backend": backend, "precision": precision}
+    if not isinstance(compile, bool):
+        raise UserError(f"compile must be True or False, got {compile!r}.")
+    pipe = load(
+        chosen, placement, attention | {"dense_fraction": dense_fraction, "dense_layers": dense_layers}
+    )
+    if compile:
+        compile_blocks(pipe, chosen.kind)
+    return pipe
 
 
 def _as_list(value: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+from functools import partial, partialmethod
 
 import pytest
 import torch
 
 from vsa_pipelines import cli
-from vsa_pipelines.bench import blocks, op, peers, report
+from vsa_pipelines.bench import blocks, op, peers, report, video
 from vsa_pipelines.bench.op import StageBenchmark
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.commands import bench
@@ -34,6 +35,8 @@ def test_op_cases(monkeypatch):
         "vsa",
         "grouped",
         "grouping alone",
+        "vsa, int8",
+        "grouped, int8",
         "pooled",
         "vsa, kernel alone",
         "dense",
@@ -82,6 +85,22 @@ def test_block_cases(benchmark_):
     assert not torch.equal(grouped, pooled)
     assert not torch.equal(stock, pooled)
     assert not torch.equal(pooled, vsa)
+
+
+@pytest.mark.filterwarnings("ignore:This video has fewer")
+def test_video_cases(monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
+    monkeypatch.setattr(
+        video, "AutoencoderKLWan", partial(video.AutoencoderKLWan, base_dim=3, num_res_blocks=1)
+    )
+    block = dataclasses.replace(
+        blocks.WAN[0], grid=(2, 5, 7), config={"num_attention_heads": 1, "ffn_dim": 8}
+    )
+    results = run_cases(video.VideoBenchmark("toy", block, layers=2, passes_a_step=1, is_whole=True))
+    assert results.pop("decoding").sample.shape == (1, 3, 5, 80, 112)
+    eager = [results.pop(name) for name in ("stock", "grouped", "grouped, int8")]
+    assert len({out.double().sum().item() for out in eager}) == 3
+    assert all(map(torch.equal, eager, results.values())) and len(results) == 3
 
 
 def test_an_unknown_workload_is_named(capsys):

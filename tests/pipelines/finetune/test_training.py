@@ -211,7 +211,7 @@ def test_divergence_stops_the_run_before_anything_bad_is_saved(runs, monkeypatch
         ("--num-frames 80", "use 77 or 81"),
         ("--width 100", "use 96 or 112"),
         ("--sparsity 90", "share of tiles dropped"),
-        ("--steps 0", "above 0"),
+        ("--steps 0", "from 1 to"),
         ("--learning-rate nan", "above 0"),
         ("--mixed-precision fp16", "Use --mixed-precision bf16"),
         ("--report-to nowhere", "no such tracker"),

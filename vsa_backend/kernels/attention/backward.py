@@ -148,7 +148,7 @@ def _query_grads(
         _store_pairs(saved.pooled_lse_and_delta, at, lse, pooled_delta, tokens >= 0)
 
     q, grad = in_registers(gather(saved.q, place, tokens, DIM)), in_registers(grad)
-    pair = Pair(saved.k, saved.v, k_desc, v_desc, frame_pitch, row_pitch)
+    pair = Pair(saved.k, saved.v, k_desc, v_desc, frame_pitch, row_pitch, None)
     keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), corrections, video_tiles, length)
     total = sweep_tokens(
         _query_step, tl.zeros([TILE, DIM], tl.float32), (q, grad, lse, delta), keys, bundle, DIM, CAUSAL
@@ -248,7 +248,7 @@ def _key_grads(
     tokens = run_of_tokens(tile * TILE, length) if keys is None else tile_tokens(keys, place.batch, tile)
     k, v = gather(saved.k, place, tokens, DIM), gather(saved.v, place, tokens, DIM)
     own = k, v, saved.lse_and_delta + 2 * head_start(place, heads, length)
-    pair = Pair(saved.q, saved.grad, q_desc, grad_desc, frame_pitch, row_pitch)
+    pair = Pair(saved.q, saved.grad, q_desc, grad_desc, frame_pitch, row_pitch, None)
     state = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
     if plan is None:
         total_k, total_v = sweep_dense(_key_step, state, own, pair, place, tile, length, DIM, CAUSAL)

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from vsa_backend import precision
 from vsa_backend.kernels.addressing import (
     TILE,
     Strided,
@@ -38,14 +39,25 @@ from vsa_backend.kernels.attention.loop import (
     sweep_tokens,
     tokens_again,
 )
-from vsa_backend.kernels.attention.schedule import DenseSchedule, Plan, Schedule, SparseSchedule
+from vsa_backend.kernels.attention.schedule import DenseSchedule, FullSchedule, Plan, Schedule, SparseSchedule
 from vsa_backend.kernels.launch import launch
+from vsa_backend.kernels.tiling.quantise import (
+    Quantised,
+    as_int8,
+    head_channels,
+    operand_order,
+    quantise,
+    rotated,
+    tile_descriptor,
+)
 from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.problem import Corrections, SparseProblem
+from vsa_backend.tiles import Tiling
 
 # Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
 REACH = {torch.bfloat16: 96, torch.float16: 0}
 SAMPLES = tl.constexpr(8)
+HEADROOM = tl.constexpr(precision.HEADROOM)
 ONES = tl.constexpr(16)  # columns of ones that sum the weights: the fewest that a product takes
 
 
@@ -71,13 +83,66 @@ def online_start(DIM: tl.constexpr) -> tl.tuple:
 def online_step(
     state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
-    row_max, row_sum, acc = state
     products, scale, shift = logits(q, k, bias)
-    new_max = tl.maximum(row_max, tl.max(products, 1, keep_dims=True) * scale + shift)
-    weights = tl.exp2(products * scale - (new_max - shift))
+    return _online_update(state, products, scale, shift, v, 0)
+
+
+@triton.jit
+def _online_update(
+    state: tl.tuple,
+    products: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    v: tl.tensor,
+    HEADROOM: tl.constexpr,
+) -> tl.tuple:
+    """The row max is kept HEADROOM below the largest logit."""
+    row_max, row_sum, acc = state
+    new_max = tl.maximum(
+        row_max, tl.max(products, 1, keep_dims=True).to(tl.float32) * scale + (shift - HEADROOM)
+    )
+    weights = tl.exp2(products.to(tl.float32) * scale - (new_max - shift))
     decay = tl.exp2(row_max - new_max)
     row_sum = row_sum * decay + tl.sum(weights, 1, keep_dims=True)
-    return new_max, row_sum, tl.dot(weights.to(v.dtype), v, acc * decay)
+    return new_max, row_sum, tl.dot(operand_order(weights, v.dtype), v, acc * decay)
+
+
+@triton.jit
+def _eight_bit_step(
+    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    """`queries` and `keys` are integers and their scales. Quarters of several tiles have a row of scales."""
+    products = tl.dot(queries[0], keys[0].T)
+    if bias.shape[1] == 1:
+        state = _online_update(state, products, queries[1] * keys[1], bias, v, HEADROOM)
+    else:
+        state = _online_update(state, products * keys[1] + bias, queries[1], 0.0, v, HEADROOM)
+    return state
+
+
+@triton.jit
+def _eight_bit_sums(
+    q: Strided,
+    order: tl.tensor,
+    keys: Keys,
+    copy: Quantised,
+    bundle: Bundle,
+    table: TileTable,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    """As `softmax_sums`. The means and v's scale go back in before the pooled keys, which are not quantised."""
+    place = bundle.place
+    turned = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM))
+    integers, scale = as_int8(turned, tl.max(tl.abs(turned), 1, keep_dims=True))
+    queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
+    row_max, row_sum, acc = sweep_tokens(_eight_bit_step, online_start(DIM), queries, keys, bundle, DIM, 0)
+
+    own = gather(q, place, through_order(order, place, tokens_again(bundle, table), keys.length), DIM)
+    row_max += tl.sum(own * head_channels(copy.k_mean, place, DIM), 1, keep_dims=True) * (LOG2_E * DIM**-0.5)
+    acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_mean, place, DIM)
+    kept_lse = row_max + tl.log2(row_sum)
+    row_max, row_sum, acc = sweep_pooled(online_step, (row_max, row_sum, acc), own, keys, bundle, DIM)
+    return row_max, row_sum, acc, kept_lse
 
 
 @triton.jit
@@ -167,6 +232,7 @@ def _forward(
     length: tl.tensor,
     frame_pitch: tl.tensor,
     row_pitch: tl.tensor,
+    quantised: Quantised,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     REACH: tl.constexpr,
@@ -174,9 +240,12 @@ def _forward(
     bundle = find_bundle(queries, length)
     if bundle.size == 0:
         return
-    pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch)
+    pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch, quantised)
     keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), corrections, video_tiles, length)
-    row_max, row_sum, acc, kept_lse = softmax_sums(q, order, keys, bundle, DIM, CAUSAL, REACH)
+    if quantised is None:
+        row_max, row_sum, acc, kept_lse = softmax_sums(q, order, keys, bundle, DIM, CAUSAL, REACH)
+    else:
+        row_max, row_sum, acc, kept_lse = _eight_bit_sums(q, order, keys, quantised, bundle, queries, DIM)
 
     tokens = tokens_again(bundle, queries)
     row_sum = tl.where(row_sum == 0, float("inf"), row_sum)  # with no key, output and gradients are zero
@@ -204,6 +273,7 @@ def launch_forward(
     extras: Extras,
     order: Tensor | None = None,
     out: Tensor | None = None,
+    quantised: Quantised | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the base-2 log of each query's softmax denominator as [batch, heads, tokens].
 
@@ -213,19 +283,23 @@ def launch_forward(
     out = q.new_empty(q.shape) if out is None else out
     lse = q.new_empty((batch, heads, length), dtype=torch.float32)
     keys, values = strided(k), strided(v)
+    if quantised is None:
+        descriptors = schedule.descriptor(keys), schedule.descriptor(values)
+    else:
+        descriptors = tile_descriptor(quantised.k), tile_descriptor(quantised.v)
     # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
     reach = 0 if schedule.by_query is None else REACH[q.dtype]
     launch(
         _forward, (schedule.tiles(length), heads, batch), q.device,
-        strided(q), keys, values, schedule.descriptor(keys), schedule.descriptor(values), strided(out), lse, order,
-        *extras, schedule.queries, schedule.by_query, length, *schedule.pitch,
+        strided(q), keys, values, *descriptors, strided(out), lse, order,
+        *extras, schedule.queries, schedule.by_query, length, *schedule.pitch, quantised,
         DIM=dim, CAUSAL=-schedule.causal, REACH=reach,
     )  # fmt: skip
     return out, lse
 
 
 def prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
-    schedule = SparseSchedule(problem.tiling, problem.selection, problem.text_mask)
+    schedule = SparseSchedule(problem.tiling, problem.selection, problem.text_mask, problem.eight_bit)
     gated = pooled = None
     if problem.gate is not None and problem.coarse is not None:
         gated = Gated(strided(problem.gate), strided(problem.coarse))
@@ -238,7 +312,14 @@ def prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
 def sparse(
     problem: SparseProblem, order: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    return launch_forward(problem.q, problem.k, problem.v, *prepare(problem), order, out)
+    schedule, extras = prepare(problem)
+    quantised = quantise(problem.k, problem.v, schedule.keys, problem.tiling) if problem.eight_bit else None
+    return launch_forward(problem.q, problem.k, problem.v, schedule, extras, order, out, quantised)
+
+
+def dense_in_eight_bits(q: Tensor, k: Tensor, v: Tensor, text_mask: Tensor | None, tiling: Tiling) -> Tensor:
+    schedule = FullSchedule(tiling, q, text_mask)
+    return launch_forward(q, k, v, schedule, Extras(), quantised=quantise(k, v, schedule.keys, tiling))[0]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

@@ -33,9 +33,11 @@ from vsa_backend.kernels.attention.schedule import (
     is_filled,
     is_kept,
     packed_entries,
+    packed_slots,
     packed_tokens,
     read_span,
 )
+from vsa_backend.kernels.tiling.quantise import Quantised, read_quantised_tile, read_slots
 from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.problem import Corrections
 
@@ -49,6 +51,30 @@ class Pair(NamedTuple):
     second_desc: tl.tensor_descriptor
     frame_pitch: tl.tensor
     row_pitch: tl.tensor
+    quantised: Quantised | None  # is read in their place, and the descriptors are then its own
+
+
+@triton.jit
+def read_tile(pair: Pair, place: Place, origin: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    if pair.quantised is None:
+        first = read_whole(pair.first, pair.first_desc, place, origin, tokens, DIM)
+        second = read_whole(pair.second, pair.second_desc, place, origin, tokens, DIM)
+    else:
+        first, second = read_quantised_tile(
+            pair.quantised, pair.first_desc, pair.second_desc, place, origin // TILE, DIM
+        )
+    return first, second
+
+
+@triton.jit
+def read_quarters(
+    pair: Pair, place: Place, entries: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr
+) -> tl.tuple:
+    if pair.quantised is None:
+        first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
+    else:
+        first, second = read_slots(pair.quantised, place, packed_slots(entries), DIM)
+    return first, second
 
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -232,8 +258,7 @@ def sweep(
     for step in range(1, wholes + 1):
         entry, origin = upcoming, upcoming >> MEMBER_BITS
         upcoming = tl.load(entries + step, mask=step < wholes, other=0)
-        first = read_whole(pair.first, pair.first_desc, place, origin, origin + box, DIM)
-        second = read_whole(pair.second, pair.second_desc, place, origin, origin + box, DIM)
+        first, second = read_tile(pair, place, origin, origin + box, DIM)
         bias = None if members is None else hiding_bias(is_kept(entry, members))
         state = STEP(state, own, first, second, origin + box, bias)
 
@@ -244,7 +269,7 @@ def sweep(
         slots, tokens = upcoming_slots, upcoming_tokens
         upcoming_slots = packed_entries(quarters, step)
         upcoming_tokens = packed_tokens(table, upcoming_slots)
-        first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
+        first, second = read_quarters(pair, place, slots, tokens, DIM)
         bias = (
             None if members is None else hiding_bias(is_filled(tl.where(is_kept(slots, members), slots, 0)))
         )

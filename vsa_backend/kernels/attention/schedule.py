@@ -83,8 +83,14 @@ def is_filled(slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def packed_slots(slots: tl.tensor) -> tl.tensor:
+    """Where they lie in the tile table."""
+    return (slots >> (MEMBER_BITS + SIZE_BITS)) * QUARTER + tl.arange(0, TILE) % QUARTER
+
+
+@triton.jit
 def packed_tokens(table: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    at = (slots >> (MEMBER_BITS + SIZE_BITS)) * QUARTER + tl.arange(0, TILE) % QUARTER
+    at = packed_slots(slots)
     return tl.load(table + at, mask=is_filled(slots), other=-1)
 
 
@@ -257,18 +263,29 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
+def _by_slot(table: TileTable) -> TileTable:
+    """The table of a copy that is stored tile by tile, padding included."""
+    slots = torch.arange(table.tokens[0].numel(), dtype=torch.int32, device=table.tokens.device)
+    return table._replace(tokens=slots.repeat(len(table.tokens), 1).view_as(table.tokens))
+
+
 class SparseSchedule:
     causal = False
 
-    def __init__(self, tiling: Tiling, selection: Selection, text_mask: Tensor | None) -> None:
+    def __init__(
+        self, tiling: Tiling, selection: Selection, text_mask: Tensor | None, quantised: bool = False
+    ) -> None:
+        self._lay_out(tiling, selection.indices.device, text_mask)
+        self.lists = lists_with_text(selection, tiling)
+        self.kept = empty_bits(self.lists, tiling.tiles)
+        self.by_query = pack(self.lists, _by_slot(self.keys) if quantised else self.keys, tiling, self.kept)
+
+    def _lay_out(self, tiling: Tiling, device: torch.device, text_mask: Tensor | None) -> None:
         # A run of 64 tokens is read as a 4x4x4 grid.
         _, height, width = (0, TILE_EDGE, TILE_EDGE) if tiling.is_flat else tiling.grid
-        self.tiling, self.lists = tiling, lists_with_text(selection, tiling)
         self.pitch = height * width, width  # tokens from a frame of a tile to the next, and from a row
-        self.queries = tile_table(tiling, selection.indices.device)
-        self.keys = self.queries if text_mask is None else tile_table(tiling, text_mask.device, text_mask)
-        self.kept = empty_bits(self.lists, tiling.tiles)
-        self.by_query = pack(self.lists, self.keys, tiling, self.kept)
+        self.tiling, self.queries = tiling, tile_table(tiling, device)
+        self.keys = self.queries if text_mask is None else tile_table(tiling, device, text_mask)
 
     def tiles(self, tokens: int) -> int:
         return self.tiling.tiles
@@ -279,6 +296,18 @@ class SparseSchedule:
     def by_key(self) -> tuple[Plan, WorkList]:
         work, pieces = work_list(reverse(self.lists, self.tiling.tiles, self.tiling.tiles))
         return pack(pieces, self.queries, self.tiling), work
+
+
+class FullSchedule(SparseSchedule):
+    """Every tile of a flat sequence visits every tile of a quantised copy. A sample's programs share their steps."""
+
+    def __init__(self, tiling: Tiling, q: Tensor, text_mask: Tensor | None) -> None:
+        batch, _, heads, _ = q.shape
+        self._lay_out(tiling, q.device, text_mask)
+        every = torch.arange(tiling.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
+        self.lists = TileLists(every, None, every.new_full((batch,), tiling.tiles))
+        plan = pack(self.lists, _by_slot(self.keys), tiling)
+        self.by_query = plan._replace(spans=plan.spans.repeat_interleave(heads * tiling.tiles, 0))
 
 
 class DenseSchedule:

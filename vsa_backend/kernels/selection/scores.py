@@ -76,7 +76,7 @@ def _write_term(
     DIM: tl.constexpr,
 ) -> None:
     q = gather(q_mean, place, own, DIM).to(term.out.base.dtype.element_ty)
-    pair = Pair(k_mean, term.v_mean, None, None, None, None)
+    pair = Pair(k_mean, term.v_mean, None, None, None, None, None)
     row_max, row_sum, acc = sweep_dense(_rounded_step, online_start(DIM), q, pair, place, 0, tiles, DIM, 0)
     scatter(term.out, place, own, acc * (1 / row_sum))
     lse = term.lse + head_start(place, tl.num_programs(1), tiles) + own[:, None]

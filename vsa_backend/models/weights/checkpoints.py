@@ -127,7 +127,8 @@ def recorded_settings(transformer: Any) -> dict[str, Any]:
 def record_settings(transformer: Any, given: Mapping[str, Any], settings: Settings) -> None:
     """Put the settings that were asked for, and the sparsity, where `save_pretrained` will write them."""
     record = {**given, "sparsity": settings.sparsity}
-    record.pop("backend", None)  # it belongs to the machine
+    for of_the_machine in "backend", "precision":
+        record.pop(of_the_machine, None)
     if record.get("mode") in ("auto", "vsa"):  # `vsa` must follow from gates that are really found on loading
         del record["mode"]
     transformer.register_to_config(**{_CONFIG_KEY: {"format_version": _CONFIG_VERSION, **record}})

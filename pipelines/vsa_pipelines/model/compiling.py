@@ -1,0 +1,63 @@
+"""Compiling a transformer's blocks, which fuses the norms and elementwise work between the products."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from vsa_backend.models._internal import patch_of, transformers_of
+from vsa_pipelines.model.kinds import H3, PipelineKind
+from vsa_pipelines.model.source import ModelSource
+
+# Wan 1.3B on an H100 compiles in about this long, and each pass then saves this much for a token, channel and layer.
+_COMPILING_SECONDS = 8
+_SECONDS_SAVED = 6e-11
+_MOST_GRAPHS = 128  # a comparison has a few for each setting. Past the limit PyTorch would run blocks eagerly
+
+
+def repays_compiling(source: ModelSource, grid: tuple[int, ...], passes: int) -> bool:
+    config = source.transformer.config
+    width = config.num_attention_heads * config.attention_head_dim
+    return passes * math.prod(grid) * width * source.layers * _SECONDS_SAVED >= _COMPILING_SECONDS
+
+
+def compile_blocks(pipe: Any, kind: PipelineKind) -> None:
+    """H3 does not pad its prompts, so its blocks are compiled for any length."""
+    for transformer in transformers_of(pipe).values():
+        try:
+            transformer.compile_repeated_blocks(dynamic=True if kind == H3 else None)
+        except ValueError:  # CogVideoX and Cosmos do not name their blocks
+            for block in transformer.transformer_blocks:
+                block.compile()
+
+
+def room_for_graphs() -> AbstractContextManager[None]:
+    return torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS)  # type: ignore[attr-defined]
+
+
+class CompilingNotice:
+    """Hooks that show a line under the progress bar during the first pass of each kind, which compiles."""
+
+    def __init__(self, pipe: Any) -> None:
+        self._seen: set[tuple[Any, ...]] = set()
+        self._line: tqdm | None = None
+        for transformer in transformers_of(pipe).values():
+            transformer.register_forward_pre_hook(self._show)
+            transformer.register_forward_hook(self._clear, always_call=True)
+
+    def _show(self, transformer: Any, *_: object) -> None:
+        patch = patch_of(transformer)
+        assert patch is not None
+        is_dense = patch.baseline or bool(patch.thread.running.dense_step)
+        if (kind := (patch.settings, patch.baseline, is_dense)) not in self._seen:
+            self._seen.add(kind)
+            self._line = tqdm(
+                bar_format=f"Compiling for {'dense' if is_dense else 'sparse'} steps...", leave=False
+            )
+
+    def _clear(self, *_: object) -> None:
+        if self._line is not None:
+            self._line.close()
+            self._line = None

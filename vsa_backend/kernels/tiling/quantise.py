@@ -1,0 +1,159 @@
+"""Copying k and v tile by tile into eight bits, and reading that copy. ops/quantise.py states the rounding."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from vsa_backend import precision
+from vsa_backend.kernels.addressing import TILE, Place, Strided, gather, head_start, strided
+from vsa_backend.kernels.launch import has_fp8, has_tma, launch
+from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
+from vsa_backend.tiles import TILE_TOKENS, Tiling
+
+INT8_MAX, FP8_MAX = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.FP8_MAX)
+SMALLEST_RANGE = tl.constexpr(precision.SMALLEST_RANGE)
+
+
+class Quantised(NamedTuple):
+    """All are dense. A tile's padding is zeros. Kernels that use it have a (tiles, heads, batch) grid."""
+
+    k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its mean, and rotated
+    v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its mean, with slots in `operand_order`
+    k_scale: Tensor  # [batch, heads, tiles]
+    k_mean: Tensor  # [batch, heads, dim], as are the others
+    v_mean: Tensor
+    v_scale: Tensor
+
+
+@triton.jit
+def rotated(rows: tl.tensor) -> tl.tensor:
+    """`rows` times a Hadamard matrix of 1 and -1, in fp32. Entry (i, j) is the parity of i & j."""
+    channel = tl.arange(0, rows.shape[1])
+    bits = channel[:, None] & channel[None, :]
+    for halving in tl.static_range(3):
+        bits ^= bits >> (4 >> halving)
+    return tl.dot(rows, (1 - 2 * (bits & 1)).to(rows.dtype))
+
+
+@triton.jit
+def as_int8(x: tl.tensor, largest: tl.tensor) -> tl.tuple:
+    """The nearest integers, and their scale."""
+    scale = tl.maximum(largest, SMALLEST_RANGE) / INT8_MAX
+    return tl.floor(x * (1 / scale) + 0.5).to(tl.int8), scale
+
+
+@triton.jit
+def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`x` [rows, 64] as an operand of `dtype`.
+
+    A thread holds slots 0, 1, 8 and 9 of a product's result, and four adjacent slots of an fp8 operand. So for fp8
+    each 16 slots are reordered, in the weights and in v alike, and no weight moves between threads.
+    """
+    if dtype == tl.float8e4nv:
+        x = x.reshape(x.shape[0], 4, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape[0], TILE)
+    return x.to(dtype)
+
+
+@triton.jit
+def head_channels(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
+    """[1, DIM] of a [batch, heads, dim] tensor."""
+    return tl.load(x + head_start(place, tl.num_programs(1), DIM) + tl.arange(0, DIM)[None, :])
+
+
+@triton.jit
+def _first_tile(place: Place) -> tl.tensor:
+    return head_start(place, tl.num_programs(1), tl.num_programs(0))
+
+
+@triton.jit
+def _slot_pointers(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """To k [64, DIM] and v [DIM, 64]. Slot s is slot s % 64 of tile s // 64."""
+    start, channel = _first_tile(place) * (TILE * DIM), tl.arange(0, DIM)
+    k = copy.k + start + slots[:, None] * DIM + channel[None, :]
+    return k, copy.v + start + (slots // TILE * (TILE * DIM) + slots % TILE)[None, :] + channel[
+        :, None
+    ] * TILE
+
+
+@triton.jit
+def read_slots(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """(k, its scales as a row), and v, both [64, DIM]. `slots` are whole runs of 16."""
+    k, v = _slot_pointers(copy, place, slots, DIM)
+    return (tl.load(k), tl.load(copy.k_scale + _first_tile(place) + slots[None, :] // TILE)), tl.load(v).T
+
+
+@triton.jit
+def read_quantised_tile(
+    copy: Quantised,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
+    place: Place,
+    tile: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tuple:
+    """As `read_slots`, with one scale."""
+    index = _first_tile(place) + tile
+    if k_desc is None:
+        k_at, v_at = _slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)
+        k, v = tl.load(k_at), tl.load(v_at)
+    else:
+        k, v = k_desc.load([index.to(tl.int32) * TILE, 0]), v_desc.load([index.to(tl.int32) * DIM, 0])
+    return (k, tl.load(copy.k_scale + index)), v.T
+
+
+@triton.jit
+def _centred(x: Strided, mean: tl.tensor, table: TileTable, place: Place, DIM: tl.constexpr) -> tl.tensor:
+    tokens = tile_tokens(table, place.batch, tl.program_id(0))
+    return tl.where(
+        tokens[:, None] >= 0, gather(x, place, tokens, DIM) - head_channels(mean, place, DIM), 0.0
+    )
+
+
+@triton.jit
+def _quantise_keys(
+    k: Strided, v: Strided, table: TileTable, copy: Quantised, v_scales: tl.tensor, DIM: tl.constexpr
+) -> None:
+    """Also notes the scale that each channel of v needs in this tile."""
+    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
+    keys = rotated(_centred(k, copy.k_mean, table, place, DIM).to(k.base.dtype.element_ty))  # type: ignore[attr-defined]
+    integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
+    tl.store(_slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[0], integers)
+    tl.store(copy.k_scale + _first_tile(place) + tile, scale)
+    ranges = tl.max(tl.abs(_centred(v, copy.v_mean, table, place, DIM)), 0)
+    tl.store(
+        v_scales + (_first_tile(place) + tile) * DIM + tl.arange(0, DIM),
+        tl.maximum(ranges, SMALLEST_RANGE) / FP8_MAX,
+    )
+
+
+@triton.jit
+def _quantise_values(v: Strided, table: TileTable, copy: Quantised, DIM: tl.constexpr) -> None:
+    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
+    values = _centred(v, copy.v_mean, table, place, DIM) * (1 / head_channels(copy.v_scale, place, DIM))
+    pointers = _slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[1]
+    tl.store(pointers, operand_order(values.T, pointers.dtype.element_ty))
+
+
+def quantise(k: Tensor, v: Tensor, table: TileTable, tiling: Tiling) -> Quantised:
+    batch, _, heads, dim = k.shape
+    tiles, programs = (batch, heads, tiling.tiles), (tiling.tiles, heads, batch)
+    k_mean, v_mean = precision.sample_mean(k, tiling), precision.sample_mean(v, tiling)
+    copy = Quantised(
+        k.new_empty((*tiles, TILE_TOKENS, dim), dtype=torch.int8),
+        v.new_empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(v.device) else v.dtype),
+        k_mean.new_empty(tiles), k_mean, v_mean, torch.empty_like(v_mean),
+    )  # fmt: skip
+    v_scales = v_mean.new_empty((*tiles, dim))
+    launch(_quantise_keys, programs, k.device, strided(k), strided(v), table, copy, v_scales, dim)
+    torch.amax(v_scales, 2, out=copy.v_scale)
+    launch(_quantise_values, programs, k.device, strided(v), table, copy, dim)
+    return copy
+
+
+def tile_descriptor(x: Tensor) -> TensorDescriptor | None:
+    """For `Quantised.k` or `v`. None on GPUs that use pointers."""
+    return TensorDescriptor.from_tensor(x.flatten(0, 3), list(x.shape[3:])) if has_tma(x.device) else None
