@@ -90,9 +90,9 @@ def test_a_new_indexer_changes_nothing_and_a_trained_one_does(case):
 
 @pytest.mark.parametrize("mode", ["vsa", "pooled"])
 def test_layers_attend_to_the_indexers_choice_and_a_watcher_sees_it(mode, monkeypatch):
-    used, seen, sparse = [], [], stages.block_sparse_attention
+    used, seen, sparse = [], [], stages.sparse_attention
     monkeypatch.setattr(
-        stages, "block_sparse_attention", lambda *args, **kw: used.append(args[4]) or sparse(*args, **kw)
+        stages, "sparse_attention", lambda *args: used.append(args[0].selection) or sparse(*args)
     )
     model, inputs = indexed(mode=mode)
     with watch_layers(model, lambda _, view: seen.append(view)):

@@ -24,7 +24,7 @@ from vsa_pipelines.generation.job import prepare_job
 
 def planned(*options):
     args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
-    return prepare_job(args, args.sparsity, "cpu")
+    return prepare_job(args, args.sparsity, "cpu", 1)
 
 
 @pytest.mark.parametrize(("mode", "tiles"), [("auto", 2), ("pooled", 4)])

@@ -66,7 +66,7 @@ def test_a_comparison_compiles_the_dense_run_too_and_nothing_on_the_clock(
 
     monkeypatch.setattr(runs, "timed_run", counting)
     precisions = ["--precision", "native", "--precision", "int8"]
-    vsa("compare", "a cat", "--model", wan, "--compile", "on", "--sparsity", 0.6, 0.8, 0.2, *precisions, "-o", "out")  # fmt: skip
+    vsa("compare", "cat", "--model", wan, "--compile=on", "--sparsity", 0.6, 0.8, 0.2, *precisions, "-oout")
     assert all(0 < before == after for before, after in counts) and len(counts) == 7
     assert graphs.frame_count > 8  # PyTorch's usual limit
     report = json.loads((tmp_path / "out/report.json").read_text())
