@@ -1,32 +1,28 @@
 """Writing files so that a crash leaves the old content or the new, and reading text as people save it."""
 
+import argparse
 import codecs
+import hashlib
 import json
 import os
-import re
 import shutil
+import sys
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from vsa_pipelines.console import UserError
 
 PARTIAL_PREFIX = ".partial-"
 LARGEST_TEXT_FILE = 2**30  # bytes
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Almost any bytes decode as Windows-1252. These are GBK, Shift-JIS or Cyrillic words, or UTF-8 mixed in.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+_EXCERPT = 30  # characters on each side
 
 
 @contextmanager
@@ -57,6 +53,11 @@ def write_json(path: Path, content: Any) -> None:
         partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def check_writable(folder: Path) -> None:
     """Raise unless files can be made in `folder`, which need not exist yet. Leaves nothing behind."""
     existing = next(parent for parent in (folder, *folder.absolute().parents) if os.path.lexists(parent))
@@ -66,8 +67,8 @@ def check_writable(folder: Path) -> None:
         raise UserError(f"cannot write to {folder} ({error.strerror}). Choose another output.") from error
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with every line ending as a line feed."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """With every line ending as a line feed. `encoding` is for a file that is not Unicode."""
     try:
         if (size := path.stat().st_size) > LARGEST_TEXT_FILE:
             raise UserError(
@@ -76,32 +77,63 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error
-    text = _decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
+    text = _decode(path, data, encoding).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a NUL byte, so this is not plain text. Save it as UTF-8.")
     return text
 
 
-def _decode(path: Path, data: bytes) -> str:
-    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if data.startswith(mark)]
+def _decode(path: Path, data: bytes, encoding: str | None) -> str:
+    """By a byte order mark, else as the first that fits. Latin-1 always does, so nothing is guessed."""
+    if data in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # an empty file, which UnicodeDammit misreads
+        return ""
+    named = encoding or "cp1252"
+    first = named if named.startswith("utf") else "utf-8"
+    decoded = UnicodeDammit(data, user_encodings=[first, named, "latin-1"])
+    text, used = decoded.unicode_markup or "", str(decoded.original_encoding)
+    if used.startswith("utf") or used == encoding:
+        return text
+    if encoding is not None:
+        raise UserError(f"{path} is neither Unicode nor {encoding}. Correct --encoding, or save it as UTF-8.")
+    at = next(at for at, character in enumerate(text) if not character.isascii())
+    warnings.warn(
+        f"{path} is not Unicode, and was read as {used}: {text[max(0, at - _EXCERPT) : at + _EXCERPT]!r}. "
+        "If that is wrong, save it as UTF-8 or give --encoding.",
+        stacklevel=3,
+    )
+    return text
+
+
+def encoding_name(text: str) -> str:
+    """For argparse."""
     try:
-        return data.decode(marked[0] if marked else "utf-8")
-    except UnicodeDecodeError as error:
-        if not marked and not _NOT_WESTERN.search(data):
-            with suppress(UnicodeDecodeError):
-                return data.decode("cp1252")
-        line = error.object.count(b"\n", 0, error.start) + 1
+        "a".encode(text)
+    except (LookupError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"must be a text encoding, such as cp1250, got {text!r}") from error
+    return codecs.lookup(text).name
+
+
+@contextmanager
+def reading_json(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}, line {line}: not UTF-8, and its encoding cannot be told. Save it as UTF-8."
+            f"{path}, line {error.lineno}: not valid JSON at {error.doc[error.pos : error.pos + 20]!r} "
+            f"({error.msg}). JSON allows no comments, and no comma after the last item."
         ) from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply: the limit is some hundreds of levels.") from error
+    except ValueError as error:
+        limit = sys.get_int_max_str_digits()
+        raise UserError(f"{path} has a number of more than {limit:,} digits. Put it in quotes.") from error
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    text = read_text(path)
+    with reading_json(path):
+        content = json.loads(text)
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold one JSON object, in braces.")
     return content

@@ -1,3 +1,4 @@
+import argparse
 import io
 from contextlib import redirect_stdout
 
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests import FIXTURES
 from vsa_pipelines.console import UserError, printable, report
-from vsa_pipelines.files import atomic_path, read_text
+from vsa_pipelines.files import atomic_path, encoding_name, read_text
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
 
 
@@ -21,25 +22,48 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_text_reads_the_same_however_it_was_saved(encoding, tmp_path):
+def test_text_reads_the_same_however_it_was_saved(encoding, tmp_path, recwarn):
     (tmp_path / "a").write_bytes("café “noir”\r\nthé\r".encode(encoding))
     assert read_text(tmp_path / "a") == "café “noir”\nthé\n"
+    assert len(recwarn) == (encoding == "cp1252")
+    (tmp_path / "empty").write_bytes("".encode(encoding))
+    assert read_text(tmp_path / "empty") == ""
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("text", "encoding"),
     [
-        "一只猫在跑".encode("gbk"),
-        "ねこが走る".encode("shift-jis"),
-        "кошка".encode("cp1251"),
-        "café".encode() + b" th\xe9",
-        b"a\0",
+        ("一只猫在跑", "gbk"),
+        ("ねこが走る", "shift-jis"),
+        ("кошка", "windows-1251"),
+        ("kůň a šťastný pes", "cp1250"),
+        ("çocuk koşuyor", "cp1254"),
     ],
 )
-def test_text_that_would_be_misread_is_refused_by_line(line, tmp_path):
-    (tmp_path / "a").write_bytes(b"first\n" + line)
-    with pytest.raises(UserError, match=r"line 2: .* Save it as UTF-8"):
+def test_text_that_is_not_unicode_gets_a_warning_until_its_encoding_is_given(
+    text, encoding, tmp_path, recwarn
+):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    (tmp_path / "b").write_bytes(text.encode())
+    assert [read_text(tmp_path / name, encoding_name(encoding)) for name in "ab"] == [text] * 2
+    assert not recwarn
+    with pytest.warns(
+        UserWarning, match=r"a is not Unicode, and was read as (cp1252|latin-1): .*--encoding"
+    ) as said:
+        misread = read_text(tmp_path / "a")
+    assert repr(misread) in str(said[0].message)
+
+
+def test_a_wrong_encoding_and_a_file_that_is_not_text_are_refused(tmp_path):
+    (tmp_path / "a").write_bytes(b"caf\xe9")
+    with pytest.raises(UserError, match="neither Unicode nor shift_jis"):
+        read_text(tmp_path / "a", "shift_jis")
+    (tmp_path / "a").write_bytes("a\nb".encode("utf-16-le"))
+    with pytest.raises(UserError, match=r"line 1: .* Save it as UTF-8"):
         read_text(tmp_path / "a")
+    assert read_text(tmp_path / "a", "utf-16-le") == "a\nb"
+    with pytest.raises(argparse.ArgumentTypeError, match="such as cp1250"):
+        encoding_name("base64")
 
 
 def test_control_characters_do_not_reach_the_terminal():

@@ -14,6 +14,8 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from vsa_pipelines.data.pictures import Pixels, RgbConverter, is_hdr, orientation
+
 Size = tuple[int, int]  # height, width
 
 _ASPECTS = (1, 4 / 3, 3 / 4, 16 / 9, 9 / 16)
@@ -68,6 +70,7 @@ class ClipFormat:
 class Decoded:
     frames: NDArray[np.uint8]  # [frames, height, width, 3], RGB
     fps: float  # the format's, unless the clip was too slow or too short to be resampled
+    was_hdr: bool
 
 
 def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
@@ -75,23 +78,26 @@ def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
     try:
         indices, fps = choose_frames(_frame_times(path), wanted)
         with _open(path) as stream:
-            decoded = enumerate(islice(stream.container.decode(stream), indices[-1] + 1))  # type: ignore[attr-defined]
-            aspect = float(stream.sample_aspect_ratio or 1)
-            frames = [_fit(frame, aspect, wanted.buckets) for index, frame in decoded if index in indices]
+            aspect, convert = float(stream.sample_aspect_ratio or 1), RgbConverter()
+            frames, was_hdr = [], False
+            for index, frame in enumerate(islice(_frames(stream), indices[-1] + 1)):
+                if index in indices:
+                    frames.append(_fit(frame, convert, aspect, wanted.buckets))
+                    was_hdr = is_hdr(frame)
     except (av.FFmpegError, OSError) as error:
         raise UnusableClip(f"it cannot be decoded ({error.strerror})") from error
     if len(frames) < wanted.num_frames:
         raise UnusableClip(f"it breaks off after {len(frames)} of the {wanted.num_frames} frames needed")
     if len({frame.shape for frame in frames}) > 1:
         raise UnusableClip("its shape changes part of the way through")
-    return Decoded(np.stack(frames), fps)
+    return Decoded(np.stack(frames), fps, was_hdr)
 
 
 def decode_clips(
     paths: Sequence[Path], wanted: ClipFormat, report: Callable[[str], None]
 ) -> Iterator[tuple[int, Decoded]]:
     """The usable clips, each with its index in `paths`. Threads decode a few clips ahead of the caller."""
-    at_own_rate = []
+    at_own_rate, hdr = [], []
     with ThreadPoolExecutor(_CLIPS_AHEAD) as pool:
         started = (pool.submit(decode_clip, path, wanted) for path in paths)
         ahead = deque(islice(started, _CLIPS_AHEAD))
@@ -104,7 +110,13 @@ def decode_clips(
                 continue
             if decoded.fps != wanted.fps:
                 at_own_rate.append(f"{path.name} at {decoded.fps:.4g} fps")
+            if decoded.was_hdr:
+                hdr.append(path.name)
             yield index, decoded
+    if hdr:
+        report(
+            f"converted from HDR, with highlights clipped: {len(hdr)} of {len(paths)} clips, such as {hdr[0]}"
+        )
     if at_own_rate:
         report(
             f"too slow or too short to resample to {wanted.fps:g} fps, and so taken frame by frame: "
@@ -147,6 +159,15 @@ def _open(path: Path) -> Iterator[av.VideoStream]:
         yield stream
 
 
+def _frames(stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+    """FFmpeg's own VP8 and VP9 decoders drop the transparency of a WebM."""
+    decoder: Any = stream.codec_context
+    if {name.lower(): value for name, value in stream.metadata.items()}.get("alpha_mode") == "1":
+        decoder = av.CodecContext.create("libvpx-vp9" if decoder.name == "vp9" else "libvpx", "r")
+    for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
+        yield from decoder.decode(packet)
+
+
 def _frame_times(path: Path) -> NDArray[np.float64]:
     """When each frame is shown, in seconds, read from the packets without decoding them."""
     with _open(path) as stream:
@@ -157,14 +178,15 @@ def _frame_times(path: Path) -> NDArray[np.float64]:
         return np.sort(np.array(stamps, dtype=np.float64)) * float(stream.time_base)
 
 
-def _fit(frame: av.VideoFrame, pixel_aspect: float, buckets: tuple[Size, ...]) -> NDArray[np.uint8]:
-    turns = round(frame.rotation / 90)  # counterclockwise, from the tag that phones write
-    upright = -1 if turns % 2 else 1
+def _fit(
+    frame: av.VideoFrame, convert: RgbConverter, pixel_aspect: float, buckets: tuple[Size, ...]
+) -> Pixels:
+    swapped, down, across = orientation(frame)
+    upright = -1 if swapped else 1
     shown = (frame.height, frame.width * pixel_aspect)
     height, width = nearest_bucket(buckets, *shown[::upright])[::upright]
     scale = max(height / shown[0], width / shown[1])
-    image = frame.to_ndarray(
-        format="rgb24", height=round(shown[0] * scale), width=round(shown[1] * scale), interpolation="BICUBIC"
-    )
+    image = convert(frame, round(shown[0] * scale), round(shown[1] * scale))
     top, left = (image.shape[0] - height) // 2, (image.shape[1] - width) // 2
-    return np.rot90(image[top : top + height, left : left + width], turns).astype(np.uint8)
+    image = image[top : top + height, left : left + width]
+    return (image.swapaxes(0, 1) if swapped else image)[::down, ::across].copy()

@@ -12,15 +12,17 @@ from vsa_pipelines.files import read_text
 
 FASTVIDEO_MANIFEST = "videos2caption.json"
 MANIFESTS = ("metadata.csv", "metadata.tsv", "metadata.json", "metadata.jsonl", FASTVIDEO_MANIFEST)
+LESSER_MANIFESTS = ("captions.json", "dataset.json")  # used only where no clip has a caption beside it
 VIDEO_LISTS = ("videos.txt", "video.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 
+_STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".heic", ".jxl")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"')
 
 Report = Callable[[str], None]
 
 
-def find_clips(data: Path, report: Report) -> list[Clip]:
+def find_clips(data: Path, report: Report, encoding: str | None = None) -> list[Clip]:
     """The clips of a folder or manifest, or the prompts of a lone list. `report` hears of each skip."""
     if not data.exists():
         raise UserError(
@@ -28,16 +30,17 @@ def find_clips(data: Path, report: Report) -> list[Clip]:
         )
     index = _index_of(data) if data.is_dir() else data
     if index is None:
-        clips = list(_clips_with_sidecars(data, report))
+        clips = list(_clips_with_sidecars(data, report, encoding))
+        _report_stills(data, report)
     elif index.suffix.lower() in MANIFEST_SUFFIXES:
-        rows = read_manifest(index)
+        rows = read_manifest(index, read_text(index, encoding))
         clips = list(_locate(rows, index, report)) if any(row.video for row in rows) else _prompts(rows)
     elif index.suffix.lower() != ".txt":
         raise UserError(f"{index} is not a manifest ({', '.join(MANIFEST_SUFFIXES)}, .txt). Give its folder.")
     elif lists := _paired_lists(index):
-        clips = list(_locate(read_paired_lists(*lists), index, report))
+        clips = list(_locate(read_paired_lists(*lists, encoding), index, report))
     else:
-        clips = read_prompt_list(index, report)
+        clips = read_prompt_list(index, report, encoding)
     if not clips:
         raise UserError(
             f"no clip with a caption in {data}. Put clip.txt beside each clip.mp4, pair videos.txt with "
@@ -46,14 +49,13 @@ def find_clips(data: Path, report: Report) -> list[Clip]:
     return clips
 
 
-def read_prompt_list(path: Path, report: Report) -> list[Clip]:
+def read_prompt_list(path: Path, report: Report, encoding: str | None = None) -> list[Clip]:
     """The lines of a text file, less those that start with #, or the captions of a manifest."""
-    if path.suffix.lower() in MANIFEST_SUFFIXES:
-        prompts = _prompts(read_manifest(path))
-    elif _STARTS_AS_JSON.match(text := read_text(path)):
+    text = read_text(path, encoding)
+    if path.suffix.lower() in MANIFEST_SUFFIXES or _STARTS_AS_JSON.match(text):
         prompts = _prompts(read_manifest(path, text))
     else:
-        lines = read_lines(path).values()
+        lines = _lines(path, text).values()
         prompts = [Clip(None, clean_captions(line)) for line in lines if not line.startswith("#")]
         if comments := len(lines) - len(prompts):
             report(f"skipped {comments} comment{'s' * (comments > 1)} in {path} (lines that start with #)")
@@ -81,9 +83,13 @@ def _only(folder: Path, names: tuple[str, ...]) -> Path | None:
 def _index_of(folder: Path) -> Path | None:
     """The file that lists the folder's contents, if there is one."""
     index = _only(folder, MANIFESTS) or _only(folder, VIDEO_LISTS)
-    if index is None and not any(_videos_under(folder)):
+    if index is not None:
+        return index
+    if not any(_files_under(folder, VIDEO_SUFFIXES)):
         return _only(folder, CAPTION_LISTS)
-    return index
+    finder = FileFinder()
+    has_sidecars = any(_sidecar(finder, video) for video in _files_under(folder, VIDEO_SUFFIXES))
+    return None if has_sidecars else _only(folder, LESSER_MANIFESTS)
 
 
 def _paired_lists(path: Path) -> tuple[Path, Path] | None:
@@ -115,11 +121,11 @@ def _locate(rows: list[Row], index: Path, report: Report) -> Iterator[Clip]:
             yield Clip(video, row.captions)
 
 
-def _videos_under(folder: Path) -> Iterator[Path]:
+def _files_under(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not _hidden_or_loop(Path(parent, name)))
         for name in sorted(files):
-            if name.lower().endswith(VIDEO_SUFFIXES) and not name.startswith("."):
+            if name.lower().endswith(suffixes) and not name.startswith("."):
                 yield Path(parent, name)
 
 
@@ -127,32 +133,47 @@ def _hidden_or_loop(folder: Path) -> bool:
     return folder.name.startswith(".") or folder.resolve() in (parent.resolve() for parent in folder.parents)
 
 
-def _clips_with_sidecars(folder: Path, report: Report) -> Iterator[Clip]:
+def _sidecar(finder: FileFinder, file: Path) -> Path | None:
+    return finder.find(file.parent, f"{file.stem}.txt") or finder.find(file.parent, f"{file.name}.txt")
+
+
+def _report_stills(folder: Path, report: Report) -> None:
+    """Those with a caption of their own, which a clip's thumbnail does not have."""
     finder = FileFinder()
-    for video in _videos_under(folder):
-        sidecar = finder.find(video.parent, f"{video.stem}.txt") or finder.find(
-            video.parent, f"{video.name}.txt"
+    of_clips = {_sidecar(finder, video) for video in _files_under(folder, VIDEO_SUFFIXES)} | {None}
+    if stills := [
+        file for file in _files_under(folder, _STILL_SUFFIXES) if _sidecar(finder, file) not in of_clips
+    ]:
+        report(
+            f"skipped {len(stills)} captioned images, such as {stills[0]}: stills and WebP are not trained on. "
+            "Convert an animated one to mp4"
         )
+
+
+def _clips_with_sidecars(folder: Path, report: Report, encoding: str | None) -> Iterator[Clip]:
+    finder = FileFinder()
+    for video in _files_under(folder, VIDEO_SUFFIXES):
+        sidecar = _sidecar(finder, video)
         if sidecar is None:
             report(f"skipped {video}: there is no {video.stem}.txt beside it")
-        elif captions := clean_captions(read_text(sidecar)):
+        elif captions := clean_captions(read_text(sidecar, encoding)):
             yield Clip(video, captions)
         else:
             report(f"skipped {video}: {sidecar.name} is empty")
 
 
-def read_lines(path: Path) -> dict[int, str]:
+def _lines(path: Path, text: str) -> dict[int, str]:
     """The lines that are not blank, by line number."""
-    numbered = enumerate(read_text(path).split("\n"), 1)
+    numbered = enumerate(text.split("\n"), 1)
     lines = {number: line.strip().lstrip("\ufeff") for number, line in numbered if clean_captions(line)}
     if not lines:
         raise UserError(f"{path} is empty.")
     return lines
 
 
-def read_paired_lists(video_list: Path, caption_list: Path) -> list[Row]:
+def read_paired_lists(video_list: Path, caption_list: Path, encoding: str | None) -> list[Row]:
     """Pair two files by line. A blank line is spacing or a missing entry: whichever makes the files agree."""
-    videos, captions = read_lines(video_list), read_lines(caption_list)
+    videos, captions = (_lines(path, read_text(path, encoding)) for path in (video_list, caption_list))
     same_length = max(videos) == max(captions)
     if same_length and (videos.keys() <= captions.keys() or captions.keys() <= videos.keys()):
         pairs = [(number, number) for number in sorted(videos.keys() | captions.keys())]

@@ -2,17 +2,19 @@
 
 import csv
 import io
+import itertools
 import json
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import VIDEO_SUFFIXES, Row, clean_captions
-from vsa_pipelines.files import read_text
+from vsa_pipelines.files import reading_json
 
-VIDEO_FIELDS = ("file_name", "video", "video_path", "file_path", "path")
+VIDEO_FIELDS = ("file_name", "video", "video_path", "file_path", "path", "media_path")
 CAPTION_FIELDS = ("caption", "text", "prompt", "cap")
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
@@ -23,10 +25,10 @@ _BLANK = re.compile(r"\s*")
 Records = Iterator[tuple[str, dict[str, Any]]]  # each record with its place, keyed by `_field`
 
 
-def read_manifest(path: Path, text: str | None = None) -> list[Row]:
-    """A manifest of captions alone gives rows with no video. `text` is JSON that stands in for the file's."""
-    read = _json_records if text or path.suffix.lower().startswith(".json") else _csv_records
-    records = list(read(path, text or read_text(path)))
+def read_manifest(path: Path, text: str) -> list[Row]:
+    """`text` is the file's. A manifest of captions alone gives rows with no video."""
+    read = _csv_records if path.suffix.lower() in (".csv", ".tsv") else _json_records
+    records = list(read(path, text))
     if not records:
         raise UserError(f"{path} lists no clips.")
     present = {name for _, record in records for name in record}
@@ -41,7 +43,7 @@ def read_manifest(path: Path, text: str | None = None) -> list[Row]:
 
 
 def _names_a_video(value: Any) -> bool:
-    return str(value).lower().endswith(tuple(VIDEO_SUFFIXES))
+    return isinstance(value, str) and value.lower().endswith(VIDEO_SUFFIXES)
 
 
 def _field(name: str) -> str:
@@ -61,9 +63,9 @@ def _first(record: dict[str, Any], names: list[str]) -> Any:
 def _row(place: str, video: Any, caption: Any) -> Row:
     captions = caption if isinstance(caption, list) else [caption]
     if not isinstance(video, str):
-        raise UserError(f"{place}: the video must be a path in quotes, got {video!r}.")
+        raise UserError(f"{place}: the video must be a path in quotes, got {reprlib.repr(video)}.")
     if not all(isinstance(text, str) for text in captions):
-        raise UserError(f"{place}: the caption must be text or a list of texts, got {caption!r}.")
+        raise UserError(f"{place}: the caption must be text or a list of texts, got {reprlib.repr(caption)}.")
     return Row(place, video, clean_captions(*captions))
 
 
@@ -73,13 +75,9 @@ def _json_records(path: Path, text: str) -> Records:
     end, line, counted = 0, 1, 0
     while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
-        try:
+        with reading_json(path):
             value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{path}, line {error.lineno}: not valid JSON at {text[error.pos : error.pos + 20]!r} "
-                f"({error.msg}). JSON allows no comments, and no comma after the last item."
-            ) from error
+        value = _unwrapped(value)
         is_array = isinstance(value, list)
         if is_array and all(isinstance(item, str) and not _names_a_video(item) for item in value):
             value = [{CAPTION_FIELDS[0]: item} for item in value]
@@ -90,17 +88,42 @@ def _json_records(path: Path, text: str) -> Records:
             yield place, {_field(name): item for name, item in record.items()}
 
 
+def _unwrapped(value: Any) -> Any:
+    """The records of an object that holds a whole table. Any other value is returned as it is."""
+    if not isinstance(value, dict) or not value:
+        return value
+    if all(map(_names_a_video, value)):  # {file: captions}, or {file: record}
+        return [
+            {**(item if isinstance(item, dict) else {CAPTION_FIELDS[0]: item}), VIDEO_FIELDS[0]: name}
+            for name, item in value.items()
+        ]
+    has_captions = _known(CAPTION_FIELDS, set(map(_field, value)))
+    if has_captions and all(
+        isinstance(item, dict) for item in value.values()
+    ):  # pandas' {column: {row: cell}}
+        rows = dict.fromkeys(row for column in value.values() for row in column)
+        return [{name: column.get(row) for name, column in value.items()} for row in rows]
+    return value["data"] if not has_captions and isinstance(value.get("data"), list) else value
+
+
 def _csv_records(path: Path, text: str) -> Records:
     lines = io.StringIO(text).readlines()
     skipped, separator, header = _find_header(path, lines)
     reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=True)
+    spaced = f"{separator} " in lines[skipped - 1]
     while True:
-        place = f"{path}, line {skipped + reader.line_num + 1}"
+        start = skipped + reader.line_num
+        place = f"{path}, line {start + 1}"
         try:
             cells = [cell.strip() for cell in next(reader)]
         except StopIteration:
             return
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise UserError(
+                    f"{place}: a value is over the limit of {csv.field_size_limit():,} characters, or its quote "
+                    "is not closed."
+                ) from error
             raise UserError(
                 f'{place}: a quote is not closed, or text follows it. Inside quotes, write a quote as "".'
             ) from error
@@ -109,8 +132,37 @@ def _csv_records(path: Path, text: str) -> Records:
                 f"{place}: more values than the header's {len(header)} columns. "
                 f"Put a caption that holds {separator!r} in double quotes."
             )
+        written = lines[start : skipped + reader.line_num]
+        if any(_is_a_row(line, separator, header) for line in written[1:]) and _is_a_row(
+            written[0], separator, header
+        ):
+            raise UserError(
+                f"{place}: a quote is not closed, so its value runs on through {len(written) - 1} more lines. "
+                'Inside quotes, write a quote as "".'
+            )
+        if not spaced and _caption_looks_cut(written, separator, header):
+            say(
+                f"warning: {place}: the caption seems to go on in the next column. If so, put it in double quotes."
+            )
         if any(cells):
             yield place, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+
+
+def _is_a_row(line: str, separator: str, header: list[str]) -> bool:
+    """Whether a video's name stands in the video's column."""
+    cells = dict(zip(header, line.split(separator), strict=False))
+    return any(_names_a_video(cells.get(_field(name), "").strip().strip('"')) for name in VIDEO_FIELDS)
+
+
+def _caption_looks_cut(lines: list[str], separator: str, header: list[str]) -> bool:
+    """Prose has a space after its commas, which a table does not have before its values."""
+    cells = next(csv.reader(lines, delimiter=separator), [])
+    columns = [header.index(_field(name)) for name in _known(CAPTION_FIELDS, header)]
+    return any(
+        not caption.startswith(" ") and following.startswith(" ") and bool(following.strip())
+        for column, (caption, following) in enumerate(itertools.pairwise(cells))
+        if column in columns
+    )
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from vsa_pipelines.console import UserError
+from vsa_pipelines.files import encoding_name
 from vsa_pipelines.model.defaults import DTYPES, OFFLOADS, SAMPLERS, Defaults, given_as_options
 
 Sparsity = float | tuple[float, ...]  # one for the model, or one for each layer
@@ -39,6 +40,9 @@ def add_prompt_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
     add("--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a CSV or JSON of captions")
+    parser.add_argument(
+        "--encoding", type=encoding_name, help="of a prompt file that is not Unicode, such as cp1250"
+    )
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

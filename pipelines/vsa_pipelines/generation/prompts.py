@@ -24,13 +24,13 @@ def clean_prompt(prompt: str) -> str:
     return cleaned[0]
 
 
-def read_prompts(path: Path) -> list[str]:
+def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
     """Of an entry with several captions, the first."""
-    return [clip.captions[0] for clip in read_prompt_list(path, say)]
+    return [clip.captions[0] for clip in read_prompt_list(path, say, encoding)]
 
 
 def given_prompts(args: argparse.Namespace) -> list[str]:
-    return read_prompts(args.prompt_file) if args.prompt_file else [clean_prompt(args.prompt)]
+    return read_prompts(args.prompt_file, args.encoding) if args.prompt_file else [clean_prompt(args.prompt)]
 
 
 def names_a_folder(output: str | None) -> bool:

@@ -13,15 +13,15 @@ def flat(levels, height=32, width=32):
     return np.tile(np.array(levels, dtype=np.uint8)[:, None, None, None], (1, height, width, 3))
 
 
-def write_clip(path, frames, fps=16, rotation=0, pixel_aspect=None):
+def write_clip(path, frames, fps=16, rotation=0, pixel_aspect=None, flip=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     codec, pixels = CODECS.get(path.suffix.lower(), ("libx264", "yuv420p"))
     with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
         stream = container.add_stream(codec, Fraction(fps), {"crf": "4"})
         stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         stream.codec_context.pix_fmt = pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or flip:
+            stream.set_display_rotation(rotation, hflip=flip == "hflip", vflip=flip == "vflip")
         if pixel_aspect:
             stream.codec_context.sample_aspect_ratio = Fraction(pixel_aspect)
         for image in frames:

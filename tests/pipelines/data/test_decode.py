@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from vsa_pipelines.data.decode import (
     UnusableClip,
     choose_frames,
     decode_clip,
+    decode_clips,
     make_buckets,
     nearest_bucket,
 )
@@ -77,6 +79,71 @@ def test_a_rotation_tag_is_obeyed(tmp_path, rotation, shape, corner):
     path = write_clip(tmp_path / "phone.mov", frames, rotation=rotation)
     (image,) = decode_clip(path, ClipFormat(((32, 64), (64, 32)), 1, 16)).frames
     assert image.shape[:2] == shape and image[corner].min() > 250
+
+
+@pytest.mark.parametrize(
+    ("rotation", "flip", "corner"),
+    [(0, "hflip", (0, -1)), (0, "vflip", (-1, 0)), (90, "hflip", (-1, -1)), (90, "vflip", (0, 0))],
+)
+def test_a_mirror_tag_is_obeyed_after_the_rotation(tmp_path, rotation, flip, corner):
+    frames = flat([0], 64, 128)
+    frames[:, :32, :32] = 255
+    path = write_clip(tmp_path / "selfie.mov", frames, rotation=rotation, flip=flip)
+    (image,) = decode_clip(path, ClipFormat(((32, 64), (64, 32)), 1, 16)).frames
+    assert image.shape[:2] == ((64, 32) if rotation else (32, 64)) and image[corner].min() > 250
+
+
+def write_planes(path, codec, pixels, planes, size=(32, 32), **tags):
+    """Two frames of one colour, given as the codec stores it."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, 16, {"crf": "1"})
+        for name, value in {"height": size[0], "width": size[1], "pix_fmt": pixels, **tags}.items():
+            setattr(stream.codec_context, name, value)
+        for _ in range(2):
+            frame = av.VideoFrame(size[1], size[0], pixels)
+            for plane, value in zip(frame.planes, planes, strict=True):
+                plane.update(np.resize(value, plane.buffer_size // value.itemsize).tobytes())
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def colour(path):
+    return decode_clip(path, ClipFormat(SQUARE, 2, 16)).frames.mean(axis=(0, 1, 2))
+
+
+RED_709, RED_601 = np.uint8([63, 102, 240]), np.uint8([81, 90, 240])
+
+
+@pytest.mark.parametrize(
+    ("size", "red", "tags"),
+    [
+        ((720, 1280), RED_709, {}),
+        ((480, 640), RED_601, {}),
+        ((720, 1280), RED_601, {"colorspace": 6}),
+        ((480, 640), RED_709, {"colorspace": 1}),
+    ],
+)
+def test_the_colour_matrix_is_the_tagged_one_or_that_of_the_size(tmp_path, size, red, tags):
+    path = write_planes(tmp_path / "a.mp4", "libx264", "yuv420p", red, size, **tags)
+    assert colour(path) == pytest.approx([255, 0, 0], abs=4)
+
+
+@pytest.mark.parametrize(("transfer", "white"), [(18, 0.75), (16, 0.58)])  # HLG and PQ, from ITU-R BT.2408
+def test_the_white_of_an_hdr_clip_stays_white_and_is_reported(tmp_path, transfer, white):
+    tags = {"color_trc": transfer, "color_primaries": 9, "colorspace": 9}
+    planes = np.uint16([64 + 876 * white, 512, 512])
+    path = write_planes(tmp_path / "a.mp4", "libx264", "yuv420p10le", planes, (64, 64), **tags)
+    said = []
+    ((_, decoded),) = decode_clips([path], ClipFormat(SQUARE, 2, 16), said.append)
+    assert decoded.frames.min() > 245 and "converted from HDR" in said[0]
+
+
+@pytest.mark.parametrize(("alpha", "red"), [(0, 0), (128, 128), (255, 255)])
+def test_transparent_pixels_hide_their_colour(tmp_path, alpha, red):
+    webm = write_planes(tmp_path / "a.webm", "libvpx-vp9", "yuva420p", [*RED_601, np.uint8(alpha)])
+    mov = write_planes(tmp_path / "a.mov", "png", "rgba", [np.uint8([255, 0, 0, alpha])])
+    assert [*colour(webm), *colour(mov)] == pytest.approx([red, 0, 0] * 2, abs=4)
 
 
 def test_cropping_is_central_and_does_not_stretch(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.layouts import find_clips
 from vsa_pipelines.data.manifests import CAPTION_FIELDS, VIDEO_FIELDS, read_manifest
+from vsa_pipelines.files import read_text
 
 PAIRS = [("a.mp4", "A café, at dusk"), ("sub/b.mp4", "A dog; it runs")]
 CSV = 'file_name,caption\na.mp4,"A café, at dusk"\nsub/b.mp4,A dog; it runs\n'
@@ -97,14 +98,69 @@ def test_fastvideo_paths_are_under_videos_and_captions_may_be_lists(folder):
         ("metadata.jsonl", '{"video": "a.mp4", "text": "x"}\n{"video": }', "line 2: not valid JSON"),
         ("metadata.jsonl", '\n\n{"video": "a.mp4", "text": 7}', "line 3: the caption must be text"),
         ("metadata.json", '[{"video": "a.mp4", "text": "x"}, "b"]', "record 2: expected an object"),
-        ("metadata.json", '{"a.mp4": "x"}', "line 1: a record needs one of file_name"),
+        ("metadata.json", '{"clip": "a.mp4"}', "line 1: a record needs one of file_name"),
+        (
+            "metadata.csv",
+            'video,text\na.mp4,"A dog\nb.mp4,A cat\nc.mp4,A screen of 27"\n',
+            "line 2: .*2 more lines",
+        ),
+        pytest.param(
+            "metadata.csv", "video,text\na.mp4," + "x" * 200_000, "line 2: .*131,072 char", id="long"
+        ),
+        pytest.param("metadata.json", "[" * 150_000 + "]" * 150_000, "nested too deeply", id="deep"),
+        pytest.param("metadata.json", '[{"text": ' + "9" * 5000 + "}]", "4,300 digits", id="digits"),
+        pytest.param(
+            "metadata.json", json.dumps([{"text": list(range(9999))}]), "must be text", id="numbers"
+        ),
         ("videos.txt", "a.mp4", "needs its captions beside it"),
     ],
 )
 def test_errors_name_file_line_and_cause(folder, name, content, message):
     write(folder, {name: content})
-    with pytest.raises(UserError, match=f"{name}.*{message}"):
+    with pytest.raises(UserError, match=f"{name}.*{message}") as refusal:
         read(folder)
+    assert len(str(refusal.value).replace(str(folder), "")) < 250
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("dataset.json", [{"media_path": video, "caption": caption} for video, caption in PAIRS]),
+        ("metadata.json", {"version": 1, "data": RECORDS}),
+        ("captions.json", {video: [caption] for video, caption in PAIRS}),
+        ("captions.json", {video: {"caption": caption} for video, caption in PAIRS}),
+        ("metadata.json", {name: {"0": RECORDS[0][name], "1": RECORDS[1][name]} for name in RECORDS[0]}),
+    ],
+)
+def test_the_json_of_other_tools(folder, name, content):
+    write(folder, {name: json.dumps(content)})
+    assert read(folder) == read(folder, name) == (PAIRS, [])
+    write(folder, {"a.txt": "beside it"})
+    assert (read(folder)[0] == PAIRS) == (name == "metadata.json")
+
+
+@pytest.mark.parametrize(
+    ("rows", "warned"),
+    [
+        ("file_name,caption,notes\na.mp4,A dog, running", True),
+        ('file_name,caption,notes\na.mp4,"A dog, running",good', False),
+        ("file_name,caption,notes\na.mp4, A dog, good", False),
+        ("file_name, caption, notes\na.mp4,A dog, good", False),
+    ],
+)
+def test_a_caption_that_runs_into_an_empty_column_is_reported(folder, capsys, rows, warned):
+    write(folder, {"metadata.csv": rows})
+    read(folder)
+    assert ("line 2: the caption seems to go on" in capsys.readouterr().err) == warned
+
+
+def test_captioned_images_are_reported_and_thumbnails_are_not(tmp_path):
+    write(
+        tmp_path,
+        dict.fromkeys(["a.mp4", "a.txt", "a.jpg", "b.webp", "b.txt", "c.PNG", "c.txt", "d.png"], "x"),
+    )
+    clips, (skip,) = read(tmp_path)
+    assert clips == [("a.mp4", "x")] and "2 captioned images, such as" in skip and "b.webp" in skip
 
 
 def test_rows_that_cannot_be_used_are_reported_by_line(folder):
@@ -132,7 +188,7 @@ def test_any_caption_survives_a_spreadsheet(tmp_path_factory, caption, data):
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter=data.draw(st.sampled_from(",;\t")))
         writer.writerows([["video", "text"], ["a.mp4", f"x{caption}"], ["b.mp4", "next"]])
-    first, second = read_manifest(path)
+    first, second = read_manifest(path, read_text(path))
     assert len(first.captions[0].split()) == len(f"x{caption}".split())
     assert [first.captions[0].count(mark) for mark in ',;"|'] == [caption.count(mark) for mark in ',;"|']
     assert (second.video, second.captions) == ("b.mp4", ("next",))
