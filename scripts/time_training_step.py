@@ -1,4 +1,4 @@
-"""Time `vsa finetune`'s LoRA step beside the same step with stock dense attention, and print JSON.
+"""Time `vsa finetune`'s LoRA step in each mode, beside the same step with stock dense attention, and print JSON.
 
 The model has Wan 2.1 1.3B's shape and random weights; the clip is 480x832x81. Needs a CUDA GPU.
 """
@@ -9,6 +9,7 @@ import json
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from diffusers import WanTransformer3DModel
 from vsa_backend import apply_vsa
 from vsa_pipelines.bench.blocks import WAN_1_3B, cast_as_when_loaded
 from vsa_pipelines.data.dataset import Cache, Dataset, Example, Texts
-from vsa_pipelines.finetune.batches import NO_PROMPT, step_batches
-from vsa_pipelines.finetune.options import Options
+from vsa_pipelines.finetune.batches import NO_PROMPT, Batches
+from vsa_pipelines.finetune.families import Wan
+from vsa_pipelines.finetune.options import NoiseRange, Options
 from vsa_pipelines.finetune.parallel import start_accelerator
-from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, add_lora, make_trainable
+from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable, unfreeze_lora
 
 CONFIG = WAN_1_3B | {"num_layers": 30}
 LATENTS = (16, 21, 60, 104)
@@ -43,26 +45,26 @@ def random_wan(device: torch.device) -> Any:
 
 def random_dataset(folder: Path) -> Dataset:
     cache = Cache(folder)
-    cache.write("latents", torch.randn(LATENTS))
-    cache.write("text", torch.randn(TEXT, dtype=torch.bfloat16))
-    return Dataset(
-        cache, [Example("latents", LATENTS, (NO_PROMPT,))], Texts(cache, {NO_PROMPT: "text"}, TEXT[0])
-    )
+    cache.write("latents", {"value": torch.randn(LATENTS)})
+    cache.write("text", {"value": torch.randn(TEXT, dtype=torch.bfloat16)})
+    return Dataset(cache, [Example("latents", LATENTS, (NO_PROMPT,))], Texts(cache, {NO_PROMPT: "text"}))
 
 
-def measure(accelerator: Accelerator, dataset: Dataset, options: Options, sparse: bool) -> dict[str, Any]:
-    transformer = random_wan(accelerator.device)
-    make_trainable(transformer, options, TRAINABLE["lora"] if sparse else add_lora)
-    if sparse:
+def measure(accelerator: Accelerator, dataset: Dataset, options: Options) -> dict[str, Any]:
+    """Options with no mode stand for dense attention."""
+    transformer, family = random_wan(accelerator.device), Wan()
+    make_trainable(transformer, family, options, TRAINABLE["lora"] if options.mode else unfreeze_lora)
+    if options.mode:
         apply_vsa(transformer, sparsity=SPARSITY, backend="triton")
-    trainer = Trainer(accelerator, transformer, options)
-    batches = step_batches(dataset, options, SHIFT, accelerator, first_step=1)
+    trainer = Trainer(accelerator, family, {"transformer": transformer}, options)
+    ranges = {"transformer": NoiseRange(SHIFT)}
+    batches = Batches(dataset, family, TEXT[0], ranges, accelerator.device).steps(options, first=1)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     seconds, losses = [], []
     for _ in range(1 + options.steps):
         start = time.perf_counter()
-        losses.append(trainer.step(next(batches), options.peak_learning_rate).item())
+        losses.append(trainer.step(next(batches), options.peak_learning_rate).loss.item())
         seconds.append(round(time.perf_counter() - start, 4))
     if not trainer.weights_are_finite():
         raise SystemExit(f"the weights are not finite after the losses {losses}")
@@ -87,10 +89,11 @@ def main() -> None:
         options = Options("", Path(folder), steps=steps, mixed_precision="bf16")
         accelerator, dataset = start_accelerator(options), random_dataset(Path(folder))
         results = {}
-        for name in ("vsa", "dense"):
-            results[name] = measure(accelerator, dataset, options, sparse=name == "vsa")
+        for mode in ("vsa", "grouped", None):
+            results[mode or "dense"] = measure(accelerator, dataset, replace(options, mode=mode))
             accelerator.free_memory()
             gc.collect()
+    dense = results["dense"]["step_seconds"]
     report = {
         "card": torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in ("torch", "triton", "diffusers", "peft", "accelerate")},
@@ -101,7 +104,8 @@ def main() -> None:
             "lora_rank": options.lora_rank,
         },
         **results,
-        "speedup": round(results["dense"]["step_seconds"] / results["vsa"]["step_seconds"], 3),
+        "speedup": round(dense / results["vsa"]["step_seconds"], 3),
+        "grouped_speedup": round(dense / results["grouped"]["step_seconds"], 3),
     }
     print(json.dumps(report, indent=2))
 

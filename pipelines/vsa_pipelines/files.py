@@ -67,6 +67,15 @@ def check_writable(folder: Path) -> None:
         raise UserError(f"cannot write to {folder} ({error.strerror}). Choose another output.") from error
 
 
+def check_free_space(folder: Path, needed: int, purpose: str, fix: str) -> None:
+    existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+    free = shutil.disk_usage(existing).free
+    if free < needed:
+        raise UserError(
+            f"{folder} has {free / 1e6:,.0f} MB free, and {purpose} {needed / 1e6:,.0f} MB. {fix}"
+        )
+
+
 def read_text(path: Path, encoding: str | None = None) -> str:
     """With every line ending as a line feed. `encoding` is for a file that is not Unicode."""
     try:

@@ -184,7 +184,7 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
 
     Args:
         pipe_or_transformer: a diffusers pipeline, modular or not, or a transformer.
-        folder: what `save_vsa` or `vsa finetune` wrote.
+        folder: what `save_vsa` or `vsa finetune` wrote, or the Hub id that it was uploaded to.
 
     Raises:
         FileNotFoundError: if `folder` holds no adapter.
@@ -198,7 +198,7 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
         >>> settings_of(pipe).sparsity
         0.5
     """
-    parts = adapters.read_adapter(Path(folder).expanduser(), transformers_of(pipe_or_transformer))
+    parts = adapters.read_adapter(adapters.locate_adapter(folder), transformers_of(pipe_or_transformer))
     changes = [
         _prepare_change(pipe_or_transformer, part.transformer, part.settings, part.found) for part in parts
     ]

@@ -4,16 +4,21 @@ import os
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import clean_captions
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
+from vsa_pipelines.files import encoding_name
 from vsa_pipelines.finetune.options import Options
+from vsa_pipelines.finetune.record import recorded_arguments
 from vsa_pipelines.model.defaults import given_as_options
 
-HELP = "Fine-tune a Wan model for sparse attention on your own clips."
+HELP = "Fine-tune Wan or HunyuanVideo 1.5 with sparse attention on your own clips."
 
-_SETTINGS = ("height", "width", "num_frames", "fps", "text_length", "sparsity")
+_SETTINGS = ("height", "width", "num_frames", "fps", "text_length", "sparsity", "negative_prompt")
+_NOT_RECORDED = ("output", "dry_run", "resume", "overwrite", "command", "run", "parser", "argv")
+_FIELDS = [field for field in fields(Options) if field.name not in ("settings", "arguments")]
 
 
 def _number(kind: type, expected: str, low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -34,6 +39,7 @@ _WHOLE = _number(int, "a whole number, 0 or more", 0, 2**62)
 _POSITIVE = _number(float, "a number above 0", 1e-30)
 _AMOUNT = _number(float, "a number, 0 or more", 0)
 _SHARE = _number(float, "a share from 0 to 1", 0, 1)
+_SHIFT = _number(float, "a number from 0.01 to 1000", 0.01, 1000)
 _STEPS = _number(int, "a whole number from 1 to 100,000,000", 1, 10**8)
 _RANK = _number(int, "a whole number from 1 to 4,096", 1, 4096)
 
@@ -44,8 +50,8 @@ def _path(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", metavar="ID_OR_FOLDER", help="a Wan text-to-video pipeline in diffusers' format")
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--model", metavar="ID_OR_FOLDER", help="a Wan or HunyuanVideo 1.5 pipeline in diffusers' format")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--data", type=_path, metavar="PATH", help="a folder of clips and captions, or a manifest")
     add("--prompt-file", type=_path, metavar="FILE", help="a prompt a line, to distill or train an indexer")
     add = parser.add_argument
@@ -54,15 +60,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_training(parser.add_argument_group("training").add_argument)
     _add_data(parser.add_argument_group("data", "Size, length and rate default to the model's.").add_argument)
     _add_optimizer(parser.add_argument_group("optimizer").add_argument)
+    _add_validation(parser.add_argument_group("validation").add_argument)
     _add_saving(parser.add_argument_group("saving and reporting").add_argument)
-    parser.set_defaults(**{field.name: getattr(Options, field.name, None) for field in fields(Options)})
-    parser.set_defaults(loss=None)
+    parser.set_defaults(**{field.name: getattr(Options, field.name, None) for field in _FIELDS})
+    parser.set_defaults(loss=None, parser=parser)
 
 
 def _add_training(add: Callable[..., object]) -> None:
     add("--steps", type=_STEPS, metavar="N", help="optimizer steps (default: %(default)s)")
     add("--train", choices=("lora", "gates", "full", "indexer"), help="default: lora, with the gates")
-    add("--adapter", type=_path, metavar="FOLDER", help="for --train indexer: the adapter to add it to")
+    add(
+        "--mode",
+        choices=("vsa", "grouped"),
+        help="grouped has no gates, and its LoRA runs anywhere (default: vsa)",
+    )
+    add("--expert", choices=("both", "high", "low"), help="of Wan 2.2 A14B's two (default: %(default)s)")
+    add("--adapter", metavar="ID_OR_FOLDER", help="an earlier result or checkpoint to start from")
+    add("--flow-shift", type=_SHIFT, metavar="SHIFT", help="of the training noise (default: the scheduler's)")
     add("--loss", choices=("flow", "distill"), help="match the clips (default), or the dense model")
     add("--sparsity", type=float, metavar="SHARE", help="tiles dropped (default: the model's, else 0.875)")
     add("--ramp-fraction", type=_SHARE, metavar="SHARE", help="steps to reach it in (default: %(default)s)")
@@ -80,6 +94,7 @@ def _add_data(add: Callable[..., object]) -> None:
     add("--text-length", type=int, metavar="TOKENS", help="what captions are padded or cut to")
     add("--no-buckets", dest="buckets", action="store_false", help="crop every clip to --height and --width")
     add("--samples-per-prompt", type=_COUNT, metavar="N", help="videos made from each prompt (default: 1)")
+    add("--encoding", type=encoding_name, help="of the text files that are not Unicode, such as cp1250")
     add("--cache-dir", type=_path, metavar="FOLDER", help="for latents and text (default: OUTPUT/cache)")
 
 
@@ -96,40 +111,93 @@ def _add_optimizer(add: Callable[..., object]) -> None:
     add("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
 
 
+def _add_validation(add: Callable[..., object]) -> None:
+    add("--validation-data", type=_path, metavar="PATH", help="other clips, for a loss at fixed noise")
+    add("--validation-clips", type=_WHOLE, metavar="N", help="held out of --data (default: 1 in 20, up to 4)")
+    add("--validate-every", type=_WHOLE, metavar="N", help="steps; 0 is never (default: %(default)s)")
+
+
 def _add_saving(add: Callable[..., object]) -> None:
     add("--checkpoint-every", type=_WHOLE, metavar="N", help="steps; 0 is never (default: %(default)s)")
     add("--keep-checkpoints", type=_COUNT, metavar="N", help="default: the newest %(default)s")
-    add("--resume", action="store_true", help="continue from the newest checkpoint in the output")
+    add("--resume", action="store_true", help="continue the output's run, with its options")
     add("--overwrite", action="store_true", help="replace an earlier run in the output")
     add("--sample-every", type=_WHOLE, metavar="N", help="steps; 0 is never (default: %(default)s)")
     add("--sample-prompts", nargs="+", metavar="PROMPT", help="default: the first caption")
+    add(
+        "--negative-prompt",
+        metavar="TEXT",
+        help="for samples, those distilled from too (default: the model's)",
+    )
     add("--log-every", type=_COUNT, metavar="N", help="steps between loss reports (default: %(default)s)")
     add("--report-to", nargs="+", metavar="TRACKER", help="accelerate's trackers: tensorboard, wandb, ...")
 
 
 def _choose_loss(args: argparse.Namespace) -> str:
+    if args.train == "gates" and args.mode == "grouped":
+        raise UserError("--mode grouped has no gates. Use --train lora or full.")
     if args.train != "indexer":
-        if args.adapter:
-            raise UserError("--adapter goes with --train indexer. To train an adapter further, use --resume.")
         return args.loss or Options.loss
-    if args.loss:
-        raise UserError("--train indexer has its own loss, KL to the true tile mass. Leave out --loss.")
+    if args.loss or args.mode:
+        raise UserError(
+            "--train indexer has its own loss, KL to the true tile mass, and keeps the model's mode. "
+            "Leave out --loss and --mode."
+        )
     return "mass"
 
 
+def _with_recorded_options(args: argparse.Namespace) -> argparse.Namespace:
+    """They become the defaults, as text, so that they are checked as any option is."""
+    recorded = recorded_arguments(args.output)
+    if args.data or args.prompt_file:
+        recorded |= {"data": None, "prompt_file": None}
+    known = vars(args).keys() - set(_NOT_RECORDED)
+    args.parser.set_defaults(
+        **{
+            name: str(value) if type(value) in (int, float) else value
+            for name, value in recorded.items()
+            if name in known
+        }
+    )
+    return args.parser.parse_args(args.argv[1:])
+
+
+def _to_record(args: argparse.Namespace) -> dict[str, Any]:
+    """With paths that hold from any working directory."""
+    arguments = {name: value for name, value in vars(args).items() if name not in _NOT_RECORDED}
+    for name in "model", "adapter":
+        if (
+            arguments[name]
+            and (name, arguments[name]) != ("model", "demo")
+            and _path(arguments[name]).exists()
+        ):
+            arguments[name] = _path(arguments[name])
+    return {
+        name: str(value.absolute()) if isinstance(value, Path) else value for name, value in arguments.items()
+    }
+
+
 def run(args: argparse.Namespace) -> None:
-    args.settings = given_as_options(args, _SETTINGS)
+    if args.resume and args.output:
+        args = _with_recorded_options(args)
+    if not (args.data or args.prompt_file):
+        args.parser.error(
+            "give --data or --prompt-file, or --resume with the --output of a run that has started"
+        )
+    if not args.dry_run and not ((args.model or args.adapter) and args.output):
+        raise UserError("training needs --model and --output. Only --dry-run does without.")
+    arguments, settings = _to_record(args), given_as_options(args, _SETTINGS)
     args.sample_prompts = clean_captions(*args.sample_prompts)
     args.loss = _choose_loss(args)
-    if not args.dry_run and not (args.model and args.output):
-        raise UserError("training needs --model and --output. Only --dry-run does without.")
     report = say if os.environ.get("RANK", "0") == "0" else lambda _: None  # every process reads the list
-    clips = read_prompt_list(args.prompt_file, report) if args.prompt_file else find_clips(args.data, report)
+    clips = (read_prompt_list if args.prompt_file else find_clips)(
+        args.prompt_file or args.data, report, args.encoding
+    )
 
     if args.dry_run:
         from vsa_pipelines.finetune.dry_run import dry_run
 
-        dry_run(clips, args.model, args.settings, args.buckets)
+        dry_run(clips, args.model, settings, args.buckets)
     elif clips[0].video is None and args.loss == "flow":
         raise UserError(
             f"{args.prompt_file or args.data} has prompts but no clips, so it needs --loss distill."
@@ -137,4 +205,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         from vsa_pipelines.finetune.run import finetune
 
-        finetune(clips, Options(**{field.name: getattr(args, field.name) for field in fields(Options)}))
+        validation = find_clips(args.validation_data, report, args.encoding) if args.validation_data else []
+        options = {field.name: getattr(args, field.name) for field in _FIELDS}
+        finetune(clips, validation, Options(**options, settings=settings, arguments=arguments))

@@ -3,18 +3,16 @@
 import hashlib
 import itertools
 import json
-import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 
-from vsa_pipelines.console import UserError
 from vsa_pipelines.files import atomic_path
 
 FORMAT_VERSION = 1
@@ -22,6 +20,8 @@ FORMAT_VERSION = 1
 _METADATA = {"format": "vsa-cache", "format_version": str(FORMAT_VERSION)}
 _HASHED_BYTES = 1 << 20
 _HELD_BYTES = 1 << 29  # kept in memory, so that a small data set is read from disk only once
+
+Entry = dict[str, torch.Tensor]
 
 
 def fingerprint(path: Path, dated: bool = True) -> Any:
@@ -38,45 +38,55 @@ def digest(*ingredients: Any) -> str:
     return hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _checksum(entry: Entry) -> str:
+    total = hashlib.sha256()
+    for name in sorted(entry):
+        total.update(entry[name].flatten().view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
 class Cache:
+    """An entry is a tensor called "value", and any others that a family keeps with it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._held: dict[str, torch.Tensor] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of the entries that were found whole
+        self._held: dict[str, Entry] = {}
         self._held_bytes = 0
 
     def shape(self, key: str) -> tuple[int, ...] | None:
-        """The shape stored under `key`, or None if the entry is missing, damaged or of another version."""
-        try:
-            with safe_open(self._path(key), "pt") as entry:
-                return tuple(entry.get_slice("value").get_shape()) if entry.metadata() == _METADATA else None
-        except (FileNotFoundError, SafetensorError):
-            return None
+        """That of the value under `key`, or None if the entry is missing, damaged or of another version."""
+        if key not in self._shapes:
+            try:
+                with safe_open(self._path(key), "numpy") as file:
+                    metadata = file.metadata() or {}
+                entry = load(self._path(key).read_bytes())
+            except (FileNotFoundError, SafetensorError):
+                return None
+            recorded = metadata.pop("sha256", None)  # the first release has none
+            if metadata != _METADATA or recorded not in (None, _checksum(entry)):
+                return None
+            self._shapes[key] = tuple(entry["value"].shape)
+        return self._shapes[key]
 
-    def read(self, key: str) -> torch.Tensor:
+    def read(self, key: str) -> Entry:
         if key in self._held:
             return self._held[key]
-        with safe_open(self._path(key), "pt") as entry:
-            value = entry.get_tensor("value").clone()  # a copy, which lets go of the mapped file
-        if self._held_bytes + value.nbytes <= _HELD_BYTES:
-            self._held[key] = value
-            self._held_bytes += value.nbytes
-        return value
+        entry = load(self._path(key).read_bytes())  # safe_open would turn a Ctrl-C into another error
+        size = sum(tensor.nbytes for tensor in entry.values())
+        if self._held_bytes + size <= _HELD_BYTES:
+            self._held[key] = entry
+            self._held_bytes += size
+        return entry
 
-    def write(self, key: str, value: torch.Tensor) -> None:
+    def write(self, key: str, entry: Entry) -> None:
+        entry = {name: tensor.cpu().contiguous() for name, tensor in entry.items()}
         with atomic_path(self._path(key)) as partial:
-            partial.write_bytes(save({"value": value.cpu().contiguous()}, _METADATA))
+            partial.write_bytes(save(entry, _METADATA | {"sha256": _checksum(entry)}))
+        self._shapes[key] = tuple(entry["value"].shape)
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.safetensors"
-
-
-def check_free_space(folder: Path, needed: int, purpose: str, fix: str) -> None:
-    existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
-    free = shutil.disk_usage(existing).free
-    if free < needed:
-        raise UserError(
-            f"{folder} has {free / 1e6:,.0f} MB free, and {purpose} {needed / 1e6:,.0f} MB. {fix}"
-        )
 
 
 @dataclass(frozen=True)
@@ -84,18 +94,16 @@ class Example:
     latents: str  # its key in the cache
     shape: tuple[int, ...]  # [channels, frames, height, width]
     captions: tuple[str, ...]
+    video: Path | None = None  # None for one of the model's own samples
 
 
 @dataclass(frozen=True)
 class Texts:
     cache: Cache
     keys: dict[str, str]  # by caption
-    length: int
 
-    def embedding(self, caption: str) -> torch.Tensor:
-        """[length, dim], padded with zeros as Wan's pipeline pads it."""
-        rows = self.cache.read(self.keys[caption])
-        return torch.nn.functional.pad(rows, (0, 0, 0, self.length - len(rows)))
+    def entries(self, captions: Sequence[str]) -> list[Entry]:
+        return [self.cache.read(self.keys[caption]) for caption in captions]
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,15 @@ class Dataset:
     cache: Cache
     examples: list[Example]
     texts: Texts
+    validation: Sequence[Example] = ()
+
+    def holding_out(self, count: int, seed: int) -> "Dataset":
+        """With that many of the examples moved to validation."""
+        held = set(np.random.default_rng([seed, 0]).choice(len(self.examples), count, replace=False).tolist())
+        kept = [example for index, example in enumerate(self.examples) if index not in held]
+        return replace(
+            self, examples=kept, validation=[*self.validation, *(self.examples[i] for i in sorted(held))]
+        )
 
 
 def example_order(examples: Sequence[Example], batch_size: int, seed: int) -> Iterator[list[Example]]:

@@ -25,9 +25,7 @@ Report = Callable[[str], None]
 def find_clips(data: Path, report: Report, encoding: str | None = None) -> list[Clip]:
     """The clips of a folder or manifest, or the prompts of a lone list. `report` hears of each skip."""
     if not data.exists():
-        raise UserError(
-            f"{data} does not exist. --data takes a folder of clips, a manifest or a prompt list."
-        )
+        raise UserError(f"{data} does not exist. Give a folder of clips, a manifest or a prompt list.")
     index = _index_of(data) if data.is_dir() else data
     if index is None:
         clips = list(_clips_with_sidecars(data, report, encoding))

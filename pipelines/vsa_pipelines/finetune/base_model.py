@@ -1,138 +1,131 @@
-"""The Wan pipeline being fine-tuned. Its parts load one at a time, so each can be freed after its job."""
+"""The pipeline being fine-tuned. Its parts load one at a time, so each can be freed after its job."""
 
+import inspect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-import transformers
 
 from vsa_backend._internal import DEFAULT_SPARSITY
-from vsa_backend.models._internal import MANIFEST
+from vsa_backend.models._internal import Fitted
 from vsa_pipelines.console import UserError
-from vsa_pipelines.data.dataset import Dataset, Texts
+from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
 from vsa_pipelines.files import read_json_object
-from vsa_pipelines.model.decoding import guard_decoding
-from vsa_pipelines.model.defaults import Defaults, read_defaults
-from vsa_pipelines.model.fastwan import FastWanScheduler
-from vsa_pipelines.model.loading import loading_weights
-from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.model.tokenizers import load_tokenizer
-
-PARTS = ("tokenizer", "text_encoder", "vae", "scheduler", "transformer")
+from vsa_pipelines.finetune.families import training_family
+from vsa_pipelines.finetune.options import NoiseRange, Options
+from vsa_pipelines.model.adapters import contents_of, holds_whole_weights
+from vsa_pipelines.model.calling import with_defaults
+from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.loading import choose_model, load_part
+from vsa_pipelines.model.placement import part_dtypes
+from vsa_pipelines.model.source import EXPERTS
 
 
 class BaseModel:
-    def __init__(self, model: str, wanted: Defaults, buckets: bool, adapter: Path | None = None) -> None:
-        """Reads and checks configs only. `wanted` overrides the settings that suit the model."""
-        self.source = ModelSource(model)
-        _check_supported(self.source)
-        defaults = Defaults(sparsity=DEFAULT_SPARSITY).overridden_by(self.source.defaults())
-        if adapter is not None:
-            defaults = defaults.overridden_by(_adapter_defaults(adapter))
-        self.settings: Any = defaults.overridden_by(wanted)  # size, fps, steps and text length are all stated
+    def __init__(
+        self, model: str | None, wanted: Defaults, buckets: bool, adapter: str | None = None
+    ) -> None:
+        """Reads no weights but the adapter's. `wanted` overrides the settings that `vsa generate` would use."""
+        chosen = choose_model(model, adapter, wanted, mode=None, from_image=False)
+        self.source, self.adapter, self.wanted = chosen.source, chosen.adapter, wanted
+        if adapter is not None and (self.adapter is None or holds_whole_weights(self.adapter)):
+            raise UserError(
+                f"--adapter {adapter} holds a whole model. Give a pipeline as --model; `vsa export` makes one from "
+                "a checkpoint."
+            )
+        self.family = training_family(self.source)
+        self.family.check(self.source.transformer.config, chosen.settings)
+        self.start: dict[str, Fitted] = contents_of(self.adapter, self.source) if self.adapter else {}
+        self.settings: Any = Defaults(sparsity=self._sparsity_of_adapter()).overridden_by(chosen.settings)
         self.geometry = self.source.geometry()
-        stated = self.settings.stated()
-        size, num_frames = (stated["height"], stated["width"]), stated["num_frames"]
-        self.geometry.check(*size, num_frames)
-        sizes = make_buckets(size, self.geometry.multiples[1:]) if buckets else (size,)
-        self.clip_format = ClipFormat(sizes, num_frames, float(stated["fps"]), wanted.fps is not None)
+        self.geometry.check(*chosen.size)
+        height, width, num_frames = chosen.size
+        sizes = make_buckets((height, width), self.geometry.multiples[1:]) if buckets else ((height, width),)
+        self.clip_format = ClipFormat(sizes, num_frames, float(chosen.fps), wanted.fps is not None)
+
+    def _sparsity_of_adapter(self) -> float:
+        stored = (fitted.settings["sparsity"] for fitted in self.start.values())
+        return next((sparsity for sparsity in stored if isinstance(sparsity, float)), DEFAULT_SPARSITY)
+
+    def trained_sparsity(self, parts: Collection[str]) -> float:
+        """That which the adapter's gates are used to, or 0 if any of these transformers has none."""
+        have_gates = bool(self.start) and all(self.start[part].settings["mode"] == "vsa" for part in parts)
+        return self._sparsity_of_adapter() if have_gates else 0.0
 
     @cached_property
     def folder(self) -> Path:
         return self.source.weights_folder()
 
-    @property
-    def shift(self) -> float:
-        """How strongly the model's sampler favours noisy steps."""
-        config = read_json_object(self.folder / "scheduler" / "scheduler_config.json")
-        return float(config.get("flow_shift") or config.get("shift") or 1)
+    def noise_ranges(self, options: Options) -> dict[str, NoiseRange]:
+        """Of each transformer that is trained."""
+        config = read_json_object(self.source.folder / "scheduler" / "scheduler_config.json")
+        shift = options.flow_shift or float(config.get("flow_shift") or config.get("shift") or 1)
+        boundary, parts = self.source.index.get("boundary_ratio"), self.source.transformer_parts
+        if boundary is None or len(parts) == 1:
+            if options.expert != "both":
+                raise UserError(
+                    f"--expert names one of Wan 2.2's two, and {self.source.name} has one transformer."
+                )
+            return {parts[0]: NoiseRange(shift)}
+        ranges = {"high": NoiseRange(shift, low=boundary), "low": NoiseRange(shift, high=boundary)}
+        return {EXPERTS[name]: noise for name, noise in ranges.items() if options.expert in (name, "both")}
 
     @property
     def latent_shape(self) -> tuple[int, int, int, int]:
         """Of the largest bucket."""
         frames, rows, columns = self.geometry.compression
         return (
-            self.source.transformer.config.in_channels,
+            self.source.transformer.config.out_channels,
             (self.settings.num_frames - 1) // frames + 1,
             self.settings.height // rows,
             self.settings.width // columns,
         )
 
+    def size_of(self, example: Example) -> Size:
+        _, rows, columns = self.geometry.compression
+        return example.shape[2] * rows, example.shape[3] * columns
+
     def sizes(self, dataset: Dataset) -> Counter[Size]:
         """How many clips there are of each size in pixels."""
-        _, rows, columns = self.geometry.compression
-        return Counter((example.shape[2] * rows, example.shape[3] * columns) for example in dataset.examples)
+        return Counter(map(self.size_of, dataset.examples))
+
+    def settings_as_trained(self, dataset: Dataset) -> Any:
+        """The size is the one asked for, else that of most clips."""
+        if self.wanted.height or self.wanted.width:
+            return self.settings
+        (height, width), _ = self.sizes(dataset).most_common(1)[0]
+        return replace(self.settings, height=height, width=width)
+
+    def parts_named(self, *prefixes: str) -> list[str]:
+        """In the order of the prefixes."""
+        return [part for prefix in prefixes for part in sorted(self.source.parts) if part.startswith(prefix)]
 
     def load(self, part: str, dtype: torch.dtype = torch.float32) -> Any:
-        """One part of the pipeline, on the CPU."""
-        if part == "scheduler" and self.settings.sampler == "fastwan":
-            return FastWanScheduler()
-        library, class_name = self.source.index[part]
-        if part == "tokenizer":
-            return load_tokenizer(self.folder / part, class_name)
-        part_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
-        weights = {"dtype": dtype, "use_safetensors": True} if part in self.source.skeletons else {}
-        with loading_weights(f"the {part} of {self.source.name}"):
-            return part_class.from_pretrained(str(self.folder / part), **weights)
+        """On the CPU. A part that the family keeps in float32 stays so."""
+        return load_part(self.source, self.folder, part, part_dtypes(self.source, dtype).get(part, dtype))
 
-    def pipeline(self, **parts: Any) -> Any:
-        """A pipeline of only these parts."""
-        pipe = diffusers.WanPipeline(**dict.fromkeys(PARTS) | parts)
+    def load_onto(self, device: torch.device, dtype: torch.dtype, *prefixes: str) -> dict[str, Any]:
+        parts = {part: self.load(part, dtype) for part in self.parts_named(*prefixes)}
+        return {
+            name: part.to(device) if name in self.source.skeletons else part for name, part in parts.items()
+        }
+
+    def pipeline(self, parts: dict[str, Any], settings: Defaults | None = None) -> Any:
+        """Of only these parts. Pipelines read their VAE's config, so its skeleton may stand in."""
+        stock = getattr(diffusers, self.source.kind.class_name)
+        arguments = {
+            name: None if isinstance(value, list) else value
+            for name, value in self.source.index.items()
+            if name in inspect.signature(stock).parameters
+        }
+        pipe = with_defaults(stock, settings or self.settings)(
+            **arguments | {"vae": self.source.skeletons["vae"]} | parts
+        )
         pipe.set_progress_bar_config(disable=True)
         return pipe
-
-
-def _adapter_defaults(adapter: Path) -> Defaults:
-    if not (adapter / MANIFEST).is_file():
-        raise UserError(f"--adapter {adapter} is not a VSA adapter: it has no {MANIFEST}.")
-    return read_defaults(adapter)
-
-
-def _check_supported(source: ModelSource) -> None:
-    if source.kind.class_name != "WanPipeline":
-        raise UserError(
-            f"{source.name} is a {source.kind.class_name}. Fine-tuning takes Wan text-to-video models, "
-            "such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers."
-        )
-    if "transformer_2" in source.skeletons:
-        raise UserError(
-            f"{source.name} has two transformers, and fine-tuning takes models with one: "
-            "Wan 2.1, or 2.2 TI2V-5B."
-        )
-
-
-class Sampler:
-    """Holds the VAE on the device for as long as it lives."""
-
-    def __init__(self, base: BaseModel, transformer: Any, texts: Texts, device: torch.device) -> None:
-        vae = base.load("vae").to(device)
-        guard_decoding(vae, base.folder / "vae")
-        self._pipe = base.pipeline(transformer=transformer, vae=vae, scheduler=base.load("scheduler"))
-        self._settings = base.settings
-        self._texts = texts
-        self._device = device
-
-    def __call__(self, prompts: Sequence[str], seeds: Sequence[int], output_type: str) -> Any:
-        settings = self._settings
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        if isinstance(self._pipe.scheduler, FastWanScheduler):
-            self._pipe.scheduler.generator = generators
-        return self._pipe(
-            prompt_embeds=self._embed(prompts),
-            negative_prompt_embeds=self._embed([settings.negative_prompt or ""] * len(prompts)),
-            height=settings.height,
-            width=settings.width,
-            num_frames=settings.num_frames,
-            num_inference_steps=settings.steps,
-            guidance_scale=settings.guidance,
-            generator=generators,
-            output_type=output_type,
-        ).frames
-
-    def _embed(self, prompts: Sequence[str]) -> torch.Tensor:
-        return torch.stack([self._texts.embedding(prompt) for prompt in prompts]).to(self._device)

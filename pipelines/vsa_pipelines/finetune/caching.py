@@ -14,20 +14,23 @@ from tqdm import tqdm
 
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import Clip
-from vsa_pipelines.data.dataset import Cache, Dataset, Example, Texts, check_free_space, digest, fingerprint
+from vsa_pipelines.data.dataset import Cache, Dataset, Entry, Example, Texts, digest, fingerprint
 from vsa_pipelines.data.decode import decode_clips
-from vsa_pipelines.files import check_writable
-from vsa_pipelines.finetune.base_model import BaseModel, Sampler
+from vsa_pipelines.files import check_free_space, check_writable
+from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import NO_PROMPT
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype
+from vsa_pipelines.finetune.sampling import Sampler
 from vsa_pipelines.machine import release_memory
 
 _PIXELS_AT_ONCE = 1 << 25  # one clip of 480x832x81, or many small ones
+_MOST_CLIPS_AT_ONCE = 32
 _CAPTIONS_AT_ONCE = 8
+_CLIP_PARTS, _TEXT_PARTS = ("vae", "image_"), ("text_encoder", "tokenizer")
 
 Task = TypeVar("Task")
-Entries = Iterator[tuple[str, torch.Tensor]]
+Entries = Iterator[tuple[str, Entry]]
 
 
 class Caching:
@@ -40,26 +43,30 @@ class Caching:
         self._dtype = activation_dtype(accelerator)
         self._cache = Cache(options.cache_dir or options.output / "cache")
         pixels = base.settings.height * base.settings.width * base.settings.num_frames
-        self._clips_at_once = max(1, _PIXELS_AT_ONCE // pixels)
+        self._clips_at_once = max(1, min(_PIXELS_AT_ONCE // pixels, _MOST_CLIPS_AT_ONCE))
 
-    def dataset(self, clips: list[Clip]) -> Dataset:
-        videos = [(clip.video, clip.captions) for clip in clips if clip.video]
-        if videos:
-            examples = self._videos(videos)
-            texts = self._texts(caption for example in examples for caption in example.captions)
-        else:
-            texts = self._texts(clip.captions[0] for clip in clips)
-            examples = self._samples([clip.captions[0] for clip in clips], texts)
-        return Dataset(self._cache, examples, texts)
+    def dataset(self, clips: list[Clip], validation: list[Clip]) -> Dataset:
+        """Each list is of videos or of prompts."""
+        groups = [clips, validation]
+        encoded = [self._videos(group) if group and group[0].video else [] for group in groups]
+        prompts = [[clip.captions[0] for clip in group if not clip.video] for group in groups]
+        captions = (caption for example in itertools.chain(*encoded) for caption in example.captions)
+        texts = self._texts(itertools.chain(captions, *prompts))
+        examples, held_out = (
+            self._samples(own, texts) if own else videos for videos, own in zip(encoded, prompts, strict=True)
+        )
+        return Dataset(self._cache, examples, texts, held_out)
 
-    def _videos(self, videos: list[tuple[Path, tuple[str, ...]]]) -> list[Example]:
-        recipe = digest("video", self._fingerprint("vae"), repr(self._base.clip_format))
+    def _videos(self, clips: list[Clip]) -> list[Example]:
+        family, videos = self._base.family, [(clip.video, clip.captions) for clip in clips if clip.video]
+        recipe = digest(family.name, self._fingerprint(*_CLIP_PARTS), repr(self._base.clip_format))
         keys = [digest(recipe, path.name, _fingerprint_if_readable(path)) for path, _ in videos]
         tasks = {key: path for key, (path, _) in zip(keys, videos, strict=True)}
-        self._fill("latents", tasks, 4 * math.prod(self._base.latent_shape), self._encode_videos)
+        size = 4 * math.prod(self._base.latent_shape) * (3 if family.starts_from_image else 1)
+        self._fill("latents", tasks, size, self._encode_videos)
         examples = [
-            Example(key, shape, captions)
-            for key, (_, captions) in zip(keys, videos, strict=True)
+            Example(key, shape, captions, path)
+            for key, (path, captions) in zip(keys, videos, strict=True)
             if (shape := self._cache.shape(key))
         ]
         if not examples:
@@ -68,22 +75,26 @@ class Caching:
 
     def _texts(self, captions: Iterable[str]) -> Texts:
         settings = self._base.settings
-        recipe = digest("text", self._fingerprint("text_encoder", "tokenizer"), str(self._dtype))
+        recipe = digest("text", self._fingerprint(*_TEXT_PARTS), str(self._dtype))
         others = (NO_PROMPT, settings.negative_prompt or "", *self._options.sample_prompts)
         keys = {text: digest(recipe, settings.text_length, text) for text in (*captions, *others)}
-        size = self._dtype.itemsize * self._base.source.transformer.config.text_dim  # of one token
+        size = (
+            self._dtype.itemsize * self._base.source.transformer.config[self._base.family.text_width]
+        )  # of one token
         # A token takes at least one character, and a caption ends with one more.
-        tokens = sum(min(len(text) + 2, settings.text_length) for text in keys)
+        tokens = sum(min(len(text) + 2, settings.text_length or len(text) + 2) for text in keys)
         tasks = {key: text for text, key in keys.items()}
         self._fill("captions", tasks, size * tokens // len(keys), self._encode_captions)
         if not all(map(self._cache.shape, tasks)):
             raise UserError(
                 f"{self._cache.folder} is incomplete. Every process must see the same --cache-dir."
             )
-        return Texts(self._cache, keys, settings.text_length)
+        return Texts(self._cache, keys)
 
     def _samples(self, prompts: list[str], texts: Texts) -> list[Example]:
         settings = self._base.settings.stated() | {"sparsity": None}  # the samples are dense
+        if not settings.get("negative_prompt", True):
+            del settings["negative_prompt"]  # an empty one is none
         recipe = digest("sample", self._fingerprint("transformer", "scheduler"), settings)
         drawn = [prompt for _ in range(self._options.samples_per_prompt) for prompt in prompts]
         tasks = {
@@ -108,47 +119,54 @@ class Caching:
         mine = {key: tasks[key] for key in missing[accelerator.process_index :: accelerator.num_processes]}
         if mine:
             hidden = not accelerator.is_main_process
-            for key, value in tqdm(
+            for key, entry in tqdm(
                 make(mine), f"caching {name}", len(mine), leave=False, disable=hidden or None
             ):
-                if not value.isfinite().all():
+                if not all(tensor.isfinite().all() for tensor in entry.values()):
                     raise UserError(f"{mine[key]} was encoded as NaN or infinity. Check the model's weights.")
-                self._cache.write(key, value)
+                self._cache.write(key, entry)
             release_memory()
         accelerator.wait_for_everyone()
 
+    @torch.no_grad()
     def _encode_videos(self, tasks: dict[str, Path]) -> Entries:
-        keys, vae = list(tasks), None
+        keys, pipe = list(tasks), None
         decoded = decode_clips(list(tasks.values()), self._base.clip_format, say)
         for _, alike in itertools.groupby(decoded, lambda item: item[1].frames.shape):
             for group in _groups(alike, self._clips_at_once):
-                vae = vae or self._base.load("vae").to(self._accelerator.device)
-                latents = encode_videos(vae, torch.from_numpy(np.stack([clip.frames for _, clip in group])))
-                yield from zip([keys[index] for index, _ in group], latents.cpu(), strict=True)
+                pipe = pipe or self._encoders(_CLIP_PARTS)
+                frames = torch.from_numpy(np.stack([clip.frames for _, clip in group]))
+                batch = self._base.family.encode_clips(pipe, frames)
+                for row, (index, _) in enumerate(group):
+                    yield keys[index], {name: tensor[row] for name, tensor in batch.items()}
 
+    @torch.no_grad()
     def _encode_captions(self, tasks: dict[str, str]) -> Entries:
-        dtype = torch.float32 if self._dtype == torch.float32 else torch.bfloat16  # T5 overflows in fp16
-        encoder = self._base.load("text_encoder", dtype).to(self._accelerator.device)
-        pipe = self._base.pipeline(tokenizer=self._base.load("tokenizer"), text_encoder=encoder)
-        length, cut = self._base.settings.text_length, 0
+        pipe, length, cut = self._encoders(_TEXT_PARTS), self._base.settings.text_length, 0
         for keys in _groups(tasks, _CAPTIONS_AT_ONCE):
-            embeddings = encode_captions(pipe, [tasks[key] for key in keys], length)
-            cut += sum(len(embedding) == length for embedding in embeddings)
-            yield from zip(keys, embeddings, strict=True)
+            entries = self._base.family.encode_captions(pipe, [tasks[key] for key in keys], length)
+            cut += sum(len(entry["value"]) == length for entry in entries)
+            yield from zip(keys, entries, strict=True)
         if cut:
             say(
                 f"{cut} of {len(tasks)} captions fill all {length} tokens (--text-length): any more is cut off"
             )
 
+    def _encoders(self, parts: Sequence[str]) -> Any:
+        dtype = torch.float32 if self._dtype == torch.float32 else torch.bfloat16  # T5 overflows in fp16
+        return self._base.pipeline(self._base.load_onto(self._accelerator.device, dtype, *parts))
+
     def _generate(self, texts: Texts, tasks: dict[str, tuple[str, int]]) -> Entries:
-        device = self._accelerator.device
-        sampler = Sampler(self._base, self._base.load("transformer", self._dtype).to(device), texts, device)
+        base, device = self._base, self._accelerator.device
+        transformers = base.load_onto(device, self._dtype, "transformer")
+        sampler = Sampler(base, transformers, texts, base.settings, device, self._dtype)
         for keys in _groups(tasks, self._clips_at_once):
             prompts, seeds = zip(*(tasks[key] for key in keys), strict=True)
-            yield from zip(keys, sampler(prompts, seeds, "latent").float().cpu(), strict=True)
+            for key, latents in zip(keys, sampler(prompts, seeds, "latent"), strict=True):
+                yield key, {"value": latents.float()}
 
-    def _fingerprint(self, *parts: str) -> list[Any]:
-        return [fingerprint(self._base.folder / part) for part in parts]
+    def _fingerprint(self, *prefixes: str) -> list[Any]:
+        return [fingerprint(self._base.folder / part) for part in self._base.parts_named(*prefixes)]
 
 
 def _fingerprint_if_readable(video: Path) -> Any:
@@ -162,22 +180,3 @@ def _groups(items: Iterable[Task], size: int) -> Iterator[Sequence[Task]]:
     remaining = iter(items)
     while group := list(itertools.islice(remaining, size)):
         yield group
-
-
-@torch.no_grad()
-def encode_videos(vae: Any, frames: torch.Tensor) -> torch.Tensor:
-    """Bytes [batch, frames, height, width, 3] to the normalised latents that the transformer sees."""
-    pixels = frames.to(vae.device).permute(0, 4, 1, 2, 3).to(vae.dtype) / 127.5 - 1
-    latents = vae.encode(pixels).latent_dist.mode().float()
-    mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
-    std = latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
-    return (latents - mean) / std
-
-
-@torch.no_grad()
-def encode_captions(pipe: Any, captions: list[str], text_length: int) -> list[torch.Tensor]:
-    """[tokens, dim] for each caption, without the zero rows that pad it to `text_length`."""
-    padded, _ = pipe.encode_prompt(
-        captions, do_classifier_free_guidance=False, max_sequence_length=text_length
-    )
-    return [rows[: int(rows.any(dim=1).nonzero().max()) + 1] for rows in padded.cpu()]

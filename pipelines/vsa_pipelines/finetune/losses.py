@@ -13,12 +13,14 @@ from torch.nn.functional import mse_loss
 from vsa_backend.models import dense_baseline
 from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
 from vsa_pipelines.finetune.batches import Batch
+from vsa_pipelines.finetune.families import TrainingFamily
 
 TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
 class Models:
+    family: TrainingFamily
     transformer: Any  # the diffusers model
     student: torch.nn.Module  # the same, as it is called for gradients: it may be wrapped in DDP
     frozen_copy: torch.nn.Module | None  # the original weights, where training changes them
@@ -34,15 +36,16 @@ class Models:
             return self._velocity(self.frozen_copy or self.transformer, batch)
 
     def _velocity(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        inputs = batch.noisy.to(self.dtype), batch.sigma * TIMESTEPS, batch.text.to(self.dtype)
-        return model(*inputs, return_dict=False)[0].float()
+        inputs = self.family.inputs(self.transformer.config, batch.noisy, batch.text, batch.clip)
+        inputs = {name: tensor.to(self.dtype) for name, tensor in inputs.items()}
+        return model(**inputs, timestep=batch.sigma * TIMESTEPS, return_dict=False)[0].float()
 
 
 Loss = Callable[[Models, Batch], torch.Tensor]
 
 
 def flow(models: Models, batch: Batch) -> torch.Tensor:
-    return mse_loss(models.predict(batch), batch.noise - batch.latents)
+    return mse_loss(models.predict(batch), models.family.target(batch.latents, batch.noise))
 
 
 def distill(models: Models, batch: Batch) -> torch.Tensor:

@@ -4,10 +4,11 @@ The `vsa finetune` command describes each option.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 from vsa_pipelines.model.defaults import Defaults
 
@@ -16,13 +17,19 @@ _LEARNING_RATES = {"full": 1e-6, "indexer": 3e-3}
 
 @dataclass(frozen=True)
 class Options:
-    model: str
+    model: str | None  # None is the one that the adapter records
     output: Path
+    arguments: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the command's, as JSON holds them, for --resume
     settings: Defaults = field(default_factory=Defaults)  # size, fps, sparsity...: over the model's own
     steps: int = 1000
     train: str = "lora"
     loss: str = "flow"
-    adapter: Path | None = None
+    mode: str | None = None  # None is the adapter's, else "vsa"
+    expert: str = "both"
+    adapter: str | None = None
+    flow_shift: float | None = None
     lora_rank: int = 32
     lora_alpha: int | None = None
     ramp_fraction: float = 0.3
@@ -32,6 +39,8 @@ class Options:
     buckets: bool = True
     samples_per_prompt: int = 1
     cache_dir: Path | None = None
+    validation_clips: int | None = None
+    validate_every: int = 100
 
     learning_rate: float | None = None
     lr_scheduler: str = "constant"
@@ -58,26 +67,46 @@ class Options:
         return self.learning_rate or _LEARNING_RATES.get(self.train, 1e-4)
 
 
+@dataclass(frozen=True)
+class NoiseRange:
+    """Sigma is 0 for a clean video and 1 for pure noise. A shift above 1 favours noisy steps, as samplers do."""
+
+    shift: float
+    low: float = 0.0
+    high: float = 1.0
+
+    def sigma(self, share: float) -> float:
+        """The one that this share of the draws stay below."""
+        low, high = (_shifted(sigma, 1 / self.shift) for sigma in (self.low, self.high))
+        return _shifted(low + share * (high - low), self.shift)
+
+
+def _shifted(level: float, shift: float) -> float:
+    return shift * level / (1 + (shift - 1) * level)
+
+
 _INCREMENT = Fraction("0.03")  # FastVideo's
 
 
 @dataclass(frozen=True)
 class Ramp:
-    """Sparsity climbs from 0 during the first `steps` steps, and is exactly `target` from then on."""
+    """Sparsity climbs from `start` during the first `steps` steps, and is exactly `target` from then on."""
 
     target: float
     steps: int
+    start: float = 0.0
 
     def sparsity(self, step: int) -> float:
-        if step > self.steps:
+        if step > self.steps or self.start >= self.target:
             return self.target
-        levels = math.ceil(Fraction(str(self.target)) / _INCREMENT)
-        return float(levels * (step - 1) // self.steps * _INCREMENT)
+        start = Fraction(str(self.start))
+        levels = math.ceil((Fraction(str(self.target)) - start) / _INCREMENT)
+        return float(start + levels * (step - 1) // self.steps * _INCREMENT)
 
 
 def ramp_steps(options: Options) -> int:
-    """The last step is always at the target. A frozen model has nothing to get used to."""
-    if options.train == "indexer":
+    """The last step is always at the target. Only a model that learns to use gates has to get used to it."""
+    if options.train == "indexer" or options.mode == "grouped":
         return 0
     return min(int(Fraction(str(options.ramp_fraction)) * options.steps), options.steps - 1)
 

@@ -1,7 +1,7 @@
 """The `--output` folder: who may write there, and the result and samples that a run leaves in it."""
 
 import math
-import shutil
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,36 +11,62 @@ from filelock import FileLock, Timeout
 
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import MANIFEST
+from vsa_backend.models._internal import MANIFEST, WEIGHTS_PATTERN
 from vsa_pipelines.console import UserError
-from vsa_pipelines.data.dataset import Dataset, check_free_space
-from vsa_pipelines.files import PARTIAL_PREFIX, check_writable, remove_path
-from vsa_pipelines.finetune.base_model import PARTS, BaseModel, Sampler
-from vsa_pipelines.finetune.checkpoints import list_checkpoints, remove_checkpoint
+from vsa_pipelines.data.dataset import Dataset
+from vsa_pipelines.files import (
+    PARTIAL_PREFIX,
+    check_free_space,
+    check_writable,
+    read_json_object,
+    remove_path,
+    write_json,
+)
+from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.finetune.checkpoints import remove_checkpoint
+from vsa_pipelines.finetune.metrics import METRICS_FILE, PLOT_FILE, holds_our_metrics
 from vsa_pipelines.finetune.options import Options
-from vsa_pipelines.finetune.parallel import gather_weights, is_sharded
-from vsa_pipelines.finetune.trainer import Trainer
-from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, write_defaults
+from vsa_pipelines.finetune.parallel import activation_dtype, gather_weights, is_sharded
+from vsa_pipelines.finetune.record import CHECKPOINTS, list_checkpoints
+from vsa_pipelines.finetune.sampling import Sampler, conditions_of, shown_example
+from vsa_pipelines.finetune.trainer import Trainer, trained_weights, use_mode
+from vsa_pipelines.model.adapters import BASE_MODEL
+from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
+from vsa_pipelines.model.saving import (
+    CARD_FILE,
+    is_unedited_card,
+    write_card,
+    write_pipeline,
+    writing_weights,
+)
 from vsa_pipelines.model.source import INDEX_FILE
 from vsa_pipelines.video import write_video
 
-COPIED_PARTS = tuple(part for part in PARTS if part != "transformer")
+_SAMPLE = re.compile(r"step-[0-9]{6,}-[0-9]+\.mp4")
 
 
 class Output:
     def __init__(self, options: Options) -> None:
         self.folder = options.output
-        self.checkpoints = self.folder / "checkpoints"
-        self.metrics = self.folder / "metrics.jsonl"
+        self.checkpoints = self.folder / CHECKPOINTS
         self.samples = self.folder / "samples"
+        self.staged = self.folder / f"{PARTIAL_PREFIX}result"
         self._options = options
 
-    def check(self, model_folder: Path) -> Path | None:
+    def check(self, base: BaseModel) -> Path | None:
         """Raise if the run would replace something unasked. Returns the checkpoint to resume from."""
         options = self._options
         check_writable(self.folder)
-        if self.folder.resolve() == model_folder.resolve():
+        if self.folder.resolve() == base.source.folder.resolve():
             raise UserError(f"--output {self.folder} is the model itself. Choose another folder.")
+        if base.adapter is not None and base.adapter.resolve().parent == self.checkpoints.resolve():
+            raise UserError(
+                f"--adapter is a checkpoint of {self.folder}. Choose another --output, or --resume alone."
+            )
+        if not holds_our_metrics(self.folder):
+            raise UserError(
+                f"{self.folder / METRICS_FILE} was not written by `vsa finetune`. Move it, or choose another --output."
+            )
         checkpoints = list_checkpoints(self.checkpoints)
         if options.resume and checkpoints:
             return checkpoints[-1]
@@ -50,8 +76,13 @@ class Output:
                 f"{self.folder} holds {'a whole model' if is_model else 'an adapter'}, which --train "
                 f"{options.train} does not replace. Choose another --output."
             )
-        taken = any((self.folder / name).exists() for name in (*PARTS, DEFAULTS_FILE, INDEX_FILE, MANIFEST))
-        if (checkpoints or taken) and not options.overwrite:
+        taken = any(
+            (self.folder / name).exists()
+            for name in (*base.source.parts, DEFAULTS_FILE, INDEX_FILE, MANIFEST)
+        )
+        if (checkpoints or taken) and not (
+            options.overwrite or (options.resume and (is_model or is_adapter))
+        ):
             ways = "--resume to continue it, or --overwrite" if checkpoints else "--overwrite"
             raise UserError(
                 f"{self.folder} holds an earlier {'run' if checkpoints else 'result, and no checkpoint'}. "
@@ -69,86 +100,137 @@ class Output:
         except Timeout as error:
             raise UserError(f"another run is writing to {self.folder}. Choose another --output.") from error
         try:
-            for folder in (self.folder, self.checkpoints):
-                for partial in folder.glob(f"{PARTIAL_PREFIX}*"):
-                    remove_path(partial)
+            self._remove_partials()
             yield
         finally:
+            self._remove_partials()
             lock.release()
+
+    def _remove_partials(self) -> None:
+        own_cache = [] if self._options.cache_dir else [self.folder / "cache"]
+        for folder in (self.folder, self.checkpoints, self.samples, *own_cache):
+            for partial in [*folder.glob(f"{PARTIAL_PREFIX}*"), *folder.glob(".vsa_adapter-*")]:
+                remove_path(partial)
 
     def forget_earlier_run(self) -> None:
         """Its result stays until the new one is ready."""
         for checkpoint in list_checkpoints(self.checkpoints):
             remove_checkpoint(checkpoint)
-        for sample in self.samples.glob("step-*.mp4"):
-            sample.unlink()
+        for sample in self.samples.glob("step-*"):
+            if _SAMPLE.fullmatch(sample.name):
+                sample.unlink()
+        (self.folder / PLOT_FILE).unlink(missing_ok=True)
 
-    def save_model(self, transformer: Any, model_folder: Path, settings: Defaults) -> None:
-        """A whole pipeline. It is written under a temporary name, and its index is the last to move in."""
-        staged = self.folder / f"{PARTIAL_PREFIX}model"
-        transformer.save_pretrained(staged / "transformer")
-        for part in COPIED_PARTS:
-            shutil.copytree(model_folder / part, staged / part, copy_function=shutil.copyfile)
-        shutil.copyfile(model_folder / INDEX_FILE, staged / INDEX_FILE)
-        write_defaults(staged, settings)
-        for name in (*PARTS, DEFAULTS_FILE, INDEX_FILE):
+    def move_result_in(self) -> None:
+        """From `staged`, by renames alone. The file that makes it a result is the last."""
+        card = self.folder / CARD_FILE
+        if card.exists() and not is_unedited_card(card):
+            (self.staged / CARD_FILE).unlink()
+        names = sorted(
+            (path.name for path in self.staged.iterdir()), key=lambda name: name in (INDEX_FILE, MANIFEST)
+        )
+        for name in names:
             if (self.folder / name).is_dir():
-                (self.folder / name).rename(staged / f"old-{name}")
-            (staged / name).replace(self.folder / name)
-        shutil.rmtree(staged)
+                (self.folder / name).rename(self.staged / f"old-{name}")
+            (self.staged / name).replace(self.folder / name)
+        for earlier in self.folder.glob(WEIGHTS_PATTERN):
+            if earlier.name not in names:
+                earlier.unlink()
 
 
 def check_room(trainer: Trainer, base: BaseModel, options: Options, done: int) -> None:
-    """For the result and the checkpoints to come, which hold AdamW's two moments beside each weight."""
+    """For the result and the checkpoints to come, which hold an adapter, the weights and AdamW's two moments."""
     to_write = math.ceil((options.steps - done) / options.checkpoint_every) if options.checkpoint_every else 0
     existing = len(list_checkpoints(Output(options).checkpoints))
-    checkpoints = min(to_write, max(1, options.keep_checkpoints + 1 - existing))
-    needed = sum(4 * weight.numel() for weight in trainer.weights.values()) * (1 + 3 * checkpoints)
-    if options.train == "full":
-        needed += sum(file.stat().st_size for part in COPIED_PARTS for file in (base.folder / part).iterdir())
+    checkpoints, full = (
+        min(to_write, max(1, options.keep_checkpoints + 1 - existing)),
+        options.train == "full",
+    )
+    needed = sum(4 * weight.numel() for weight in trainer.weights.values()) * (
+        1 + (3 if full else 4) * checkpoints
+    )
+    if full:
+        needed += base.source.bytes_without(trainer.experts)
     fix = "Free some space, or lower --keep-checkpoints."
     check_free_space(options.output, needed, "the checkpoints and the result need", fix)
 
 
-def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
-    """Every process must call this."""
-    accelerator, transformer = trainer.accelerator, trainer.models.transformer
-    trained_with = _trained_with(base, dataset, options, settings_of(transformer).sparsity)
-    if options.train == "full":
-        transformer = _unsharded(trainer, base) if is_sharded(accelerator) else transformer
-        if accelerator.is_main_process:
-            Output(options).save_model(transformer, base.folder, base.settings.overridden_by(trained_with))
-        return
+def write_adapter(
+    trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options, folder: Path
+) -> None:
+    """Every process must call this. With `--train full` there are only the defaults to write."""
+    accelerator, full = trainer.accelerator, options.train == "full"
+    if not full and (accelerator.is_main_process or is_sharded(accelerator)):
+        save_vsa(trainer.transformers, folder)
     if accelerator.is_main_process:
-        write_defaults(options.output, trained_with)  # first, so that no adapter is ever without them
-    if accelerator.is_main_process or is_sharded(accelerator):
-        save_vsa(transformer, options.output, overwrite=True)
+        write_defaults(folder, _trained_with(trainer, base, dataset))
+        if not full:
+            write_json(
+                folder / MANIFEST,
+                read_json_object(folder / MANIFEST) | {BASE_MODEL: base.source.lasting_name},
+            )
 
 
-def _trained_with(base: BaseModel, dataset: Dataset, options: Options, sparsity: Any) -> Defaults:
-    """The size is the one asked for, else that of most clips."""
-    settings = base.settings
-    asked = options.settings.height or options.settings.width
-    height, width = (settings.height, settings.width) if asked else base.sizes(dataset).most_common(1)[0][0]
-    return Defaults(
-        height=height,
-        width=width,
-        num_frames=settings.num_frames,
-        fps=settings.fps,
-        text_length=settings.text_length,
-        sparsity=sparsity,
-    )
+def _trained_with(trainer: Trainer, base: BaseModel, dataset: Dataset) -> Defaults:
+    """What differs from the model's own settings, or may."""
+    settings = base.settings_as_trained(dataset)
+    stated = {
+        name: getattr(settings, name) for name in ("height", "width", "num_frames", "fps", "text_length")
+    }
+    stated |= {
+        "sparsity": settings_of(trainer.transformers).sparsity,
+        "negative_prompt": base.wanted.negative_prompt,
+    }
+    return (read_defaults(base.adapter) if base.adapter else Defaults()).overridden_by(Defaults(**stated))
 
 
-def _unsharded(trainer: Trainer, base: BaseModel) -> Any:
-    """A plain copy of a fully trained transformer, in the main process only."""
-    weights = gather_weights(trainer.accelerator, trainer.weights)
+def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
+    """Every process must call this. Nothing of an earlier result is touched until this one is whole."""
+    output, is_main, full = Output(options), trainer.accelerator.is_main_process, options.train == "full"
+    with writing_weights(output.staged, "Any earlier result is intact. Make room, and add --resume."):
+        if full:
+            transformers = {part: _unsharded(trainer, base, part, options) for part in trainer.experts}
+            if is_main:
+                write_pipeline(output.staged, base.source, transformers, base.settings_as_trained(dataset))
+        else:
+            write_adapter(trainer, base, dataset, options, output.staged)
+        if is_main:
+            _write_card(output.staged, trainer, base, dataset, options)
+        trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.wait_for_everyone()
+    if is_main:
+        output.move_result_in()
+
+
+def _write_card(folder: Path, trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
+    settings, trained = base.settings_as_trained(dataset), next(iter(trainer.experts.values()))
+    facts = {
+        "mode": settings_of(trained.transformer).mode,
+        "sparsity": settings.sparsity,
+        "trained": f"{options.train}, for {options.steps} steps with the {options.loss} loss",
+        "data": f"{len(dataset.examples)} clips",
+        "size": f"{settings.height}x{settings.width}, {settings.num_frames} frames at {settings.fps:g} fps",
+    }
+    if options.train == "full":
+        write_card(
+            folder, base.source, "A video model for sparse attention", ["--model", "THIS_MODEL"], facts
+        )
+    else:
+        usage = ["--model", "{base}", "--adapter", "THIS_ADAPTER"]
+        write_card(folder, base.source, "An adapter for sparse attention", usage, facts)
+
+
+def _unsharded(trainer: Trainer, base: BaseModel, part: str, options: Options) -> Any:
+    """A fully trained transformer. Under FSDP it is a plain copy, in the main process only."""
+    trained = trainer.transformers[part]
+    if not is_sharded(trainer.accelerator):
+        return trained
+    weights = gather_weights(trainer.accelerator, trained_weights(trained))
     if not trainer.accelerator.is_main_process:
         return None
-    transformer = base.load("transformer")
-    apply_vsa(
-        transformer, mode="vsa", sparsity=settings_of(trainer.models.transformer).sparsity, dense_layers=0
-    )
+    transformer = base.load(part)
+    use_mode(transformer, options.mode)
+    apply_vsa(transformer, sparsity=settings_of(trained).sparsity)
     transformer.load_state_dict(transformer.state_dict() | weights, assign=True)
     return transformer
 
@@ -158,8 +240,24 @@ def save_samples(trainer: Trainer, base: BaseModel, dataset: Dataset, options: O
     accelerator = trainer.accelerator
     if not (accelerator.is_main_process or is_sharded(accelerator)):
         return
-    sampler = Sampler(base, trainer.models.transformer, dataset.texts, accelerator.device)
-    for number, prompt in enumerate(options.sample_prompts or dataset.examples[0].captions[:1], 1):
-        (video,) = sampler([prompt], [options.seed], "np" if accelerator.is_main_process else "latent")
-        if accelerator.is_main_process:
-            write_video(video, Output(options).samples / f"step-{step:06d}-{number}.mp4", base.settings.fps)
+    settings, example = base.settings_as_trained(dataset), shown_example(base, dataset)
+    idle = [transformer for part, transformer in trainer.transformers.items() if part not in trainer.experts]
+    try:
+        for transformer in idle:
+            transformer.to(accelerator.device)
+        sampler = Sampler(
+            base,
+            trainer.transformers,
+            dataset.texts,
+            settings,
+            accelerator.device,
+            activation_dtype(accelerator),
+        )
+        for number, prompt in enumerate(options.sample_prompts or example.captions[:1], 1):
+            form = "np" if accelerator.is_main_process else "latent"
+            (video,) = sampler([prompt], [options.seed], form, **conditions_of(base, dataset, example))
+            if accelerator.is_main_process:
+                write_video(video, Output(options).samples / f"step-{step:06d}-{number}.mp4", settings.fps)
+    finally:
+        for transformer in idle:
+            transformer.to("cpu")

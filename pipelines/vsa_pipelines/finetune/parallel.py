@@ -85,13 +85,15 @@ def is_sharded(accelerator: Accelerator) -> bool:
     return parse_flag_from_env("ACCELERATE_USE_FSDP") and torch.distributed.is_initialized()
 
 
-def distribute(accelerator: Accelerator, transformer: Any, *, frozen: bool = False) -> torch.nn.Module:
+def distribute(
+    accelerator: Accelerator, transformer: Any, blocks: str, *, frozen: bool = False
+) -> torch.nn.Module:
     """Put the model on its devices and under autocast. Returns what to call for a training forward."""
     if not is_sharded(accelerator):
         return accelerator.prepare_model(transformer, evaluation_mode=frozen)
     # accelerate's own FSDP2 wrapping rounds timesteps and rotary tables to bf16, and does not run on CPUs.
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-    for module in (*transformer.blocks, transformer):
+    for module in (*getattr(transformer, blocks), transformer):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     transformer.forward = accelerator.autocast()(transformer.forward)
     return transformer
@@ -102,14 +104,18 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Every process must ask for a sharded one."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
 def gather_weights(
     accelerator: Accelerator, weights: dict[str, torch.nn.Parameter]
 ) -> dict[str, torch.Tensor]:
     """Whole copies in the main process's host memory, gathered one at a time. The others get none."""
     gathered = {}
     for name, weight in weights.items():
-        whole = weight.detach()
-        whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+        copy = whole(weight)
         if accelerator.is_main_process:
-            gathered[name] = whole.cpu()
+            gathered[name] = copy.cpu()
     return gathered

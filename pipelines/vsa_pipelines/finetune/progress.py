@@ -1,8 +1,9 @@
-"""What a run reports: its start and result, the progress bar, `metrics.jsonl` and accelerate's trackers."""
+"""What a run reports: its start and result, the progress bar, the metrics and accelerate's trackers."""
 
-import json
 import math
 import shlex
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
+from vsa_backend.models import settings_of
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.dataset import Dataset
-from vsa_pipelines.files import atomic_path
+from vsa_pipelines.finetune import metrics
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.checkpoints import State
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype, is_sharded
-from vsa_pipelines.finetune.trainer import Trainer
+from vsa_pipelines.finetune.trainer import StepResult, Trainer
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model.placement import FULL_SIZE
 
@@ -52,12 +54,14 @@ def announce_start(
     processes, method = accelerator.num_processes, "FSDP2" if is_sharded(accelerator) else "DDP"
     sharing = f", {method} over {processes} processes" if processes > 1 else ""
     weights = sum(weight.numel() for weight in trainer.weights.values())
+    text = f", text length {settings.text_length}" if settings.text_length else ""
+    mode = settings_of(next(iter(trainer.experts.values())).transformer).mode
     lines = [
         f"Data: {len(dataset.examples)} clips of {settings.num_frames} frames at {settings.fps:g} fps "
-        f"({buckets}), text length {settings.text_length}",
+        f"({buckets}){text}, and {len(dataset.validation) or 'none'} for validation",
         f"Training: {options.train} ({weights:,} weights), {options.loss} loss, learning rate "
         f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, "
-        f"sparsity {settings.sparsity:g} from step {start.ramp_steps + 1}",
+        f"{mode} mode at sparsity {settings.sparsity:g} from step {start.ramp_steps + 1}",
         f"Device: {accelerator.device}, {str(activation_dtype(accelerator)).removeprefix('torch.')}{sharing}",
     ]
     if options.resume:
@@ -67,9 +71,10 @@ def announce_start(
     tell(accelerator, "\n".join(lines))
 
 
-def announce_result(accelerator: Accelerator, options: Options) -> None:
+def announce_result(accelerator: Accelerator, base: BaseModel, options: Options) -> None:
     output = str(options.output)
-    model = [output] if options.train == "full" else [options.model, "--adapter", output]
+    model = [output] if options.train == "full" else [base.source.name, "--adapter", output]
+    model += ["--image", "IMAGE"] if base.family.starts_from_image else []
     tell(accelerator, f'Saved {output}. To use it: vsa generate "PROMPT" --model {shlex.join(model)}')
 
 
@@ -82,42 +87,58 @@ class Diverged(UserError):
 
 
 class Progress:
-    """Losses stay on the device until `flush`, so that the host can run ahead of the GPU."""
+    """Results stay on the device until `flush`, so that the host can run ahead of the GPU."""
 
-    def __init__(self, accelerator: Accelerator, metrics: Path, done: int, total: int) -> None:
+    def __init__(self, accelerator: Accelerator, output: Path, done: int, total: int) -> None:
         self._accelerator = accelerator
-        self._metrics = metrics
-        self._pending: list[tuple[torch.Tensor, dict[str, Any]]] = []
+        self._output = output
+        self._pending: list[tuple[StepResult, dict[str, Any]]] = []
+        self._shown: dict[str, str] = {}
         self.bar = tqdm(initial=done, total=total, unit="step", disable=not accelerator.is_main_process)
         if accelerator.is_main_process:
-            _truncate(metrics, done)
+            metrics.keep_first(output, done)
+        self.restart_clock()
 
-    def record(self, step: int, loss: torch.Tensor, **values: float) -> None:
-        self._pending.append((loss, {"step": step, **values}))
+    def restart_clock(self) -> None:
+        """After work that is no part of a step."""
+        self._started = time.perf_counter()
+
+    def record(self, step: int, result: StepResult, **values: float) -> None:
+        self._pending.append((result, {"step": step, **values}))
         self.bar.update()
 
-    def flush(self) -> None:
-        """Report the recorded steps, and raise at a loss that is not finite. Every process must call this."""
-        losses = self._accelerator.reduce(torch.stack([loss for loss, _ in self._pending]), "mean").tolist()
-        rows = [row | {"loss": loss} for (_, row), loss in zip(self._pending, losses, strict=True)]
-        self._pending.clear()
-        for row in rows:
-            if not math.isfinite(row["loss"]):
-                raise Diverged(f"the loss was not finite ({row['loss']}) at step {row['step']}")
-            self._report(row)
-        self.bar.set_postfix(
-            loss=f"{sum(losses) / len(losses):.4g}", sparsity=f"{rows[-1]['sparsity']:g}", refresh=False
-        )
+    def flush(self, validate: Callable[[], dict[str, float]] = dict) -> None:
+        """Report the recorded steps, and raise at a loss that is not finite. Every process must call this.
+
+        They share their time equally. What `validate` returns goes with the last.
+        """
+        pending, self._pending = self._pending, []
+        results = self._accelerator.reduce(
+            torch.stack([torch.stack(result) for result, _ in pending]), "mean"
+        ).tolist()
+        seconds = round((time.perf_counter() - self._started) / len(pending), 4)
+        for (_, row), (loss, norm) in zip(pending, results, strict=True):
+            if not math.isfinite(loss):
+                raise Diverged(f"the loss was not finite ({loss}) at step {row['step']}")
+            row |= {"loss": loss, "grad_norm": norm, "step_seconds": seconds}
+            self._report(row | validate() if row is pending[-1][1] else row)
+        self._shown |= {
+            "loss": f"{sum(loss for loss, _ in results) / len(results):.4g}",
+            "sparsity": f"{row['sparsity']:g}",
+        }
+        self.bar.set_postfix(self._shown, refresh=False)
+        self.restart_clock()
 
     def _report(self, row: dict[str, Any]) -> None:
+        row = {
+            name: value for name, value in row.items() if math.isfinite(value)
+        }  # fp16 overflows now and then
+        if "validation_loss" in row:
+            self._shown["validation"] = f"{row['validation_loss']:.4g}"
         if self._accelerator.is_main_process:
             self._accelerator.log(row, step=row["step"])
-            with self._metrics.open("a", encoding="utf-8") as file:
-                print(json.dumps(row), file=file)
+            metrics.append_row(self._output, row)
 
-
-def _truncate(metrics: Path, steps: int) -> None:
-    """Keep a line for each of the first `steps` steps: the later ones are about to be taken again."""
-    lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
-    with atomic_path(metrics) as partial:
-        partial.write_bytes(b"".join(lines[:steps]))
+    def plot(self) -> None:
+        if self._accelerator.is_main_process:
+            metrics.plot(self._output)

@@ -8,120 +8,159 @@ import torch
 from accelerate import Accelerator
 
 from vsa_backend import apply_vsa
-from vsa_backend.models import settings_of
+from vsa_backend.models._internal import Components
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.data.clips import Clip
 from vsa_pipelines.data.dataset import Dataset
 from vsa_pipelines.finetune import checkpoints
 from vsa_pipelines.finetune.base_model import BaseModel
-from vsa_pipelines.finetune.batches import step_batches
+from vsa_pipelines.finetune.batches import Batches
 from vsa_pipelines.finetune.caching import Caching
 from vsa_pipelines.finetune.checkpoints import State
-from vsa_pipelines.finetune.options import Options, Ramp, learning_rate, ramp_steps
-from vsa_pipelines.finetune.output import Output, check_room, save_result, save_samples
+from vsa_pipelines.finetune.loop import Loop
+from vsa_pipelines.finetune.options import Options, ramp_steps
+from vsa_pipelines.finetune.output import Output, check_room, save_result
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG, activation_dtype, start_accelerator
-from vsa_pipelines.finetune.progress import (
-    Diverged,
-    Progress,
-    announce_machine,
-    announce_result,
-    announce_start,
-    tell,
-)
+from vsa_pipelines.finetune.progress import announce_machine, announce_result, announce_start, tell
+from vsa_pipelines.finetune.recipe import check_recipe, data_recipe, run_recipe
+from vsa_pipelines.finetune.record import record_arguments
+from vsa_pipelines.finetune.stopping import StopRequest
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable
-from vsa_pipelines.machine import release_memory
+from vsa_pipelines.model.adapters import load_adapter
+
+_CLIPS_FOR_EACH_HELD_OUT, _MOST_HELD_OUT = 20, 4
 
 
-def finetune(clips: list[Clip], options: Options) -> None:
+def finetune(clips: list[Clip], validation: list[Clip], options: Options) -> None:
     try:
-        _run(clips, options)
+        _run(clips, validation, options)
     except torch.OutOfMemoryError as error:
         raise UserError(
             "the GPU ran out of memory. Lower --batch-size, --num-frames or the size, keep gradient "
-            f"checkpointing on, or shard the model over several GPUs with {FSDP2_CONFIG}."
+            f"checkpointing on, give --sample-every 0, or shard the model over several GPUs with {FSDP2_CONFIG}."
         ) from error
 
 
-def _run(clips: list[Clip], options: Options) -> None:
-    """Checks what it can, then fills the cache, and only then loads the transformer."""
+def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
+    """Checks what it can, then fills the cache, and only then loads the transformers."""
     base = BaseModel(options.model, options.settings, options.buckets, options.adapter)
+    if base.family.starts_from_image and not all(clip.video for clip in clips + validation):
+        raise UserError(
+            f"{base.source.name} starts from a clip's first frame, so prompts alone cannot train it."
+        )
+    ranges = base.noise_ranges(options)
+    options = _suiting_the_adapter(options, base, list(ranges))
     output = Output(options)
-    checkpoint = output.check(base.source.folder)
+    checkpoint = output.check(base)
     accelerator = start_accelerator(options)
     announce_machine(accelerator, base, options)
     with output.claim() if accelerator.is_main_process else nullcontext():
-        start = _starting_state(accelerator, base, options, checkpoint)
-        dataset = Caching(base, options, accelerator).dataset(clips)
+        start = _starting_state(accelerator, base, options, checkpoint, list(ranges))
+        dataset = Caching(base, options, accelerator).dataset(clips, validation)
+        held_out = _held_out(dataset, options, start)
+        data = data_recipe(dataset, held_out)
         if checkpoint:
-            checkpoints.check_recipe(checkpoint, start.recipe, checkpoints.data_recipe(dataset))
-        start = replace(start, recipe=start.recipe | checkpoints.data_recipe(dataset))
+            check_recipe(checkpoint, start.recipe, data)
+        start, dataset = (
+            replace(start, recipe=start.recipe | data),
+            dataset.holding_out(held_out, options.seed),
+        )
 
-        trainer = _load_trainer(accelerator, base, options)
+        trainer = _load_trainer(accelerator, base, options, list(ranges))
         check_room(trainer, base, options, start.step)
         if checkpoint:
             checkpoints.load_checkpoint(checkpoint, trainer)
         elif accelerator.is_main_process:
             output.forget_earlier_run()
+        if accelerator.is_main_process:
+            record_arguments(options.output, options.arguments)
         announce_start(trainer, base, dataset, options, start)
 
         accelerator.init_trackers("vsa-finetune", start.recipe)
-        _train(trainer, base, dataset, options, start)
-        save_result(trainer, base, dataset, options)
-        announce_result(accelerator, options)
+        batches = Batches(dataset, base.family, base.settings.text_length, ranges, accelerator.device)
+        stop = StopRequest(accelerator)
+        with stop.listening():
+            Loop(trainer, base, batches, options, start).run(stop)
+            save_result(trainer, base, dataset, options)
+        announce_result(accelerator, base, options)
     accelerator.wait_for_everyone()
     accelerator.end_training()
 
 
+def _suiting_the_adapter(options: Options, base: BaseModel, parts: list[str]) -> Options:
+    """With the mode settled. Raises if they contradict the adapter that training starts from."""
+    modes = {fitted.settings["mode"] for fitted in base.start.values()}
+    if base.adapter is not None and options.train == "full":
+        raise UserError(
+            "--train full starts from a whole model. Merge the adapter with `vsa export`, and give that as --model."
+        )
+    if options.mode == "grouped" and any(
+        base.start[part].settings["mode"] == "vsa" for part in parts if base.start
+    ):
+        raise UserError(
+            f"{options.adapter} was trained with gates, which --mode grouped has not. Leave out --mode."
+        )
+    follows = modes == {"grouped"} and options.train == "lora"
+    options = replace(options, mode=options.mode or ("grouped" if follows else "vsa"))
+    loras = (base.start[part].lora for part in parts if base.start and options.train == "lora")
+    if (lora := next(filter(None, loras), None)) is None:
+        return options
+    if options.lora_rank not in (Options.lora_rank, lora.rank) or options.lora_alpha not in (
+        None,
+        lora.alpha,
+    ):
+        raise UserError(
+            f"the LoRA of {options.adapter} has rank {lora.rank} and alpha {lora.alpha:g}. Leave out --lora-rank "
+            "and --lora-alpha."
+        )
+    return options
+
+
+def _held_out(dataset: Dataset, options: Options, start: State) -> int:
+    count = len(dataset.examples)
+    if options.validation_clips is None and start.step:
+        return min(start.recipe.get("validation_clips", 0), count - 1)
+    if options.validation_clips is None:
+        is_needed = options.validate_every and not dataset.validation
+        return min(count // _CLIPS_FOR_EACH_HELD_OUT, _MOST_HELD_OUT) if is_needed else 0
+    if options.validation_clips >= count:
+        raise UserError(
+            f"--validation-clips {options.validation_clips} leaves none of the {count} clips to train on."
+        )
+    return options.validation_clips
+
+
 def _starting_state(
-    accelerator: Accelerator, base: BaseModel, options: Options, checkpoint: Path | None
+    accelerator: Accelerator, base: BaseModel, options: Options, checkpoint: Path | None, parts: list[str]
 ) -> State:
-    recipe = checkpoints.run_recipe(options, base, accelerator.num_processes)
+    recipe = run_recipe(options, base, accelerator.num_processes)
     if checkpoint is None:
-        return State(0, ramp_steps(options), recipe)
+        climbs = base.trained_sparsity(parts) < base.settings.sparsity
+        return State(0, ramp_steps(options) if climbs else 0, recipe, base.source.lasting_name)
     state = checkpoints.read_state(checkpoint)
     if state.step > options.steps:
         raise UserError(f"{checkpoint} is past --steps {options.steps}. Raise --steps, or move it away.")
-    for change in checkpoints.check_recipe(checkpoint, state.recipe, recipe):
+    for change in check_recipe(checkpoint, state.recipe, recipe):
         tell(accelerator, f"Resuming with a change: {change}.")
-    return replace(state, recipe=state.recipe | recipe)
+    return replace(state, recipe=state.recipe | recipe, base_model=base.source.lasting_name)
 
 
-def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options) -> Trainer:
+def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options, parts: list[str]) -> Trainer:
+    """`parts` are trained. Any other transformer is needed for the samples and the adapter."""
     dtype, full = activation_dtype(accelerator), options.train == "full"
-    transformer = base.load("transformer", torch.float32 if full else dtype)
+    transformers = Components(
+        (part, base.load(part, torch.float32 if full and part in parts else dtype))
+        for part in base.source.transformer_parts
+    )
+    if base.adapter is not None:
+        load_adapter(transformers, base.adapter)
     with as_user_error():
-        make_trainable(transformer, options, TRAINABLE[options.train])
-    needs_teacher = full and options.loss == "distill"
-    frozen_copy = base.load("transformer", dtype).requires_grad_(False) if needs_teacher else None
-    return Trainer(accelerator, transformer, options, frozen_copy)
-
-
-def _train(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options, start: State) -> None:
-    output, transformer = Output(options), trainer.models.transformer
-    ramp = Ramp(base.settings.sparsity, start.ramp_steps)
-    apply_vsa(transformer, sparsity=ramp.sparsity(max(start.step, 1)))
-    batches = step_batches(dataset, options, base.shift, trainer.accelerator, start.step + 1)
-    progress = Progress(trainer.accelerator, output.metrics, start.step, options.steps)
-    with progress.bar:
-        for step in range(start.step + 1, options.steps + 1):
-            sparsity, rate = ramp.sparsity(step), learning_rate(options, step)
-            if sparsity != settings_of(transformer).sparsity:
-                apply_vsa(transformer, sparsity=sparsity)
-            progress.record(step, trainer.step(next(batches), rate), sparsity=sparsity, learning_rate=rate)
-
-            last, sampling = step == options.steps, _due(step, options.sample_every)
-            saving = last or _due(step, options.checkpoint_every)
-            if saving or sampling or step == start.step + 1 or _due(step, options.log_every):
-                progress.flush()
-            if (saving or sampling) and not trainer.weights_are_finite():
-                raise Diverged(f"the weights were not finite after step {step}")
-            if saving and options.checkpoint_every:
-                state = replace(start, step=step)
-                checkpoints.save_checkpoint(output.checkpoints, trainer, state, options.keep_checkpoints)
-            if sampling:
-                save_samples(trainer, base, dataset, options, step)
-                release_memory()
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+        for part, transformer in transformers.items():
+            if part in parts:
+                make_trainable(transformer, base.family, options, TRAINABLE[options.train])
+            else:
+                apply_vsa(transformer)
+                transformer.requires_grad_(False)
+    copied = parts if full and options.loss == "distill" else []
+    frozen_copies = {part: base.load(part, dtype).requires_grad_(False) for part in copied}
+    return Trainer(accelerator, base.family, transformers, options, frozen_copies)

@@ -1,73 +1,88 @@
 """Which weights are trained, and one optimizer step on them."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
+from torch import Tensor
 
-from vsa_backend import apply_vsa, load_vsa
-from vsa_backend.models import gate_parameters, settings_of
-from vsa_backend.models._internal import INDEXERS
-from vsa_pipelines.finetune.batches import Batch
+from vsa_backend import apply_vsa
+from vsa_backend.models import settings_of
+from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of
+from vsa_pipelines.finetune.batches import ForExperts
+from vsa_pipelines.finetune.families import TrainingFamily
 from vsa_pipelines.finetune.losses import LOSSES, Models
 from vsa_pipelines.finetune.options import Options
-from vsa_pipelines.finetune.parallel import activation_dtype, distribute, local_part
+from vsa_pipelines.finetune.parallel import activation_dtype, distribute, local_part, whole
+from vsa_pipelines.model.checkpoint import stored_name
 
-_LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")  # of self- and cross-attention
 
-
-def add_lora(transformer: Any, options: Options) -> None:
-    alpha = options.lora_alpha or options.lora_rank
-    transformer.add_adapter(
-        LoraConfig(r=options.lora_rank, lora_alpha=alpha, target_modules=list(_LORA_TARGETS))
-    )
+def unfreeze_lora(transformer: Any, family: TrainingFamily, options: Options) -> None:
+    """An adapter's, or else a new one."""
+    if not getattr(transformer, "peft_config", None):
+        layers = rf"{family.blocks}\..*\.({'|'.join(map(re.escape, family.lora_layers))})"
+        alpha = options.lora_alpha or options.lora_rank
+        transformer.add_adapter(LoraConfig(r=options.lora_rank, lora_alpha=alpha, target_modules=layers))
     for layer in transformer.modules():
         if isinstance(layer, LoraLayer):
+            layer.lora_A.requires_grad_(True)
+            layer.lora_B.requires_grad_(True)
             # Or peft copies every input to fp32, only for autocast to copy it back.
             layer.cast_input_dtype_enabled = False
 
 
-def _gates(transformer: Any, options: Options) -> None:
-    apply_vsa(transformer, mode="vsa", dense_layers=0)
-    for gate in gate_parameters(transformer).values():
+def use_mode(transformer: Any, mode: str | None) -> None:
+    if mode == "grouped":
+        apply_vsa(transformer, mode="grouped")
+        GATES.delete(transformer)  # those of a checkpoint that was trained with VSA
+    else:
+        had_dense_steps = patch_of(transformer) is not None and settings_of(transformer).mode != "vsa"
+        apply_vsa(transformer, mode="vsa", dense_layers=0, dense_fraction=0 if had_dense_steps else None)
+
+
+def _gates(transformer: Any, family: TrainingFamily, options: Options) -> None:
+    use_mode(transformer, options.mode)
+    for gate in GATES.parameters(transformer).values():
         gate.requires_grad_(True)
 
 
-def _lora(transformer: Any, options: Options) -> None:
-    add_lora(transformer, options)  # first, since it freezes everything else
-    _gates(transformer, options)
+def _lora(transformer: Any, family: TrainingFamily, options: Options) -> None:
+    unfreeze_lora(transformer, family, options)  # first, since a new one freezes everything else
+    _gates(transformer, family, options)
 
 
-def _full(transformer: Any, options: Options) -> None:
-    _gates(transformer, options)
+def _full(transformer: Any, family: TrainingFamily, options: Options) -> None:
+    use_mode(transformer, options.mode)
     transformer.requires_grad_(True)
 
 
-def _indexer(transformer: Any, options: Options) -> None:
+def _indexer(transformer: Any, family: TrainingFamily, options: Options) -> None:
     """The model runs as it will in generation: in its own mode, and on the tiles that the indexers choose."""
-    if options.adapter is None:
-        apply_vsa(transformer)
-    else:
-        load_vsa(transformer, options.adapter)
+    apply_vsa(transformer)
     transformer.requires_grad_(False)
     INDEXERS.add(transformer)
     if settings_of(transformer).mode == "grouped":  # an indexer chooses among boxes
         apply_vsa(transformer, mode="pooled")
 
 
-Unfreeze = Callable[[Any, Options], None]
+Unfreeze = Callable[[Any, TrainingFamily, Options], None]
 TRAINABLE: dict[str, Unfreeze] = {"lora": _lora, "gates": _gates, "full": _full, "indexer": _indexer}
 
 
-def make_trainable(transformer: Any, options: Options, unfreeze: Unfreeze) -> None:
+def make_trainable(transformer: Any, family: TrainingFamily, options: Options, unfreeze: Unfreeze) -> None:
     """Trained weights become fp32. The rest keep the dtype they were loaded in."""
     torch.manual_seed(options.seed)  # LoRA starts the same in every process
     transformer.requires_grad_(False).train()
-    unfreeze(transformer, options)
+    unfreeze(transformer, family, options)
+    for module in family.unused_modules(transformer):
+        module.requires_grad_(False)
     for weight in INDEXERS.parameters(transformer).values():  # the other losses give them no gradient
         weight.requires_grad_(options.train == "indexer")
     for weight in trained_weights(transformer).values():
@@ -80,39 +95,84 @@ def trained_weights(transformer: torch.nn.Module) -> dict[str, torch.nn.Paramete
     return {name: weight for name, weight in transformer.named_parameters() if weight.requires_grad}
 
 
+class StepResult(NamedTuple):
+    """On the device: reading them would make the host wait."""
+
+    loss: Tensor  # this process's mean
+    grad_norm: Tensor  # before clipping
+
+
 class Trainer:
-    """Trains the weights of `transformer` that require a gradient."""
+    """Trains the weights that require a gradient. A transformer that has none stays where it is.
+
+    Two experts have a loss and a clipping of their own, so each trains as it would alone.
+    """
 
     def __init__(
-        self, accelerator: Accelerator, transformer: Any, options: Options, frozen_copy: Any = None
+        self,
+        accelerator: Accelerator,
+        family: TrainingFamily,
+        transformers: Mapping[str, Any],
+        options: Options,
+        frozen_copies: Mapping[str, Any] | None = None,
     ) -> None:
-        self.accelerator = accelerator
-        student = distribute(accelerator, transformer)
-        frozen_copy = frozen_copy and distribute(accelerator, frozen_copy, frozen=True)
-        self.models = Models(transformer, student, frozen_copy, activation_dtype(accelerator))
-        self.weights = trained_weights(transformer)  # after sharding, which replaces them
+        self.accelerator, self.transformers = accelerator, Components(transformers)
+        self.experts: dict[str, Models] = {}
+        for part, transformer in transformers.items():
+            if trained_weights(transformer):
+                student = distribute(accelerator, transformer, family.blocks)
+                copy = (frozen_copies or {}).get(part)
+                copy = copy and distribute(accelerator, copy, family.blocks, frozen=True)
+                self.experts[part] = Models(family, transformer, student, copy, activation_dtype(accelerator))
+        # After sharding, which replaces them.
+        self._weights_of = {part: trained_weights(transformers[part]) for part in self.experts}
+        self.weights = {
+            stored_name(part, name): weight
+            for part, own in self._weights_of.items()
+            for name, weight in own.items()
+        }
         self.optimizer = accelerator.prepare_optimizer(
             torch.optim.AdamW(self.weights.values(), weight_decay=options.weight_decay, fused=True)
         )
-        self._loss = LOSSES[options.loss]
-        self._max_grad_norm = options.max_grad_norm
+        self._options = options
 
-    def step(self, batches: list[Batch], learning_rate: float) -> torch.Tensor:
-        """Returns this process's mean loss, on the device: reading it would make the host wait."""
-        # DDP can put off its all-reduce until the last batch. FSDP would have to hold whole gradients.
-        put_off = getattr(self.models.student, "no_sync", nullcontext)
+    def step(self, batches: list[ForExperts], learning_rate: float) -> StepResult:
         losses = []
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else put_off():
-                loss = self._loss(self.models, batch)
-                self.accelerator.backward(loss / len(batches))
-            losses.append(loss.detach())
-        if self._max_grad_norm:
-            self.accelerator.clip_grad_norm_(self.weights.values(), self._max_grad_norm)
+        for part, models in self.experts.items():
+            # DDP can put off its all-reduce until the last batch. FSDP would have to hold whole gradients.
+            put_off = getattr(models.student, "no_sync", nullcontext)
+            for batch in batches:
+                with nullcontext() if batch is batches[-1] else put_off():
+                    loss = LOSSES[self._options.loss](models, batch[part])
+                    self.accelerator.backward(loss / len(batches))
+                losses.append(loss.detach())
+        self.accelerator.unscale_gradients()
+        most = self._options.max_grad_norm or math.inf
+        norms = [
+            whole(torch.nn.utils.clip_grad_norm_(own.values(), most)) for own in self._weights_of.values()
+        ]
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return torch.stack(losses).mean()
+        return StepResult(torch.stack(losses).mean(), torch.stack(norms).norm())
+
+    def validation_loss(self, batches: Iterable[ForExperts]) -> float:
+        """Every process must call this, with the same batches."""
+        losses = []
+        for batch in batches:
+            for part, models in self.experts.items():
+                if patch := patch_of(models.transformer):
+                    patch.thread.running.dense_step = (
+                        False  # or it would take this for a pipeline that it lost
+                    )
+                with torch.set_grad_enabled(
+                    self._options.train == "indexer"
+                ):  # that loss takes its own gradient
+                    loss = LOSSES[self._options.loss](
+                        replace(models, student=models.transformer), batch[part]
+                    )
+                losses.append(loss.detach())
+        return torch.stack(losses).mean().item()
 
     def weights_are_finite(self) -> bool:
         """Every process must ask, and all get the same answer."""

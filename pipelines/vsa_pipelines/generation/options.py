@@ -49,7 +49,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline (default: a tiny built-in demo model)")
-    add("--adapter", metavar="FOLDER", help="what `vsa finetune` wrote for that model")
+    add("--adapter", metavar="ID_OR_FOLDER", help="a result or checkpoint of `vsa finetune` for that model")
     add("--revision", help="a branch, tag or commit of a Hub model")
     add(
         "--lora",

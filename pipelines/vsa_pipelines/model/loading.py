@@ -13,15 +13,16 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 from safetensors import SafetensorError
 
-from vsa_backend import apply_vsa, load_vsa
+from vsa_backend import apply_vsa
 from vsa_backend._internal import Grid
-from vsa_backend.models._internal import GATES, INDEXERS, MANIFEST
+from vsa_backend.models._internal import GATES, INDEXERS
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model import h3
+from vsa_pipelines.model.adapters import base_model_of, describing_file, find_adapter, load_adapter
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.compiling import compile_blocks
 from vsa_pipelines.model.decoding import guard_decoding
@@ -31,6 +32,7 @@ from vsa_pipelines.model.kinds import H3, PipelineKind, kind_from_image, kind_fr
 from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
 from vsa_pipelines.model.schedulers import own_scheduler
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, ModelSource
+from vsa_pipelines.model.tokenizers import load_tokenizer
 from vsa_pipelines.model.weights import WeightFile, find_lora, find_transformers, load_loras, load_transformer
 
 PathLike = str | os.PathLike[str]
@@ -82,14 +84,14 @@ def choose_model(
     """Settings come from `wanted`, else the adapter's folder, else the model's, else the table."""
     if model is None and adapter is None and mode not in ("grouped", "pooled"):  # those are for stock weights
         adapter = demo.ADAPTER
-    folder = None if adapter is None else Path(adapter).expanduser()
+    folder = None if adapter is None else find_adapter(adapter)
     if folder is not None and (folder / INDEX_FILE).exists():
         warnings.warn(f"{folder} is a whole fine-tuned pipeline, so it is used as the model.", stacklevel=2)
         model, folder = folder, None
-    if folder is not None and not (folder / MANIFEST).is_file():
-        raise UserError(f"there is no adapter at {folder} (no {MANIFEST}). Give what `vsa finetune` wrote.")
-    if model is None and folder is not None and _made_for(folder) != _made_for(demo.ADAPTER):
-        raise UserError(f"{folder} is not an adapter of the demo model. Name its model with --model.")
+    if model is None and folder is not None:
+        model = base_model_of(folder)
+        if model is None and _made_for(folder) != _made_for(demo.ADAPTER):
+            raise UserError(f"{folder} is not an adapter of the demo model. Name its model with --model.")
     source = ModelSource(DEMO_NAME if model is None else model, revision)
     settings = source.sampling_defaults().overridden_by(source.defaults())
     if folder is not None:  # an adapter records the sparsity it was trained for
@@ -106,12 +108,12 @@ def choose_model(
     return chosen
 
 
-def with_weights(model: Model, loras: Sequence[PathLike], transformers: Sequence[PathLike]) -> Model:
+def with_weights(model: Model, loras: Sequence[PathLike], files: Sequence[PathLike]) -> Model:
     """Finds the files, on disk or on the Hub."""
     return replace(
         model,
         loras=[find_lora(os.fspath(text), model.source) for text in loras],
-        transformers=find_transformers([os.fspath(text) for text in transformers], model.source),
+        transformers=find_transformers([os.fspath(text) for text in files], model.source),
     )
 
 
@@ -129,7 +131,7 @@ def _kind_for(source: ModelSource, from_image: bool, from_video: bool) -> Pipeli
 
 def _made_for(adapter: Path) -> list[Any]:
     """The class and size of each transformer."""
-    entries = read_json_object(adapter / MANIFEST).get("transformers")
+    entries = describing_file(adapter).get("transformers")
     described = entries.values() if isinstance(entries, dict) else ()
     return [entry.get("model") for entry in described if isinstance(entry, dict)]
 
@@ -171,7 +173,7 @@ def load_pipeline(
     """The diffusers pipeline that `vsa generate` runs, ready to call with a prompt.
 
     Args:
-        model: a folder or a Hub ID. None is the demo model.
+        model: a folder or a Hub ID. None is the model that the adapter records, or else the demo model.
         adapter, sampler, device, dtype, offload, flow_shift, revision: as the options of `vsa generate`.
         lora, transformer: as those options, each one value or a list.
         sparsity, mode, dense_fraction, dense_layers, backend, precision: passed to `apply_vsa`.
@@ -244,7 +246,7 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> An
     given |= {name: value for name, value in attention.items() if value is not None}
     with as_user_error():  # gates must exist before the offloading hooks are set
         if model.adapter is not None:
-            load_vsa(pipe, model.adapter)
+            load_adapter(pipe, model.adapter)
         apply_vsa(pipe, **given)
     placement.move(pipe)
     return pipe
@@ -262,6 +264,17 @@ def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype, parts: dict
         return pipeline_class.from_pretrained(
             str(folder), dtype=part_dtypes(source, dtype), use_safetensors=True, **parts | source.left_out
         )
+
+
+def load_part(source: ModelSource, folder: Path, part: str, dtype: torch.dtype) -> Any:
+    """One part of the pipeline in `folder`, on the CPU."""
+    library, class_name = source.parts[part]
+    if part.startswith("tokenizer"):
+        return load_tokenizer(folder / part, class_name)
+    part_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
+    weights = {"dtype": dtype, "use_safetensors": True} if part in source.skeletons else {}
+    with loading_weights(f"the {part} of {source.name}"):
+        return part_class.from_pretrained(str(folder / part), **weights)
 
 
 @contextmanager

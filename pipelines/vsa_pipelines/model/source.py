@@ -85,11 +85,12 @@ def _fault(option: str, size: int, multiple: int, offset: int) -> str:
 
 
 DEMO_NAME = "demo"
+EXPERTS = {"high": "transformer", "low": "transformer_2"}  # Wan 2.2's, by their range of noise
 INDEX_FILE = "model_index.json"
-_MODULAR_INDEX_FILE = "modular_model_index.json"
+MODULAR_INDEX_FILE = "modular_model_index.json"
 _CONFIG_FILES = (
     INDEX_FILE,
-    _MODULAR_INDEX_FILE,
+    MODULAR_INDEX_FILE,
     DEFAULTS_FILE,
     fasth3.RECIPE_FILE,
     "*/config.json",
@@ -115,6 +116,11 @@ class ModelConfigs:
             file = self.folder / fasth3.RECIPE_FILE
             has_recipe = fasth3.may_have_recipe(str(self.index.get("_class_name"))) and file.is_file()
             self.recipe = fasth3.read_recipe(file) if has_recipe else None
+
+    @property
+    def lasting_name(self) -> str:
+        """One that finds the model from any working directory."""
+        return self.name if self.on_hub or self.name == DEMO_NAME else str(self.folder)
 
     @property
     def parts(self) -> dict[str, list[Any]]:
@@ -176,6 +182,12 @@ class ModelSource(ModelConfigs):
         return Path(
             pipeline_class.download(self.name, revision=self.revision, use_safetensors=True, **skipped)
         )
+
+    def bytes_without(self, parts: Collection[str]) -> int:
+        """The size of the other parts' files."""
+        folder = self.weights_folder()
+        files = (file for part in self.used_parts if part not in parts for file in (folder / part).iterdir())
+        return sum(file.stat().st_size for file in files)
 
     def tokenizers(self) -> dict[str, Any]:
         """They are small, so they are fetched and loaded before the weights."""
@@ -245,7 +257,7 @@ class ModelSource(ModelConfigs):
 
 def _read_index(folder: Path, name: str) -> dict[str, Any]:
     """A release may have both an ordinary and a modular index. One that the commands can run is preferred."""
-    files = [folder / file for file in (INDEX_FILE, _MODULAR_INDEX_FILE) if (folder / file).is_file()]
+    files = [folder / file for file in (INDEX_FILE, MODULAR_INDEX_FILE) if (folder / file).is_file()]
     if not files:
         raise UserError(
             f"{name} is not a diffusers pipeline: it has no {INDEX_FILE}. Use the model's diffusers release, "

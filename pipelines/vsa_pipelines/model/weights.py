@@ -15,9 +15,8 @@ from safetensors import SafetensorError
 
 from vsa_backend.models._internal import GATES
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.model.source import EXPERTS, ModelSource
 
-_EXPERTS = {"high": "transformer", "low": "transformer_2"}  # Wan 2.2's, by their range of noise
 _PARTS_OF_TEXT = re.compile(
     r"(?:(?P<expert>high|low)=)?(?P<name>.+?)(?::(?P<scale>[-+]?(?:\d+\.?\d*|\.\d+)))?", re.DOTALL
 )
@@ -67,7 +66,7 @@ def _find(text: str, source: ModelSource, suffixes: tuple[str, ...]) -> WeightFi
             raise UserError(
                 f"{expert}= names one of Wan 2.2's two experts, and {source.name} has one transformer."
             )
-        parts = (_EXPERTS[expert],)
+        parts = (EXPERTS[expert],)
     return WeightFile(text, _locate(name, suffixes), parts, 1.0 if scale is None else float(scale))
 
 

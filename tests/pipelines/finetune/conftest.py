@@ -2,6 +2,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from tests.pipelines.finetune.runs import Runs, write_data, write_model
+from vsa_pipelines.finetune.sampling import Sampler
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,16 @@ def shared(tmp_path_factory):
 def runs(shared, tmp_path, capsys):
     yield Runs(shared, tmp_path, capsys)
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The latents of each sample that training makes."""
+    seen, call = [], Sampler.__call__
+
+    def recording(self, prompts, seeds, output_type, **conditions):
+        seen.append(call(self, prompts, seeds, "latent", **conditions))
+        return call(self, prompts, seeds, output_type, **conditions)
+
+    monkeypatch.setattr(Sampler, "__call__", recording)
+    return seen

@@ -45,7 +45,7 @@ class Runs:
         """Later options win, so `options` can replace any of the usual ones."""
         data = [] if "--prompt-file" in options else ["--data", self.data]
         usual = ["--model", self.model, *data, "--cache-dir", self.cache, "--output", self.folder / name]
-        small = "--steps 4 --sparsity 0.5 --lora-rank 4 --learning-rate 1e-2 --device cpu"
+        small = "--steps 4 --sparsity 0.5 --lora-rank 4 --learning-rate 1e-2 --device cpu --sample-every 0"
         return [*map(str, usual), *small.split(), *options.split()]
 
     def train(self, options="", name="out"):
@@ -87,3 +87,9 @@ def assert_same_run(first, second, tolerance=0.0):
     for name, weight in expected.items():
         assert (found[name] - weight).norm() <= tolerance * weight.norm(), name
     torch.testing.assert_close(metrics(second), metrics(first), rtol=tolerance, atol=1e-9 if tolerance else 0)
+
+
+def zero_half(file):
+    content = file.read_bytes()
+    kept = max(len(content) // 2, 8 + int.from_bytes(content[:8], "little"))  # the header stays
+    file.write_bytes(content[:kept].ljust(len(content), b"\0"))

@@ -9,12 +9,13 @@ from diffusers import AutoencoderKLWan
 
 from tests import FIXTURES
 from tests.pipelines.data.make import flat, write_captioned, write_clip
-from tests.pipelines.finetune.runs import blocks
+from tests.pipelines.finetune.runs import blocks, zero_half
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.data import dataset as cache
 from vsa_pipelines.finetune import run
 from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.finetune.families import Wan
 
 
 @pytest.fixture
@@ -22,11 +23,11 @@ def datasets(monkeypatch):
     """The data set of each run, which stops there."""
     seen = []
 
-    def stop(dataset):
+    def stop(dataset, held_out):
         seen.append(dataset)
         raise SystemExit(0)
 
-    monkeypatch.setattr(run.checkpoints, "data_recipe", stop)
+    monkeypatch.setattr(run, "data_recipe", stop)
     return seen
 
 
@@ -58,7 +59,7 @@ def test_black_and_white_reach_the_vae_as_minus_and_plus_one_and_are_normalised_
     mean, std = (torch.tensor(vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
     for example, level in zip(datasets[0].examples, (-1.0, 1.0), strict=True):
         expected = vae.encode(torch.full((1, 3, 5, 32, 32), level)).latent_dist.mean[0]
-        torch.testing.assert_close(datasets[0].cache.read(example.latents) * std + mean, expected)
+        torch.testing.assert_close(datasets[0].cache.read(example.latents)["value"] * std + mean, expected)
 
 
 def test_text_is_padded_as_generation_pads_it(own, datasets):
@@ -67,7 +68,9 @@ def test_text_is_padded_as_generation_pads_it(own, datasets):
     assert "1 of 3 captions fill all 11 tokens" in own.said
     for caption in ("a caption that is too long", "ant", ""):
         expected = tiny_wan_pipeline().encode_prompt(caption, max_sequence_length=11)[0][0]
-        torch.testing.assert_close(datasets[0].texts.embedding(caption), expected)
+        torch.testing.assert_close(
+            Wan().text(datasets[0].texts.entries([caption]), 11)["prompt_embeds"][0], expected
+        )
 
 
 def change_vae(runs):
@@ -82,6 +85,11 @@ def cut_off_entries(runs):
         entry.write_bytes(entry.read_bytes()[:-1])
 
 
+def zero_entries(runs):
+    for entry in runs.cache.iterdir():
+        zero_half(entry)
+
+
 @pytest.mark.parametrize(
     ("change", "options", "encoders"),
     [
@@ -93,12 +101,15 @@ def cut_off_entries(runs):
         (None, "--num-frames 1", {"vae"}),
         (change_vae, "", {"vae"}),
         (cut_off_entries, "", {"vae", "text_encoder"}),
+        (zero_entries, "", {"vae", "text_encoder"}),
     ],
 )
 def test_only_what_changed_is_rebuilt(own, datasets, loaded, change, options, encoders):
     def contents(dataset):
         (example,) = dataset.examples
-        return dataset.cache.read(example.latents), dataset.texts.embedding(example.captions[0])
+        return dataset.cache.read(example.latents)["value"], dataset.texts.entries(example.captions)[0][
+            "value"
+        ]
 
     own.train(SMALL)
     before = contents(datasets[0])
@@ -108,7 +119,7 @@ def test_only_what_changed_is_rebuilt(own, datasets, loaded, change, options, en
     own.train(f"{SMALL} {options}")
     assert set(loaded) - {"tokenizer"} == encoders
     for encoder, old, new in zip(("vae", "text_encoder"), before, contents(datasets[1]), strict=True):
-        assert torch.equal(old, new) == (encoder not in encoders or change is cut_off_entries)
+        assert torch.equal(old, new) == (encoder not in encoders or change in (cut_off_entries, zero_entries))
 
 
 def test_captions_stay_with_their_clips_when_one_is_skipped(own, datasets, loaded):
@@ -163,7 +174,7 @@ def test_each_encoder_is_freed_before_the_next_part_loads(own, monkeypatch):
 
     monkeypatch.setattr(BaseModel, "load", watched_load)
     own.train(f"{SMALL} --steps 2 --sample-every 1")
-    assert [name for name, _ in earlier] == ["vae", "text_encoder", "transformer", "vae", "vae"]
+    assert [name for name, _ in earlier] == ["vae", "text_encoder", "transformer", "vae", "vae", "vae"]
 
 
 def test_a_full_disk_is_noticed_before_encoding(own, monkeypatch, loaded):
@@ -176,6 +187,6 @@ def test_a_full_disk_is_noticed_before_encoding(own, monkeypatch, loaded):
 def test_a_version_1_cache_opens(monkeypatch):
     stored = cache.Cache(FIXTURES / "cache_v1")
     assert stored.shape("entry") == (2, 1, 2, 2)
-    assert stored.read("entry").flatten().tolist() == list(range(8))
+    assert stored.read("entry")["value"].flatten().tolist() == list(range(8))
     monkeypatch.setitem(cache._METADATA, "format_version", "2")
-    assert stored.shape("entry") is None
+    assert cache.Cache(stored.folder).shape("entry") is None

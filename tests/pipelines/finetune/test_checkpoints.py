@@ -9,6 +9,7 @@ from tests import FIXTURES
 from tests.pipelines.finetune.runs import assert_same_run, checkpoints, metrics, weights, write_model
 from tests.tiny import tiny_wan_transformer
 from vsa_pipelines.finetune.checkpoints import load_checkpoint, read_state
+from vsa_pipelines.finetune.families import Wan
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import start_accelerator
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable
@@ -39,7 +40,9 @@ def test_an_earlier_run_is_replaced_only_when_asked(runs):
     runs.train("--overwrite --steps 1 --train gates --checkpoint-every 0")
     assert all("to_gate_compress" in name for name in weights(output))
     assert not checkpoints(output) and len(metrics(output)) == 1 and (output / "notes.txt").exists()
-    assert "no checkpoint" in runs.refusal("--resume")
+    assert "no checkpoint" in runs.refusal()
+    runs.train("--resume --steps 2")
+    assert "starting afresh" in runs.said and len(metrics(output)) == 2
 
 
 def test_resuming_with_nothing_saved_starts_afresh(runs):
@@ -82,8 +85,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(runs):
 def test_a_version_1_checkpoint_of_two_shards_opens(runs):
     options = Options("", runs.folder, train="gates", device="cpu")
     transformer = tiny_wan_transformer(num_layers=1, num_attention_heads=1)
-    make_trainable(transformer, options, TRAINABLE["gates"])
-    trainer = Trainer(start_accelerator(options), transformer, options)
+    make_trainable(transformer, Wan(), options, TRAINABLE["gates"])
+    trainer = Trainer(start_accelerator(options), Wan(), {"transformer": transformer}, options)
     load_checkpoint(FIXTURE, trainer)
 
     assert (read_state(FIXTURE).step, read_state(FIXTURE).recipe["sparsity"]) == (2, 0.5)

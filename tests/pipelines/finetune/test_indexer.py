@@ -71,15 +71,17 @@ def test_indexers_join_an_adapter_and_leave_it_as_it_was(runs):
     pipe = load_pipeline(runs.model, adapter=output, device="cpu")
     assert settings_of(pipe).mode == "vsa"
     assert len(indexer_parameters(pipe.transformer)) == len(after) - len(before) > 0
-    assert "--adapter has changed" in runs.refusal("--train indexer --resume")
+    assert "--adapter has changed" in runs.refusal(
+        f"--train indexer --resume --adapter {runs.train('--seed 1', 'other')}"
+    )
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--train indexer --loss distill", "Leave out --loss"),
-        ("--adapter somewhere", "goes with --train indexer"),
-        ("--train indexer --adapter nowhere", "is not a VSA adapter"),
+        ("--train indexer --mode grouped", "and --mode"),
+        ("--train indexer --adapter nowhere", "there is no adapter"),
     ],
 )
 def test_mistakes_are_named(runs, options, message):

@@ -12,8 +12,6 @@ from tests import ROOT
 from tests.pipelines.finetune import children
 from tests.pipelines.finetune.children import FSDP2, exit_codes, on_ranks
 from tests.pipelines.finetune.runs import assert_same_run, checkpoints, metrics, write_model
-from vsa_pipelines.finetune import run
-from vsa_pipelines.finetune.base_model import Sampler
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG
 
 GATE = "blocks.0.attn1.to_gate_compress.weight/weight"
@@ -38,18 +36,11 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(runs):
     assert_same_run(runs.folder / "unbroken", runs.folder / "out")
 
 
-def test_a_new_process_generates_the_latents_that_training_did(runs, monkeypatch):
-    in_training = []
-
-    def sample(trainer, base, dataset, options, step):
-        sampler = Sampler(base, trainer.models.transformer, dataset.texts, torch.device("cpu"))
-        in_training.append(sampler(["ant"], [0], "latent"))
-
-    monkeypatch.setattr(run, "save_samples", sample)
+def test_a_new_process_generates_the_latents_that_training_did(runs, sampled):
     output = runs.train("--lora-rank 4 --lora-alpha 8 --sparsity 0.7 --text-length 6 --sample-every 4")
     file = runs.folder / "latents.safetensors"
     assert exit_codes(children.generate_latents, [runs.model, output, "ant", file]) == [0]
-    torch.testing.assert_close(load_file(file)["latents"], in_training[0])
+    torch.testing.assert_close(load_file(file)["latents"], sampled[-1])
 
 
 def test_two_ddp_processes_equal_one(runs):

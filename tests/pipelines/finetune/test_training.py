@@ -22,6 +22,7 @@ from vsa_backend.models import settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import losses, run
 from vsa_pipelines.finetune.batches import Batch
+from vsa_pipelines.finetune.families import Wan
 from vsa_pipelines.model.defaults import read_defaults
 
 MACHINES = [
@@ -43,23 +44,22 @@ def trainers(monkeypatch):
 def fixed_batch():
     generator = torch.Generator().manual_seed(1)
     latents, noise = torch.randn(2, 4, 4, 2, 10, 12, generator=generator)
-    return Batch(
-        latents, noise, torch.tensor([0.3, 0.5, 0.7, 0.9]), torch.randn(4, 8, 16, generator=generator)
-    )
+    text = {"prompt_embeds": torch.randn(4, 8, 16, generator=generator)}
+    return Batch({"value": latents}, noise, torch.tensor([0.3, 0.5, 0.7, 0.9]), text)
 
 
 def velocity(transformer):
-    return losses.Models(transformer, transformer, None, torch.float32).predict(fixed_batch()).detach()
+    return losses.Models(Wan(), transformer, transformer, None, torch.float32).predict(fixed_batch()).detach()
 
 
 def test_flow_loss_is_zero_for_the_velocity_that_wans_sampler_follows():
     batch = fixed_batch()
 
-    def perfect(noisy, timestep, text, return_dict):
+    def perfect(hidden_states, timestep, **_):
         sigma = timestep.view(-1, 1, 1, 1, 1) / 1000  # a step to sigma 0 is noisy - sigma * velocity
-        return ((noisy - batch.latents) / sigma,)
+        return ((hidden_states - batch.latents) / sigma,)
 
-    assert losses.flow(losses.Models(None, perfect, None, torch.float32), batch) < 1e-10
+    assert losses.flow(losses.Models(Wan(), Mock(), perfect, None, torch.float32), batch) < 1e-10
 
 
 @pytest.mark.parametrize(("device", "precision"), MACHINES)
@@ -78,7 +78,7 @@ def test_the_loss_falls_in_mixed_precision(runs, device, precision):
 @pytest.mark.parametrize("train", ["gates", "lora", "full"])
 def test_only_the_chosen_weights_move_and_the_teacher_stays_stock(runs, trainers, train):
     output = runs.train(f"--train {train} --loss distill")
-    stock, models = tiny_wan_transformer(), trainers[0].models
+    stock, models = tiny_wan_transformer(), trainers[0].experts["transformer"]
     before = stock.state_dict()
     after = {
         name.replace(".base_layer", ""): value for name, value in models.transformer.state_dict().items()
@@ -110,7 +110,7 @@ def test_an_adapter_restores_alpha_gates_and_sparsity(runs, trainers):
     load_vsa(loaded, output)
     assert settings_of(loaded).sparsity == 0.7
     assert loaded.blocks[0].attn1.to_q.scaling == {"vsa": 2}
-    torch.testing.assert_close(velocity(loaded), velocity(trainers[0].models.transformer))
+    torch.testing.assert_close(velocity(loaded), velocity(trainers[0].transformers["transformer"]))
 
 
 def test_a_full_run_is_a_pipeline_with_its_gates(runs, trainers):
@@ -118,7 +118,7 @@ def test_a_full_run_is_a_pipeline_with_its_gates(runs, trainers):
     pipe = load_pipeline(output, device="cpu")
     assert isinstance(pipe, WanPipeline)
     assert (settings_of(pipe).mode, settings_of(pipe).sparsity) == ("vsa", 0.5)
-    torch.testing.assert_close(velocity(pipe.transformer), velocity(trainers[0].models.transformer))
+    torch.testing.assert_close(velocity(pipe.transformer), velocity(trainers[0].transformers["transformer"]))
     assert "holds a whole model" in runs.refusal("--overwrite")
     runs.train("--train full --overwrite --seed 1")
     assert not torch.equal(weights(output)["proj_out.weight"], pipe.transformer.proj_out.weight)
@@ -157,7 +157,7 @@ def test_gradients_are_clipped(runs, trainers):
 def test_samples_are_written_and_do_not_disturb_training(runs):
     output = runs.train("--sample-every 2 --sample-prompts ant dog")
     names = sorted(path.name for path in (output / "samples").iterdir())
-    assert names == [f"step-00000{step}-{number}.mp4" for step in (2, 4) for number in (1, 2)]
+    assert names == [f"step-00000{step}-{number}.mp4" for step in (0, 2, 4) for number in (1, 2)]
     with av.open(str(output / "samples" / names[0])) as container:
         sizes = [(frame.height, frame.width) for frame in container.decode(video=0)]
     assert sizes == [(SETTINGS.height, SETTINGS.width)] * SETTINGS.num_frames
@@ -200,7 +200,7 @@ def test_divergence_stops_the_run_before_anything_bad_is_saved(runs, monkeypatch
     )
     assert message in runs.refusal("--checkpoint-every 2")
     output = runs.folder / "out"
-    assert checkpoints(output) == ["step-000002"] and not list(output.glob("vsa_*"))
+    assert checkpoints(output) == ["step-000002"] and not list(output.glob("vsa_[ad]*"))
     monkeypatch.undo()
     assert_same_run(runs.train(name="unbroken"), runs.train("--resume"))
 
@@ -225,10 +225,6 @@ def test_divergence_stops_the_run_before_anything_bad_is_saved(runs, monkeypatch
 def test_mistakes_are_named_before_any_weights_load(runs, monkeypatch, options, message):
     monkeypatch.setattr(run.BaseModel, "load", None)
     assert message in runs.refusal(options.format(data=runs.data, model=runs.model))
-
-
-def test_a_model_with_two_transformers_is_refused(runs):
-    assert "two transformers" in runs.refusal(f"--model {write_model(runs.folder / 'm', boundary_ratio=0.5)}")
 
 
 def test_a_launch_setting_that_would_leave_encoders_unloaded_is_refused(runs, monkeypatch):

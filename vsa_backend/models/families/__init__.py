@@ -92,6 +92,10 @@ def register_family(transformer_class: type, family: Family) -> None:
     _REGISTERED[transformer_class] = family
 
 
+class Components(dict[str, Any]):
+    """Transformers by their names in a pipeline, for work that needs no more of it."""
+
+
 def transformers_of(target: Any) -> dict[str, Any]:
     """By component name, out of their compile and DDP wrappers. Raises on an unsupported family."""
     if isinstance(target, PIPELINES):
@@ -99,7 +103,7 @@ def transformers_of(target: Any) -> dict[str, Any]:
             name: getattr(target, name) for name in COMPONENTS if getattr(target, name, None) is not None
         }
     else:
-        found = {COMPONENTS[0]: target}
+        found = target if isinstance(target, Components) else {COMPONENTS[0]: target}
     if not found and isinstance(target, ModularPipeline):
         raise ValueError(f"This {type(target).__name__} has no transformer yet: call load_components() first")
     found = {name: _unwrap(module) for name, module in found.items()}

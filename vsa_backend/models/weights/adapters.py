@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import os
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from vsa_backend.config import checked_settings
 from vsa_backend.models.families import supported_class, video_layers
-from vsa_backend.models.weights.checkpoints import FoundWeights
+from vsa_backend.models.weights.checkpoints import FoundWeights, download, is_hub_id
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.lora import Lora, check_lora_fits, extract_lora, is_lora_weight
@@ -24,6 +26,7 @@ from vsa_backend.models.weights.modules import check_shapes, head_shape
 MANIFEST = "vsa_adapter.json"
 FORMAT_VERSION = 1
 _WEIGHTS_PREFIX = "vsa_adapter-"
+WEIGHTS_PATTERN = f"{_WEIGHTS_PREFIX}{'[0-9a-f]' * 12}.safetensors"
 
 
 class Fitted(NamedTuple):
@@ -33,6 +36,14 @@ class Fitted(NamedTuple):
     settings: dict[str, Any]
     found: FoundWeights | None
     lora: Lora | None
+
+
+def locate_adapter(name: str | os.PathLike[str]) -> Path:
+    """A folder, else a Hub id, whose adapter is downloaded."""
+    folder = Path(name).expanduser()
+    if folder.exists() or not isinstance(name, str) or not is_hub_id(name):
+        return folder
+    return download(name, [WEIGHTS_PATTERN, "vsa_*.json"])
 
 
 def write_adapter(
@@ -70,17 +81,40 @@ def _write_files(folder: Path, description: Mapping[str, Any], weights: dict[str
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".vsa_adapter-") as scratch:
         weights_draft, manifest_draft = Path(scratch, "weights"), Path(scratch, "manifest")
-        save_file(weights, weights_draft)
-        with weights_draft.open("rb") as file:
-            name = f"{_WEIGHTS_PREFIX}{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}.safetensors"
-        manifest = {"format_version": FORMAT_VERSION, "weights": name, **description}
+        try:
+            save_file(weights, weights_draft)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write the adapter to {folder}: {error}") from error
+        checksum = _checksum(weights_draft)
+        name = _weights_name(checksum)
+        manifest = {"format_version": FORMAT_VERSION, "weights": name, "sha256": checksum, **description}
         manifest_draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         weights_draft.chmod(manifest_draft.stat().st_mode)  # safetensors ignores the umask
         weights_draft.replace(folder / name)
         manifest_draft.replace(folder / MANIFEST)
-    for earlier in folder.glob(f"{_WEIGHTS_PREFIX}{'[0-9a-f]' * 12}.safetensors"):
+    for earlier in folder.glob(WEIGHTS_PATTERN):
         if earlier.name != name:
             earlier.unlink()
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _weights_name(checksum: str) -> str:
+    return f"{_WEIGHTS_PREFIX}{checksum[:12]}.safetensors"
+
+
+def _check_intact(path: Path, recorded: str | None) -> None:
+    """An adapter of the first release records no checksum, but its weights are named after theirs."""
+    checksum = _checksum(path)
+    if recorded not in (None, checksum):
+        raise ValueError(
+            f"{path} is damaged: its checksum is not the one in {MANIFEST}. Copy or download it again"
+        )
+    if recorded is None and path.match(WEIGHTS_PATTERN) and path.name != _weights_name(checksum):
+        warnings.warn(f"{path} has changed since it was saved, and may be damaged.", stacklevel=5)
 
 
 def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -102,14 +136,17 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
         raise FileNotFoundError(f"{path} names the weights {name!r}, and there is no such file beside it")
     try:
-        return manifest, load_file(folder / name)
+        weights = load_file(folder / name)
     except SafetensorError as error:
         raise ValueError(f"{folder / name} is not a readable safetensors file: {error}") from error
+    _check_intact(folder / name, manifest.get("sha256"))
+    return manifest, weights
 
 
 def _describe(transformer: Any, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A transformer's entry in the manifest, and its weights."""
     entry: dict[str, Any] = {"model": _identity(transformer), "settings": settings}
+    entry["in_channels"] = transformer.config.get("in_channels")
     weights: dict[str, Tensor] = {**GATES.parameters(transformer), **INDEXERS.parameters(transformer)}
     if any(map(INDEXERS.owns, weights)):
         entry["indexers"] = True
@@ -173,6 +210,13 @@ def _fit(transformer: Any, entry: dict[str, Any], weights: dict[str, Tensor], fo
             raise ValueError(
                 f"{source} does not fit this model: {key} is {identity.get(key)} there, and {here} here"
             )
+    channels = transformer.config.get("in_channels")
+    if entry.get("in_channels", channels) != channels:
+        warnings.warn(
+            f"{source} was made for a model with {entry['in_channels']} input channels, and this one has {channels}, "
+            "as text-to-video and image-to-video models differ. It fits, but may work badly.",
+            stacklevel=4,
+        )
     found = {}
     expected = {GATES: settings["mode"] == "vsa", INDEXERS: entry.get("indexers")}
     for kind, own_weights in (GATES, gate_weights), (INDEXERS, indexer_weights):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -76,7 +77,7 @@ def read_weights(transformer: Any, checkpoint: str | os.PathLike[str], component
     root = Path(checkpoint).expanduser()
     if not root.exists():
         patterns = ["diffusion_pytorch_model*.safetensors", f"{COMPONENTS[0]}*/*.safetensors"]
-        root = _download(str(checkpoint), patterns)
+        root = download(str(checkpoint), patterns)
     sources = [source for source in _sources_under(root) if source.has_ours]
     sources = [source for source in sources if component in (None, source.path.name)]
     if not sources:
@@ -100,7 +101,7 @@ def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> 
     if (
         named_fasth3 and not path.exists() and _HUB_ID.fullmatch(origin)
     ):  # diffusers fetches only the components
-        folder = _download(origin, [fasth3.RECIPE_FILE])
+        folder = download(origin, [fasth3.RECIPE_FILE])
     if (folder / fasth3.RECIPE_FILE).is_file():
         return fasth3.read_recipe(folder / fasth3.RECIPE_FILE)
     if named_fasth3:
@@ -207,12 +208,16 @@ def _cached_snapshots(repo_id: str) -> list[Path]:
     return sorted(folder.glob("snapshots/*"))
 
 
-def _download(repo_id: str, patterns: list[str]) -> Path:
-    if not _HUB_ID.fullmatch(repo_id) or repo_id.endswith(".safetensors"):
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None and not name.endswith(".safetensors")
+
+
+def download(repo_id: str, patterns: list[str]) -> Path:
+    if not is_hub_id(repo_id):
         raise FileNotFoundError(f"The checkpoint {repo_id} does not exist")
     try:
         return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=patterns))
-    except OSError as error:
+    except (OSError, HFValidationError) as error:
         raise FileNotFoundError(
-            f"The checkpoint {repo_id} is neither a local path nor a Hub repository within reach: {error}"
+            f"{repo_id} is neither a local path nor a Hub repository within reach: {str(error).strip().splitlines()[0]}"
         ) from error

@@ -1,0 +1,129 @@
+"""An adapter in the forms that other programs read."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from vsa_backend import apply_vsa
+from vsa_backend.models import settings_of
+from vsa_backend.models._internal import GATES, INDEXERS, Components, Lora, forget_settings, patch_of
+from vsa_pipelines.console import UserError, report
+from vsa_pipelines.files import atomic_path, check_free_space, check_writable
+from vsa_pipelines.model.adapters import contents_of, holds_whole_weights, load_adapter
+from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.loading import Model, choose_model, load_part
+from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
+from vsa_pipelines.model.source import EXPERTS
+
+_LORA_FILE = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
+
+
+def export(base: str | None, adapter: str, form: str, output: Path) -> None:
+    model = choose_model(base, adapter, Defaults(), mode=None, from_image=False)
+    if model.adapter is None:
+        raise UserError(
+            f"{adapter} is a whole pipeline already. Share it as it is, or export one of its checkpoints."
+        )
+    if output.suffix == ".safetensors" and form != "lora":
+        raise UserError(f"--format {form} writes a folder. Name one, or give --format lora.")
+    _check_free(output)
+    check_writable(output.parent)
+    if form == "lora":
+        _export_loras(model, model.adapter, output)
+    else:
+        _export_pipeline(model, model.adapter, form, output)
+
+
+def _check_free(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} exists already. Choose another --output.")
+
+
+def _export_loras(model: Model, adapter: Path, output: Path) -> None:
+    contents = {} if holds_whole_weights(adapter) else contents_of(adapter, model.source)
+    loras = {part: fitted.lora for part, fitted in contents.items() if fitted.lora is not None}
+    if not loras:
+        raise UserError(f"{adapter} holds no LoRA. Use --format diffusers.")
+    if any(fitted.settings["mode"] == "vsa" for fitted in contents.values()):
+        warnings.warn(
+            "this LoRA was trained together with gates, which a plain LoRA cannot hold, and will do worse without "
+            "them. Use --format diffusers, or train with --mode grouped.",
+            stacklevel=2,
+        )
+    file = output if output.suffix == ".safetensors" else output / _LORA_FILE
+    files = dict.fromkeys(loras, file)
+    if len(contents) > 1:
+        files = {
+            part: file.with_stem(f"{file.stem}-{name}") for name, part in EXPERTS.items() if part in loras
+        }
+    for path in files.values():
+        _check_free(path)
+    for part, path in files.items():
+        with atomic_path(path) as partial:
+            partial.write_bytes(_plain_lora(loras[part]))
+        report(f"Wrote {path}")
+
+
+def _plain_lora(lora: Lora) -> bytes:
+    """Each alpha is folded into B, since most programs then need no settings."""
+    ranks = {name: rank for name, rank in lora.ranks.items() if not GATES.owns(f"{name}.weight")}
+    tensors = {}
+    for name, rank in ranks.items():
+        down, up = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
+        tensors[f"transformer.{down}"] = lora.weights[down]
+        tensors[f"transformer.{up}"] = lora.weights[up] * (lora.other_alphas.get(name, lora.alpha) / rank)
+    metadata = {"format": "pt"}
+    if len(set(ranks.values())) > 1:  # diffusers would give every layer one alpha
+        config = {"r": lora.rank, "lora_alpha": lora.rank, "target_modules": list(ranks)}
+        config |= {"rank_pattern": ranks, "alpha_pattern": ranks}
+        metadata["lora_adapter_metadata"] = json.dumps({f"transformer.{key}": config[key] for key in config})
+    return save(tensors, metadata)
+
+
+def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> None:
+    """In float32, since a small LoRA is lost in the rounding of bfloat16 weights."""
+    source = model.source
+    if form == "fastvideo" and not source.kind.class_name.startswith("Wan"):
+        raise UserError(f"--format fastvideo is for Wan, and {source.name} is not. Use --format diffusers.")
+    folder, parts = source.weights_folder(), source.transformer_parts
+    needed = sum(4 * source.skeletons[part].num_parameters() for part in parts)
+    check_free_space(output, needed + source.bytes_without(parts), "the pipeline needs", "Free some space.")
+    transformers = Components({part: load_part(source, folder, part, torch.float32) for part in parts})
+    load_adapter(transformers, adapter)
+    changed = Components({part: module for part, module in transformers.items() if patch_of(module)})
+    apply_vsa(changed, sparsity=model.settings.sparsity)
+    attention = settings_of(changed)
+    for transformer in changed.values():
+        if getattr(transformer, "peft_config", None):
+            transformer.fuse_lora()
+            transformer.unload_lora()
+    if form == "fastvideo":
+        _use_fastvideos_names(changed, adapter)
+    facts = {"mode": attention.mode, "sparsity": attention.sparsity}
+    settings = model.settings
+    if isinstance(attention.sparsity, float):
+        settings = settings.overridden_by(Defaults(sparsity=attention.sparsity))
+    with atomic_path(output) as partial, writing_weights(partial, "Nothing was exported."):
+        write_pipeline(partial, source, changed, settings)
+        write_card(partial, source, "A video model for sparse attention", ["--model", "THIS_MODEL"], facts)
+    report(f"Wrote {output}: mode {attention.mode}, sparsity {attention.sparsity}")
+
+
+def _use_fastvideos_names(transformers: dict[str, Any], adapter: Path) -> None:
+    """It keeps a gate on the block, and knows neither indexers nor our entry in the config."""
+    if any(settings_of(transformer).mode != "vsa" for transformer in transformers.values()):
+        raise UserError(
+            f"--format fastvideo needs gates in every transformer, and {adapter} lacks them. Use --format diffusers."
+        )
+    for transformer in transformers.values():
+        if INDEXERS.parameters(transformer):
+            warnings.warn("FastVideo has no indexers, so they are left out.", stacklevel=2)
+            INDEXERS.delete(transformer)
+        forget_settings(transformer)
+        for block in transformer.blocks:
+            setattr(block, GATES.attribute, getattr(block.attn1, GATES.attribute))
+            delattr(block.attn1, GATES.attribute)

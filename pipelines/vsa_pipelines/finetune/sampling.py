@@ -1,0 +1,71 @@
+"""Generating during a run, as `vsa generate` would, from the text in the cache."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image, ImageOps
+
+from vsa_backend import apply_vsa
+from vsa_backend.models._internal import patch_of
+from vsa_pipelines.data.dataset import Dataset, Example, Texts
+from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.model.decoding import guard_decoding
+from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.schedulers import own_scheduler
+
+
+class Sampler:
+    """Holds the VAE and any image encoder on the device for as long as it lives."""
+
+    def __init__(
+        self,
+        base: BaseModel,
+        transformers: Mapping[str, Any],
+        texts: Texts,
+        settings: Defaults,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        parts = base.load_onto(device, dtype, "vae", "image_", "scheduler", "guider")
+        parts |= own_scheduler(base.source, settings)
+        if "guider" in parts and settings.guidance is not None:
+            parts["guider"] = parts["guider"].new(guidance_scale=settings.guidance)
+        guard_decoding(parts["vae"], base.folder / "vae")
+        self._pipe = base.pipeline(parts | dict(transformers), settings)
+        if any(map(patch_of, transformers.values())):
+            apply_vsa(self._pipe)  # so that its first steps are dense
+        self._family, self._texts, self._settings, self._device = base.family, texts, settings, device
+
+    def __call__(
+        self, prompts: Sequence[str], seeds: Sequence[int], output_type: str, **conditions: Any
+    ) -> Any:
+        negative = self._text([self._settings.negative_prompt or ""] * len(prompts))
+        return self._pipe(
+            **self._text(prompts),
+            **{f"negative_{name}": tensor for name, tensor in negative.items()},
+            **conditions,
+            generator=[torch.Generator().manual_seed(seed) for seed in seeds],
+            output_type=output_type,
+        ).frames
+
+    def _text(self, prompts: Sequence[str]) -> dict[str, torch.Tensor]:
+        text = self._family.text(self._texts.entries(prompts), self._settings.text_length)
+        return {name: tensor.to(self._device) for name, tensor in text.items()}
+
+
+def shown_example(base: BaseModel, dataset: Dataset) -> Example:
+    """The one whose caption and first frame the samples take: the first of the size trained."""
+    settings = base.settings_as_trained(dataset)
+    fitting = (
+        example for example in dataset.examples if base.size_of(example) == (settings.height, settings.width)
+    )
+    return next(fitting, dataset.examples[0])
+
+
+def conditions_of(base: BaseModel, dataset: Dataset, example: Example) -> dict[str, Any]:
+    if not base.family.starts_from_image:
+        return {}
+    settings = base.settings_as_trained(dataset)
+    image = Image.fromarray(dataset.cache.read(example.latents)["first_frame"].numpy())
+    return {"image": ImageOps.fit(image, (settings.width, settings.height), Image.Resampling.LANCZOS)}

@@ -1,0 +1,95 @@
+"""What `--adapter` names: an adapter in a folder or on the Hub, or a training checkpoint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vsa_backend import apply_vsa, load_vsa
+from vsa_backend.models._internal import (
+    MANIFEST,
+    Components,
+    Fitted,
+    locate_adapter,
+    read_adapter,
+    transformers_of,
+)
+from vsa_pipelines.console import UserError, as_user_error
+from vsa_pipelines.files import read_json_object
+from vsa_pipelines.model.checkpoint import STATE_FILE, reading_shards, reading_state, stored_name
+from vsa_pipelines.model.source import INDEX_FILE, ModelSource
+
+BASE_MODEL = "base_model"  # the key, in a manifest or a checkpoint's state
+
+
+def find_adapter(name: str | os.PathLike[str]) -> Path:
+    """The folder may also turn out to be a whole pipeline."""
+    try:
+        folder = locate_adapter(name)
+    except FileNotFoundError as error:
+        raise UserError(f"there is no adapter at {name}: {error}") from error
+    if not any((folder / file).is_file() for file in (MANIFEST, STATE_FILE, INDEX_FILE)):
+        raise UserError(f"there is no adapter at {name} (no {MANIFEST}). Give what `vsa finetune` wrote.")
+    if holds_whole_weights(folder):
+        with reading_state(folder) as state:
+            is_full, step = state["recipe"]["train"] == "full", state["step"]
+        if not is_full:
+            raise UserError(
+                f"{name} is a checkpoint of the first release, which holds no adapter. To get one, repeat its "
+                f"run's command with --resume --steps {step}."
+            )
+    return folder
+
+
+def holds_whole_weights(folder: Path) -> bool:
+    """Other checkpoints hold an adapter beside their shards."""
+    return (folder / STATE_FILE).is_file() and not (folder / MANIFEST).is_file()
+
+
+def describing_file(folder: Path) -> dict[str, Any]:
+    return read_json_object(folder / (STATE_FILE if holds_whole_weights(folder) else MANIFEST))
+
+
+def base_model_of(folder: Path) -> str | None:
+    """None unless `vsa finetune` recorded it."""
+    name = describing_file(folder).get(BASE_MODEL)
+    return name if isinstance(name, str) else None
+
+
+def contents_of(folder: Path, source: ModelSource) -> dict[str, Fitted]:
+    """An adapter's part for each transformer, checked against the model's configs alone."""
+    skeletons = {part: source.skeletons[part] for part in source.transformer_parts}
+    with as_user_error():
+        by_skeleton = {id(fitted.transformer): fitted for fitted in read_adapter(folder, skeletons)}
+    return {part: by_skeleton[id(skeleton)] for part, skeleton in skeletons.items()}
+
+
+def load_adapter(pipe_or_components: Any, folder: Path) -> None:
+    with as_user_error():
+        if holds_whole_weights(folder):
+            _load_whole_weights(Components(transformers_of(pipe_or_components)), folder)
+        else:
+            load_vsa(pipe_or_components, folder)
+
+
+@torch.no_grad()
+def _load_whole_weights(transformers: Components, checkpoint: Path) -> None:
+    with reading_state(checkpoint) as state:
+        mode, sparsity = state["recipe"].get("mode", "vsa"), state["recipe"]["sparsity"]
+    with reading_shards(checkpoint) as shards:
+        unused = {key for key in shards.keys if key.endswith("/weight")}
+        for part, transformer in transformers.items():
+            if any(
+                f"{stored_name(part, name)}/weight" in unused for name, _ in transformer.named_parameters()
+            ):
+                apply_vsa(
+                    transformer, mode=mode, sparsity=sparsity, dense_layers=0 if mode == "vsa" else None
+                )
+            for name, weight in transformer.named_parameters():
+                key = f"{stored_name(part, name)}/weight"
+                if key in unused and (stored := shards.joined(key)).shape == weight.shape:
+                    weight.copy_(stored)
+                    unused.remove(key)
+    if unused:
+        raise UserError(f"{checkpoint} does not fit this model, which has no place for {min(unused)}.")

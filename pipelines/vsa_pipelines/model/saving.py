@@ -1,0 +1,78 @@
+"""Writing a pipeline whose transformers have changed, and the model card that goes with a result."""
+
+import hashlib
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+from safetensors import SafetensorError
+
+from vsa_backend.models._internal import fasth3
+from vsa_pipelines.console import UserError, printable
+from vsa_pipelines.model.defaults import Defaults, write_defaults
+from vsa_pipelines.model.source import INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
+
+CARD_FILE = "README.md"
+
+
+@contextmanager
+def writing_weights(folder: Path, consolation: str) -> Iterator[None]:
+    """Makes a failure one line. Afterwards gives the files the umask's mode, which safetensors ignores."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write to {folder.parent} ({error}). {consolation}") from error
+    for file in folder.rglob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)
+
+
+def write_pipeline(
+    folder: Path, source: ModelSource, transformers: Mapping[str, Any], settings: Defaults
+) -> None:
+    """The other parts are copied."""
+    original = source.weights_folder()
+    for part in source.parts:
+        if part in transformers:
+            transformers[part].save_pretrained(folder / part)
+        elif (original / part).is_dir():
+            (folder / part).mkdir(parents=True)
+            for file in filter(Path.is_file, (original / part).iterdir()):
+                shutil.copyfile(file, folder / part / file.name)
+    for name in INDEX_FILE, MODULAR_INDEX_FILE, fasth3.RECIPE_FILE:
+        if (original / name).is_file():
+            shutil.copyfile(original / name, folder / name)
+    write_defaults(folder, settings)
+
+
+def write_card(
+    folder: Path, source: ModelSource, what: str, options: Sequence[str], facts: Mapping[str, Any]
+) -> None:
+    """`options` make `vsa generate` use the result. No caption and no local path goes in."""
+    base = source.name if source.on_hub else source.folder.name
+    header = ModelCardData(
+        base_model=base if source.on_hub else None,
+        library_name="diffusers",
+        pipeline_tag="image-to-video" if source.kind.image == "required" else "text-to-video",
+        tags=["video-sparse-attention", "vsa-backend"],
+    )
+    image = ["--image", "IMAGE"] if source.kind.image == "required" else []
+    command = shlex.join(["vsa", "generate", "PROMPT", *(word.format(base=base) for word in options), *image])
+    rows = "".join(f"| {name} | {value} |\n" for name, value in facts.items())
+    text = (
+        f"---\n{header.to_yaml()}\n---\n\n# {what}\n\nMade with vsa-backend. The base model's licence applies.\n\n"
+        f"    {' '.join(printable(command).splitlines())}\n\n| setting | value |\n| --- | --- |\n{rows}\n"
+    ).encode()
+    (folder / CARD_FILE).write_bytes(text + _seal(text))
+
+
+def is_unedited_card(path: Path) -> bool:
+    *lines, last = path.read_bytes().splitlines(keepends=True) or [b""]
+    return last == _seal(b"".join(lines))
+
+
+def _seal(text: bytes) -> bytes:
+    return f"<!-- Left alone once it is edited: {hashlib.sha256(text).hexdigest()[:12]} -->\n".encode()
