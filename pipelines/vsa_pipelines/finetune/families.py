@@ -129,6 +129,7 @@ class HunyuanVideo15(TrainingFamily):
 
     def encode_clips(self, pipe: Any, frames: Tensor) -> Entry:
         vae = pipe.vae
+        vae.enable_slicing()  # its attention mask fits only one clip
         vae.enable_tiling()  # in one piece, a layer's output for 480p and 121 frames is 13 GB
         return {
             "value": vae.encode(_pixels(vae, frames)).latent_dist.mode().float() * vae.config.scaling_factor

@@ -52,7 +52,7 @@ def write_card(
     folder: Path, source: ModelSource, what: str, options: Sequence[str], facts: Mapping[str, Any]
 ) -> None:
     """`options` make `vsa generate` use the result. No caption and no local path goes in."""
-    base = source.name if source.on_hub else source.folder.name
+    base = source.name if source.on_hub else Path(source.lasting_name).name
     header = ModelCardData(
         base_model=base if source.on_hub else None,
         library_name="diffusers",

@@ -3,6 +3,7 @@
 CUDA does not survive a fork, so beside a GPU each child starts afresh.
 """
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -15,10 +16,11 @@ from safetensors.torch import save_file
 
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
-from vsa_pipelines.finetune import checkpoints, run
+from vsa_pipelines.finetune import checkpoints, losses, run
 
 PRELOADED = (diffusers.WanPipeline, run)  # or each child would import them when it first needs them
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
+SUMMATION_ORDER = 1e-3  # AdamW magnifies the rounding of small gradients
 
 
 def free_port():
@@ -40,10 +42,13 @@ def exit_codes(target, *argument_lists):
     return [child.exitcode for child in children]
 
 
-def on_ranks(count, arguments, environment=()):
+def ranks(count, environment=()):
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [shared | dict(environment, RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(count)]
-    assert exit_codes(finetune, *((arguments, rank) for rank in ranks)) == [0] * count
+    return [shared | dict(environment, RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(count)]
+
+
+def on_ranks(count, arguments, environment=()):
+    assert exit_codes(finetune, *((arguments, rank) for rank in ranks(count, environment))) == [0] * count
 
 
 def finetune(arguments, environment=()):
@@ -61,6 +66,19 @@ def finetune_until_killed_while_saving(arguments, checkpoint):
 
     checkpoints.save_file = save_half
     finetune(arguments)
+
+
+def finetune_until_terminated(arguments, environment, step):
+    """Only the last process is sent the signal."""
+    steps, flow = itertools.count(1), losses.flow
+
+    def signalling(*args):
+        if next(steps) == step and environment["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return flow(*args)
+
+    losses.LOSSES["flow"] = signalling
+    finetune(arguments, environment)
 
 
 def generate_latents(model, adapter, prompt, file):

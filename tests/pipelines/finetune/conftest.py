@@ -1,7 +1,12 @@
+import os
+import sys
+
 import pytest
 from accelerate.state import AcceleratorState
 
+from tests import ROOT
 from tests.pipelines.finetune.runs import Runs, write_data, write_model
+from vsa_pipelines.finetune import run
 from vsa_pipelines.finetune.sampling import Sampler
 
 
@@ -30,4 +35,19 @@ def sampled(monkeypatch):
         return call(self, prompts, seeds, output_type, **conditions)
 
     monkeypatch.setattr(Sampler, "__call__", recording)
+    return seen
+
+
+@pytest.fixture(autouse=True)
+def children_find_the_code(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT, ROOT / "pipelines", *sys.path])))
+
+
+@pytest.fixture
+def trainers(monkeypatch):
+    """The trainer of each run, once it has ended."""
+    seen, save = [], run.save_result
+    monkeypatch.setattr(
+        run, "save_result", lambda trainer, *rest: (seen.append(trainer), save(trainer, *rest))
+    )
     return seen

@@ -49,15 +49,15 @@ class Runs:
         return [*map(str, usual), *small.split(), *options.split()]
 
     def train(self, options="", name="out"):
-        assert self._call(options, name) == 0, self.said
+        assert self.call(options, name) == 0, self.said
         return self.folder / name
 
     def refusal(self, options="", name="out"):
         """The last line of a run that fails."""
-        assert self._call(options, name) != 0
+        assert self.call(options, name) != 0
         return self.said.splitlines()[-1]
 
-    def _call(self, options, name):
+    def call(self, options, name):
         AcceleratorState._reset_state(reset_partial_state=True)  # accelerate keeps one precision a process
         try:
             return main(["finetune", *self.arguments(options, name)])
@@ -73,7 +73,8 @@ def weights(output):
 
 
 def metrics(output, name="loss"):
-    return [json.loads(line)[name] for line in (output / "metrics.jsonl").read_text().splitlines()]
+    rows = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return [row[name] for row in rows if name in row]
 
 
 def checkpoints(output):

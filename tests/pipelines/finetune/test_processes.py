@@ -10,17 +10,11 @@ from safetensors.torch import load_file
 
 from tests import ROOT
 from tests.pipelines.finetune import children
-from tests.pipelines.finetune.children import FSDP2, exit_codes, on_ranks
+from tests.pipelines.finetune.children import FSDP2, SUMMATION_ORDER, exit_codes, on_ranks
 from tests.pipelines.finetune.runs import assert_same_run, checkpoints, metrics, write_model
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG
 
 GATE = "blocks.0.attn1.to_gate_compress.weight/weight"
-SUMMATION_ORDER = 1e-3  # AdamW magnifies the rounding of small gradients
-
-
-@pytest.fixture(autouse=True)
-def children_find_the_code(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT, ROOT / "pipelines", *sys.path])))
 
 
 def test_a_run_killed_while_saving_resumes_to_the_same_weights(runs):
@@ -41,6 +35,12 @@ def test_a_new_process_generates_the_latents_that_training_did(runs, sampled):
     file = runs.folder / "latents.safetensors"
     assert exit_codes(children.generate_latents, [runs.model, output, "ant", file]) == [0]
     torch.testing.assert_close(load_file(file)["latents"], sampled[-1])
+
+
+def test_sigterm_to_one_process_stops_both_at_a_checkpoint(runs):
+    jobs = ((runs.arguments(""), rank, 2) for rank in children.ranks(2, FSDP2))
+    assert exit_codes(children.finetune_until_terminated, *jobs) == [143, 143]
+    assert checkpoints(runs.folder / "out") == ["step-000002"]
 
 
 def test_two_ddp_processes_equal_one(runs):

@@ -31,16 +31,6 @@ MACHINES = [
 ]
 
 
-@pytest.fixture
-def trainers(monkeypatch):
-    """The trainer of each run, once it has ended."""
-    seen, save = [], run.save_result
-    monkeypatch.setattr(
-        run, "save_result", lambda trainer, *rest: (seen.append(trainer), save(trainer, *rest))
-    )
-    return seen
-
-
 def fixed_batch():
     generator = torch.Generator().manual_seed(1)
     latents, noise = torch.randn(2, 4, 4, 2, 10, 12, generator=generator)

@@ -1,0 +1,154 @@
+"""Starting from an adapter, the training noise, validation, samples and metrics."""
+
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.pipelines.data.make import flat, write_captioned
+from tests.pipelines.finetune.runs import SETTINGS, assert_same_run, metrics, weights, write_model
+from tests.pipelines.helpers import decode, edit_json
+from tests.tiny import tiny_wan_pipeline
+from vsa_backend import apply_vsa
+from vsa_backend.models import gate_parameters, settings_of
+from vsa_pipelines import load_pipeline
+from vsa_pipelines.finetune import losses
+from vsa_pipelines.model.defaults import read_defaults
+
+
+def latents(model=None, **options):
+    pipe = load_pipeline(model, device="cpu", **options)
+    return pipe("ant", generator=torch.Generator().manual_seed(0), output_type="latent").frames
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Those that are trained on."""
+    seen = []
+
+    def flow(models, batch):
+        seen.extend([batch] if torch.is_grad_enabled() else [])
+        return losses.flow(models, batch)
+
+    monkeypatch.setitem(losses.LOSSES, "flow", flow)
+    return seen
+
+
+@pytest.mark.parametrize("mode", ["vsa", "grouped"])
+def test_a_run_starts_where_an_adapter_ended(runs, mode):
+    validation = f"--validation-data {runs.data}"
+    first = runs.train(f"--mode {mode} --lora-alpha 8 {validation}", "first")
+    second = runs.train(f"--adapter {first} {validation}")
+    assert metrics(second, "validation_loss_before") == pytest.approx(metrics(first, "validation_loss"))
+    before, after = weights(first), weights(second)
+    assert before.keys() == after.keys() and not any(
+        torch.equal(before[name], after[name]) for name in before
+    )
+    assert set(metrics(second, "sparsity")) == {0.5}
+
+
+def test_a_new_sparsity_is_reached_from_the_adapters(runs):
+    first = runs.train("", "first")
+    output = runs.train(f"--adapter {first} --sparsity 0.62 --ramp-fraction 0.5")
+    assert metrics(output, "sparsity") == [0.5, 0.56, 0.62, 0.62]
+    for options, message in {
+        "--mode grouped": "trained with gates",
+        "--lora-rank 8": "has rank 4",
+        "--train full": "vsa export",
+        f"--adapter {first}/checkpoints/step-000004 --output {first} --overwrite": "is a checkpoint of",
+    }.items():
+        assert message in runs.refusal(f"--adapter {first} {options}", "other")
+
+
+def test_a_grouped_lora_can_go_on_to_gates(runs):
+    output = runs.train(f"--adapter {runs.train('--mode grouped --sample-every 4', 'first')} --mode vsa")
+    settings = settings_of(load_pipeline(adapter=output, device="cpu"))
+    assert (settings.mode, settings.dense_fraction, settings.dense_layers) == ("vsa", 0, 0)
+    assert "has no gates" in runs.refusal("--mode grouped --train gates")
+
+
+@pytest.mark.parametrize("options", ["", "--train full", "--train full --mode grouped", "--train indexer"])
+def test_any_checkpoint_generates_the_sample_of_its_step(runs, sampled, options):
+    output = runs.train(f"{options} --checkpoint-every 2 --sample-every 2 --ramp-fraction 0.75")
+    torch.testing.assert_close(latents(adapter=output / "checkpoints" / "step-000002"), sampled[1])
+    assert not torch.allclose(sampled[1], latents(runs.model, sparsity=0))
+
+
+def test_the_shift_moves_the_training_noise_and_not_the_samples(runs, batches, sampled):
+    runs.train("--flow-shift 1 --sample-every 4", "plain")
+    runs.train("--sample-every 4")  # the scheduler's is 3
+    plain, shifted = torch.cat([batch.sigma for batch in batches]).chunk(2)
+    torch.testing.assert_close(shifted / (1 - shifted), 3 * plain / (1 - plain))
+    assert torch.equal(sampled[0], sampled[2])
+
+
+def test_the_negative_prompt_steers_samples_and_stays_with_the_result(runs, sampled):
+    output = runs.train("--negative-prompt blur --sample-every 4")
+    assert read_defaults(output).negative_prompt == "blur"
+    torch.testing.assert_close(latents(adapter=output), sampled[-1])
+    torch.testing.assert_close(latents(runs.model, sparsity=0), tiny_latents(None))
+    torch.testing.assert_close(sampled[0], tiny_latents("blur"))
+
+
+def tiny_latents(negative):
+    size = {name: getattr(SETTINGS, name) for name in ("height", "width", "num_frames")}
+    return tiny_wan_pipeline()(
+        "ant", negative, **size, num_inference_steps=2, guidance_scale=2.0, max_sequence_length=8,
+        generator=torch.Generator().manual_seed(0), output_type="latent",
+    ).frames  # fmt: skip
+
+
+def test_validation_is_at_fixed_noise_and_does_not_disturb_training(runs):
+    options = f"--validation-data {runs.data} --validate-every 1"
+    assert_same_run(runs.train(name="plain"), runs.train(options))
+    still = runs.train(f"{options} --learning-rate 1e-20", "still")
+    assert len(set(metrics(still))) == 4
+    assert metrics(still, "validation_loss") == pytest.approx(4 * metrics(still, "validation_loss_before"))
+
+
+def test_one_clip_in_twenty_is_held_out_and_never_trained_on(runs, batches):
+    runs.data = runs.folder / "many"
+    for level in range(20):
+        write_captioned(runs.data, f"{level}.mp4", flat([12 * level]), "ant")
+    options = "--height 32 --width 32 --num-frames 1 --batch-size 20 --steps 2"
+    output = runs.train(options)
+    assert "19 clips" in runs.said and "1 for validation" in runs.said
+    assert (
+        len(torch.cat([batch.latents for batch in batches]).flatten(1).round(decimals=4).unique(dim=0)) == 19
+    )
+    assert len(metrics(output, "validation_loss")) == 1
+    runs.train(f"{options} --validation-clips 0", "all")
+    assert "20 clips" in runs.said
+    assert "leaves none" in runs.refusal(f"{options} --validation-clips 20", "none")
+
+
+def test_samples_have_the_size_that_is_trained(runs):
+    tall = shutil.copytree(runs.data, runs.folder / "tall", ignore=shutil.ignore_patterns("???.*"))
+    output = runs.train(f"--steps 1 --data {tall} --sample-every 9")
+    assert [decode(path).shape[1:3] for path in sorted(output.glob("samples/*"))] == [(96, 80)] * 2
+
+
+def test_the_metrics_have_the_norm_before_clipping_and_a_plot(runs, trainers):
+    output = runs.train("--steps 1 --max-grad-norm 0")
+    moments = torch.cat([state["exp_avg"].flatten() for state in trainers[0].optimizer.state.values()])
+    assert metrics(output, "grad_norm") == pytest.approx([10 * moments.norm().item()], rel=1e-3)
+    assert metrics(runs.train("--steps 1 --max-grad-norm 1e-6", "clipped"), "grad_norm") == metrics(
+        output, "grad_norm"
+    )
+    assert metrics(output, "step_seconds")[0] > 0
+    assert Image.open(output / "vsa_metrics.png").width == 700
+
+
+@pytest.mark.parametrize("mode", ["vsa", "grouped"])
+def test_fastwan_trains_and_samples_in_its_three_steps(runs, sampled, mode):
+    pipe = tiny_wan_pipeline()
+    apply_vsa(pipe, mode="vsa")
+    for gate in gate_parameters(pipe).values():
+        torch.nn.init.constant_(gate, 0.1)
+    model = write_model(runs.folder / "FastWan")
+    pipe.transformer.save_pretrained(model / "transformer")
+    edit_json(model / "model_index.json", _class_name="WanDMDPipeline")
+    output = runs.train(f"--model {model} --mode {mode} --sample-every 4")
+    assert any("gate" in name for name in weights(output)) == (mode == "vsa")
+    torch.testing.assert_close(latents(adapter=output), sampled[-1])
