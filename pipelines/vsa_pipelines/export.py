@@ -13,11 +13,11 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, Lora, forget_settings, patch_of
 from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import atomic_path, check_free_space, check_writable
-from vsa_pipelines.model.adapters import contents_of, holds_whole_weights, load_adapter
+from vsa_pipelines.model.adapters import contents_of, describing_file, holds_whole_weights, load_adapter
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.loading import Model, choose_model, load_part
 from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
-from vsa_pipelines.model.source import EXPERTS
+from vsa_pipelines.model.source import EXPERTS, ModelSource
 
 _LORA_FILE = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
 
@@ -87,8 +87,8 @@ def _plain_lora(lora: Lora) -> bytes:
 def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> None:
     """In float32, since a small LoRA is lost in the rounding of bfloat16 weights."""
     source = model.source
-    if form == "fastvideo" and not source.kind.class_name.startswith("Wan"):
-        raise UserError(f"--format fastvideo is for Wan, and {source.name} is not. Use --format diffusers.")
+    if form == "fastvideo":
+        _check_suits_fastvideo(source, adapter)
     folder, parts = source.weights_folder(), source.transformer_parts
     needed = sum(4 * source.skeletons[part].num_parameters() for part in parts)
     check_free_space(output, needed + source.bytes_without(parts), "the pipeline needs", "Free some space.")
@@ -102,7 +102,7 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
             transformer.fuse_lora()
             transformer.unload_lora()
     if form == "fastvideo":
-        _use_fastvideos_names(changed, adapter)
+        _use_fastvideos_names(changed)
     facts = {"mode": attention.mode, "sparsity": attention.sparsity}
     settings = model.settings
     if isinstance(attention.sparsity, float):
@@ -113,12 +113,22 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
     report(f"Wrote {output}: mode {attention.mode}, sparsity {attention.sparsity}")
 
 
-def _use_fastvideos_names(transformers: dict[str, Any], adapter: Path) -> None:
-    """It keeps a gate on the block, and knows neither indexers nor our entry in the config."""
-    if any(settings_of(transformer).mode != "vsa" for transformer in transformers.values()):
+def _check_suits_fastvideo(source: ModelSource, adapter: Path) -> None:
+    if not source.kind.class_name.startswith("Wan"):
+        raise UserError(f"--format fastvideo is for Wan, and {source.name} is not. Use --format diffusers.")
+    if holds_whole_weights(adapter):
+        recipe = describing_file(adapter)["recipe"]
+        has_gates = recipe.get("mode", "vsa") == "vsa" and recipe.get("expert", "both") == "both"
+    else:
+        has_gates = all(fitted.settings["mode"] == "vsa" for fitted in contents_of(adapter, source).values())
+    if not has_gates:
         raise UserError(
             f"--format fastvideo needs gates in every transformer, and {adapter} lacks them. Use --format diffusers."
         )
+
+
+def _use_fastvideos_names(transformers: dict[str, Any]) -> None:
+    """It keeps a gate on the block, and knows neither indexers nor our entry in the config."""
     for transformer in transformers.values():
         if INDEXERS.parameters(transformer):
             warnings.warn("FastVideo has no indexers, so they are left out.", stacklevel=2)

@@ -27,8 +27,8 @@ class Sampler:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        parts = base.load_onto(device, dtype, "vae", "image_", "scheduler", "guider")
-        parts |= own_scheduler(base.source, settings)
+        parts = base.load_onto(device, dtype, "vae", "image_", "guider")
+        parts |= own_scheduler(base.source, settings) or {"scheduler": base.load("scheduler")}
         if "guider" in parts and settings.guidance is not None:
             parts["guider"] = parts["guider"].new(guidance_scale=settings.guidance)
         guard_decoding(parts["vae"], base.folder / "vae")

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.pipelines.data.make import write_captioned
 from tests.tiny import tiny_wan_pipeline
+from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.model.defaults import Defaults, write_defaults
 
@@ -94,3 +95,9 @@ def zero_half(file):
     content = file.read_bytes()
     kept = max(len(content) // 2, 8 + int.from_bytes(content[:8], "little"))  # the header stays
     file.write_bytes(content[:kept].ljust(len(content), b"\0"))
+
+
+def latents(model=None, num_frames=5, **options):
+    pipe = load_pipeline(model, device="cpu", **options)
+    generator = torch.Generator().manual_seed(0)
+    return pipe("ant", num_frames=num_frames, generator=generator, output_type="latent").frames

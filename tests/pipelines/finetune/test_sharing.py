@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -12,8 +13,9 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from tests.pipelines.finetune import children
-from tests.pipelines.finetune.runs import weights, write_model
-from tests.tiny import tiny_wan_pipeline, tiny_wan_transformer
+from tests.pipelines.finetune.runs import SETTINGS, latents, weights, write_model
+from tests.pipelines.helpers import save
+from tests.tiny import tiny_hunyuan15_pipeline, tiny_wan_pipeline, tiny_wan_transformer
 from vsa_backend import apply_vsa, load_vsa, save_vsa
 from vsa_backend.models import settings_of
 from vsa_pipelines import load_pipeline
@@ -52,12 +54,6 @@ def export(runs, monkeypatch, capsys):
     return run
 
 
-def latents(model=None, num_frames=5, **options):
-    pipe = load_pipeline(model, device="cpu", **options)
-    generator = torch.Generator().manual_seed(0)
-    return pipe("ant", num_frames=num_frames, generator=generator, output_type="latent").frames
-
-
 def test_a_grouped_result_runs_without_this_package(runs, export):
     runs.model = write_model(runs.folder / "model", boundary_ratio=0.8)
     adapter = runs.train("--mode grouped --lora-alpha 8")
@@ -71,6 +67,18 @@ def test_a_grouped_result_runs_without_this_package(runs, export):
     torch.testing.assert_close(
         latents("merged", 17), latents(None, 17, adapter=adapter)
     )  # enough to be sparse
+
+
+def test_a_hunyuan_lora_loads_into_the_stock_transformer(runs, export):
+    pipe = tiny_hunyuan15_pipeline()
+    runs.model = save(pipe, runs.folder / "model", replace(SETTINGS, text_length=None))
+    adapter = runs.train("--mode grouped --steps 2")
+    export(adapter, "lora", "lora")
+    ours = load_pipeline(adapter=adapter, device="cpu").transformer
+    pipe.transformer.load_lora_adapter(
+        "lora", weight_name="pytorch_lora_weights.safetensors", adapter_name="vsa"
+    )
+    torch.testing.assert_close(pipe.transformer.state_dict(), ours.state_dict())
 
 
 @pytest.mark.parametrize(

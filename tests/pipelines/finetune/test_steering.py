@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from tests.pipelines.data.make import flat, write_captioned
-from tests.pipelines.finetune.runs import SETTINGS, assert_same_run, metrics, weights, write_model
+from tests.pipelines.finetune.runs import SETTINGS, assert_same_run, latents, metrics, weights, write_model
 from tests.pipelines.helpers import decode, edit_json
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa
@@ -15,11 +15,6 @@ from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import losses
 from vsa_pipelines.model.defaults import read_defaults
-
-
-def latents(model=None, **options):
-    pipe = load_pipeline(model, device="cpu", **options)
-    return pipe("ant", generator=torch.Generator().manual_seed(0), output_type="latent").frames
 
 
 @pytest.fixture
