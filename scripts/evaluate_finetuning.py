@@ -24,7 +24,7 @@ from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.files import write_json
 from vsa_pipelines.model.defaults import read_defaults
 
-NEW_BACKGROUND = (0.5, 0.3, 0.7)  # lilac, where the model has only seen near black
+NEW_SIZE = 0.6  # of the only one that the model has seen. Its VAE could not draw a new colour
 THREE_TILES = 0.92  # of 36
 # Each one's sparsity and seed. The second seed shows how much two runs differ by chance.
 LORAS = {"dense": (0, 0), "grouped": (0.875, 0), "dense, another seed": (0, 1)}
@@ -39,7 +39,7 @@ class Experiment:
 
     def new_clips(self) -> dict[str, Any]:
         painter = Painter()
-        painter.background.copy_(torch.tensor(NEW_BACKGROUND).view(3, 1, 1, 1))
+        painter.radii *= NEW_SIZE
         data = self._clips("new", painter, TRAINING, 2)
         unseen = self._clips("unseen", painter, HELD_OUT, 1)
         adapters: dict[str, Path | None] = {"no LoRA": None}
