@@ -31,7 +31,7 @@ from vsa_backend.tiles import Tiling
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
-def launch_everything(dim: int) -> None:
+def launch_everything(dim: int, only_eight_bits: bool) -> None:
     """Call each launcher in its largest form: a gate, pooled keys and masked text at once."""
     tiling, heads = Tiling((5, 6, 7), text_tokens=20), 40
     x = torch.zeros(2, tiling.tokens, heads, dim, dtype=torch.bfloat16)
@@ -40,17 +40,21 @@ def launch_everything(dim: int) -> None:
     problem = SparseProblem(
         tiling, selection, torch.ones(2, 20, dtype=torch.bool), x, x, x, x, means, means, means
     )
-    attention.sparse_backward(x, *attention.sparse(problem), problem)
     attention.sparse(problem._replace(eight_bit=True))
+    long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
+    order = torch.zeros(1, 2, long.shape[1], dtype=torch.int32)
+    inputs = long, long, long, order, None, 0, False, 3, "triton", False
+    torch.ops.vsa.grouped_attention(*inputs[:-1], True)
+    if only_eight_bits:
+        return
+    attention.sparse_backward(x, *attention.sparse(problem), problem)
     attention.dense_backward(x, *attention.dense(x, x, x, causal=True), x, x, x, causal=True)
     joined = mean.block_means([x, x, x], tiling)
     mean.add_gradients([x, x, x], joined, tiling)
     scores.tile_scores(joined, joined, tiling.grid, True, range(5), scores.empty_term(joined, x.dtype))
-    long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
-    inputs = long, long, long, grouping.group_tokens(long, long), None, 0, False, 3, "triton", False
+    grouping.group_tokens(long, long)
     outputs = torch.ops.vsa.grouped_attention(*inputs)
     torch.ops.vsa.grouped_attention_backward(long, *outputs, *inputs)
-    torch.ops.vsa.grouped_attention(*inputs[:-1], True)
     topk.top_k(torch.zeros(4, 9), 3)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)
@@ -61,7 +65,7 @@ def launch_everything(dim: int) -> None:
     norm_rope.norm_rope_backward(x, x, x[0, 0, 0], 1e-6, tables, 0, interleaved=False)
 
 
-def compile_for(architecture: int, dim: int) -> list[Any]:
+def compile_for(architecture: int, dim: int, only_eight_bits: bool) -> list[Any]:
     compiled = []
     run = triton.JITFunction.run
 
@@ -79,7 +83,7 @@ def compile_for(architecture: int, dim: int) -> list[Any]:
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "architecture", lambda device: architecture),
     ):
-        launch_everything(dim)
+        launch_everything(dim, only_eight_bits)
     return list(dict.fromkeys(compiled))
 
 
@@ -107,17 +111,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", type=int, nargs="*", default=list(SHARED_MEMORY))
     parser.add_argument("--head-dim", type=int, default=128)
+    parser.add_argument("--only-eight-bits", action="store_true", help="the forward of precision=int8 alone")
     args = parser.parse_args()
     faults = []
     for architecture in args.architectures:
-        compiled = compile_for(architecture, args.head_dim)
+        compiled = compile_for(architecture, args.head_dim, args.only_eight_bits)
         print(f"sm_{architecture}, Triton {triton.__version__}, head_dim {args.head_dim}")
         for kernel in compiled:
             shared = kernel.metadata.shared / 1024
             print(f"  {kernel.name:22} {shared:6.1f} KiB  {registers(kernel)}", flush=True)
             if shared > SHARED_MEMORY[architecture]:
                 faults.append(f"{kernel.name} needs {shared:.0f} KiB of shared memory on sm_{architecture}")
-        missed = launched_in_source() - {kernel.name for kernel in compiled}
+        missed = (
+            set() if args.only_eight_bits else launched_in_source() - {kernel.name for kernel in compiled}
+        )
         faults += [f"{name} was not compiled: call its launcher in launch_everything" for name in missed]
     sys.exit("\n".join(faults) or None)
 

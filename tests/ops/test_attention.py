@@ -63,6 +63,7 @@ def test_awkward_grids_in_one_process(run, mode):
 
 
 @modes
+@pytest.mark.slow
 def test_one_frame_with_more_tiles_than_a_step_holds(run, mode):
     grid = (1, 30, 52)
     inputs = inputs_for(run, grid, mode)

@@ -71,7 +71,7 @@ def test_it_is_far_closer_to_dense_than_boxes_on_scattered_content(run):
 
 
 @pytest.mark.parametrize("text", [None, "first", "last"])
-@pytest.mark.parametrize("tokens", [1, 63, 65, 4097])
+@pytest.mark.parametrize("tokens", [1, 63, 65, pytest.param(4097, marks=pytest.mark.slow)])
 def test_awkward_lengths_match_the_oracle(run, tokens, text):
     is_slow = tokens > 4000 and run.device == "cpu"
     if is_slow and text != "first":
@@ -158,6 +158,7 @@ def test_checkpointing_gives_the_same_bits(run):
     assert all(map(torch.equal, with_grads(grouped(run), inputs, grad), again))
 
 
+@pytest.mark.slow
 def test_a_few_heads_at_a_time_give_the_same_bits(triton, monkeypatch):
     *inputs, grad = triton.randn(2, 75, 3, 64, count=4)
     attention = grouped(triton, text_tokens=5, text_first=True)

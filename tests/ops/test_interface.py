@@ -128,6 +128,7 @@ class Calls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 def test_opcheck_on_every_call_of_a_training_step(run):
     def layer(x, weight):
         q = ops.rms_norm(x, weight, rotary=(cos, cos), backend=run.backend)

@@ -87,13 +87,20 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
     job = planned(
         "--model", model, "--mode", mode, "--sparsity", 0.7, "--dense-layers", 0, "--dense-fraction", 0
     )
-    shares, stock = [], stages.block_sparse_attention
+    shares, stock = [], stages.sparse_attention
 
-    def spy(q, k, v, grid, selection, **options):
-        shares.append(share_on_kept_tokens(q[-1], k[-1], grid, selection.to_mask()[-1], **options))
-        return stock(q, k, v, grid, selection, **options)
+    def spy(x, backend):
+        text = {
+            "text_tokens": x.tiling.text_tokens,
+            "text_first": x.tiling.text_first,
+            "text_mask": x.text_mask,
+        }
+        shares.append(
+            share_on_kept_tokens(x.q[-1], x.k[-1], x.tiling.grid, x.selection.to_mask()[-1], **text)
+        )
+        return stock(x, backend)
 
-    monkeypatch.setattr(stages, "block_sparse_attention", spy)
+    monkeypatch.setattr(stages, "sparse_attention", spy)
     pipe, recorder = job.load(), MassRecorder(job, [(0.7, 0.7)])
     if indexed:
         train_indexers(pipe.transformer)

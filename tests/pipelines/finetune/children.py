@@ -3,6 +3,7 @@
 CUDA does not survive a fork, so beside a GPU each child starts afresh.
 """
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from vsa_pipelines.cli import main
 from vsa_pipelines.finetune import checkpoints, losses, run
 
 PRELOADED = (diffusers.WanPipeline, run)  # or each child would import them when it first needs them
+gc.freeze()  # as in tests/conftest.py
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 SUMMATION_ORDER = 1e-3  # AdamW magnifies the rounding of small gradients
 

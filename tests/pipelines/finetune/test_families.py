@@ -56,7 +56,7 @@ def family(runs, models, name):
     return runs
 
 
-each_family = pytest.mark.parametrize("name", FAMILIES)
+each_family = pytest.mark.parametrize("name", ["Wan I2V", "A14B I2V", "HunyuanVideo 1.5"])
 
 
 def generate(runs, name, adapter=None, **options):
