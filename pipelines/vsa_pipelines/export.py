@@ -13,7 +13,12 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, Lora, forget_settings, patch_of
 from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import atomic_path, check_free_space, check_writable
-from vsa_pipelines.model.adapters import contents_of, describing_file, holds_whole_weights, load_adapter
+from vsa_pipelines.model.adapters import (
+    contents_of,
+    holds_whole_weights,
+    load_adapter,
+    read_manifest_or_state,
+)
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.loading import Model, choose_model, load_part
 from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
@@ -30,7 +35,7 @@ def export(base: str | None, adapter: str, form: str, output: Path) -> None:
         )
     if output.suffix == ".safetensors" and form != "lora":
         raise UserError(f"--format {form} writes a folder. Name one, or give --format lora.")
-    _check_free(output)
+    _refuse_existing(output)
     check_writable(output.parent)
     if form == "lora":
         _export_loras(model, model.adapter, output)
@@ -38,7 +43,7 @@ def export(base: str | None, adapter: str, form: str, output: Path) -> None:
         _export_pipeline(model, model.adapter, form, output)
 
 
-def _check_free(output: Path) -> None:
+def _refuse_existing(output: Path) -> None:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Choose another --output.")
 
@@ -48,7 +53,7 @@ def _export_loras(model: Model, adapter: Path, output: Path) -> None:
     loras = {part: fitted.lora for part, fitted in contents.items() if fitted.lora is not None}
     if not loras:
         raise UserError(f"{adapter} holds no LoRA. Use --format diffusers.")
-    if any(fitted.settings["mode"] == "vsa" for fitted in contents.values()):
+    if any(fitted.uses_gates for fitted in contents.values()):
         warnings.warn(
             "this LoRA was trained together with gates, which a plain LoRA cannot hold, and will do worse without "
             "them. Use --format diffusers, or train with --mode grouped.",
@@ -61,7 +66,7 @@ def _export_loras(model: Model, adapter: Path, output: Path) -> None:
             part: file.with_stem(f"{file.stem}-{name}") for name, part in EXPERTS.items() if part in loras
         }
     for path in files.values():
-        _check_free(path)
+        _refuse_existing(path)
     for part, path in files.items():
         with atomic_path(path) as partial:
             partial.write_bytes(_plain_lora(loras[part]))
@@ -91,7 +96,9 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
         _check_suits_fastvideo(source, adapter)
     folder, parts = source.weights_folder(), source.transformer_parts
     needed = sum(4 * source.skeletons[part].num_parameters() for part in parts)
-    check_free_space(output, needed + source.bytes_without(parts), "the pipeline needs", "Free some space.")
+    check_free_space(
+        output, needed + source.bytes_without(folder, parts), "the pipeline needs", "Free some space."
+    )
     transformers = Components({part: load_part(source, folder, part, torch.float32) for part in parts})
     load_adapter(transformers, adapter)
     changed = Components({part: module for part, module in transformers.items() if patch_of(module)})
@@ -108,8 +115,8 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
     if isinstance(attention.sparsity, float):
         settings = settings.overridden_by(Defaults(sparsity=attention.sparsity))
     with atomic_path(output) as partial, writing_weights(partial, "Nothing was exported."):
-        write_pipeline(partial, source, changed, settings)
-        write_card(partial, source, "A video model for sparse attention", ["--model", "THIS_MODEL"], facts)
+        write_pipeline(partial, source, folder, changed, settings)
+        write_card(partial, source, facts, is_adapter=False)
     report(f"Wrote {output}: mode {attention.mode}, sparsity {attention.sparsity}")
 
 
@@ -117,10 +124,10 @@ def _check_suits_fastvideo(source: ModelSource, adapter: Path) -> None:
     if not source.kind.class_name.startswith("Wan"):
         raise UserError(f"--format fastvideo is for Wan, and {source.name} is not. Use --format diffusers.")
     if holds_whole_weights(adapter):
-        recipe = describing_file(adapter)["recipe"]
+        recipe = read_manifest_or_state(adapter)["recipe"]
         has_gates = recipe.get("mode", "vsa") == "vsa" and recipe.get("expert", "both") == "both"
     else:
-        has_gates = all(fitted.settings["mode"] == "vsa" for fitted in contents_of(adapter, source).values())
+        has_gates = all(fitted.uses_gates for fitted in contents_of(adapter, source).values())
     if not has_gates:
         raise UserError(
             f"--format fastvideo needs gates in every transformer, and {adapter} lacks them. Use --format diffusers."

@@ -41,7 +41,7 @@ class BaseModel:
             )
         self.family = training_family(self.source)
         self.family.check(self.source.transformer.config, chosen.settings)
-        self.start: dict[str, Fitted] = contents_of(self.adapter, self.source) if self.adapter else {}
+        self.adapter_parts: dict[str, Fitted] = contents_of(self.adapter, self.source) if self.adapter else {}
         self.settings: Any = Defaults(sparsity=self._sparsity_of_adapter()).overridden_by(chosen.settings)
         self.geometry = self.source.geometry()
         self.geometry.check(*chosen.size)
@@ -50,12 +50,12 @@ class BaseModel:
         self.clip_format = ClipFormat(sizes, num_frames, float(chosen.fps), wanted.fps is not None)
 
     def _sparsity_of_adapter(self) -> float:
-        stored = (fitted.settings["sparsity"] for fitted in self.start.values())
+        stored = (fitted.settings["sparsity"] for fitted in self.adapter_parts.values())
         return next((sparsity for sparsity in stored if isinstance(sparsity, float)), DEFAULT_SPARSITY)
 
     def trained_sparsity(self, parts: Collection[str]) -> float:
         """That which the adapter's gates are used to, or 0 if any of these transformers has none."""
-        have_gates = bool(self.start) and all(self.start[part].settings["mode"] == "vsa" for part in parts)
+        have_gates = bool(self.adapter_parts) and all(self.adapter_parts[part].uses_gates for part in parts)
         return self._sparsity_of_adapter() if have_gates else 0.0
 
     @cached_property

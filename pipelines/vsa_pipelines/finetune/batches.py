@@ -38,7 +38,7 @@ class Batch:
         return torch.lerp(self.latents, self.noise, self.sigma.view(-1, 1, 1, 1, 1))
 
 
-ForExperts = dict[str, Batch]  # by transformer: the same clips and noise, at a sigma in its range
+BatchByExpert = dict[str, Batch]  # by transformer: the same clips and noise, at a sigma in its range
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Batches:
 
     def steps(
         self, options: Options, first: int, rank: int = 0, processes: int = 1
-    ) -> Iterator[list[ForExperts]]:
+    ) -> Iterator[list[BatchByExpert]]:
         """For each step from `first` on, this process's batches: one for each accumulation step."""
         size, own = options.batch_size, options.batch_size * options.gradient_accumulation_steps
         order = enumerate(example_order(self.dataset.examples, own * processes, options.seed), 1)
@@ -68,14 +68,14 @@ class Batches:
             draws = [_draw(example, random, options.prompt_dropout) for example in examples][own * rank :]
             yield [self._assemble(draws[start : start + size]) for start in range(0, own, size)]
 
-    def validation(self) -> Iterator[ForExperts]:
+    def validation(self) -> Iterator[BatchByExpert]:
         """The same each time, in every run."""
         for seed, (example, share) in enumerate(
             itertools.product(self.dataset.validation, _VALIDATION_SHARES)
         ):
             yield self._assemble([_Draw(example, example.captions[0], share, seed)])
 
-    def _assemble(self, draws: Sequence[_Draw]) -> ForExperts:
+    def _assemble(self, draws: Sequence[_Draw]) -> BatchByExpert:
         entries = [self.dataset.cache.read(draw.example.latents) for draw in draws]
         clip = {name: self._send(torch.stack([entry[name] for entry in entries])) for name in entries[0]}
         text = self.family.text(

@@ -78,9 +78,8 @@ class Caching:
         recipe = digest("text", self._fingerprint(*_TEXT_PARTS), str(self._dtype))
         others = (NO_PROMPT, settings.negative_prompt or "", *self._options.sample_prompts)
         keys = {text: digest(recipe, settings.text_length, text) for text in (*captions, *others)}
-        size = (
-            self._dtype.itemsize * self._base.source.transformer.config[self._base.family.text_width]
-        )  # of one token
+        width = self._base.source.transformer.config[self._base.family.text_width]
+        size = self._dtype.itemsize * width  # of one token
         # A token takes at least one character, and a caption ends with one more.
         tokens = sum(min(len(text) + 2, settings.text_length or len(text) + 2) for text in keys)
         tasks = {key: text for text, key in keys.items()}

@@ -50,8 +50,8 @@ def save_checkpoint(
         own = [_write_shard(file, trainer)] if accelerator.process_index < shards else []
         checksums = gather_object(own)
         add_files(partial)
-        accelerator.wait_for_everyone()
-    accelerator.wait_for_everyone()
+        accelerator.wait_for_everyone()  # until the files are written
+    accelerator.wait_for_everyone()  # until their modes are set
     if accelerator.is_main_process:
         scaler = accelerator.scaler.state_dict() if accelerator.scaler else None
         header = {

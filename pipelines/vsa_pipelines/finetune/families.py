@@ -20,15 +20,8 @@ class TrainingFamily(ABC):
     name: str  # part of the cache's keys
     blocks: str  # the transformer's list of blocks, each of which is an FSDP unit
     text_width: str  # the key in the transformer's config
-    lora_layers = (
-        "to_q",
-        "to_k",
-        "to_v",
-        "to_out.0",
-        "add_q_proj",
-        "add_k_proj",
-        "add_v_proj",
-    )  # in the blocks
+    # Those that the blocks have get a LoRA.
+    lora_layers = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj")
     starts_from_image = False
 
     @abstractmethod
@@ -60,7 +53,8 @@ class TrainingFamily(ABC):
 
 
 class Wan(TrainingFamily):
-    name, blocks, text_width = "video", "blocks", "text_dim"
+    name = "video"  # as in the first release's caches
+    blocks, text_width = "blocks", "text_dim"
 
     def check(self, config: Any, settings: Defaults) -> None:
         if config.pos_embed_seq_len is not None:

@@ -9,7 +9,7 @@ from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import Batches
 from vsa_pipelines.finetune.checkpoints import State, save_checkpoint
 from vsa_pipelines.finetune.options import Options, Ramp, learning_rate
-from vsa_pipelines.finetune.output import Output, save_samples, write_adapter
+from vsa_pipelines.finetune.output import Output, save_adapter_files, save_samples
 from vsa_pipelines.finetune.progress import Diverged, Progress, tell
 from vsa_pipelines.finetune.stopping import StopRequest, exit_for
 from vsa_pipelines.finetune.trainer import Trainer
@@ -22,13 +22,8 @@ class Loop:
     def __init__(
         self, trainer: Trainer, base: BaseModel, batches: Batches, options: Options, start: State
     ) -> None:
-        self._trainer, self._base, self._batches, self._options, self._start = (
-            trainer,
-            base,
-            batches,
-            options,
-            start,
-        )
+        self._trainer, self._base, self._batches = trainer, base, batches
+        self._options, self._start = options, start
         self._ramp = Ramp(base.settings.sparsity, start.ramp_steps, base.trained_sparsity(trainer.experts))
         self._progress = Progress(trainer.accelerator, options.output, start.step, options.steps)
 
@@ -103,7 +98,7 @@ class Loop:
 
     def _save(self, step: int) -> None:
         trainer, options = self._trainer, self._options
-        adapter = partial(write_adapter, trainer, self._base, self._batches.dataset, options)
+        adapter = partial(save_adapter_files, trainer, self._base, self._batches.dataset, options)
         state = replace(self._start, step=step)
         save_checkpoint(Output(options).checkpoints, trainer, state, options.keep_checkpoints, adapter)
 

@@ -19,9 +19,7 @@ _LEARNING_RATES = {"full": 1e-6, "indexer": 3e-3}
 class Options:
     model: str | None  # None is the one that the adapter records
     output: Path
-    arguments: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # the command's, as JSON holds them, for --resume
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # the command line, recorded for --resume
     settings: Defaults = field(default_factory=Defaults)  # size, fps, sparsity...: over the model's own
     steps: int = 1000
     train: str = "lora"
@@ -97,7 +95,7 @@ class Ramp:
     start: float = 0.0
 
     def sparsity(self, step: int) -> float:
-        if step > self.steps or self.start >= self.target:
+        if step > self.steps:
             return self.target
         start = Fraction(str(self.start))
         levels = math.ceil((Fraction(str(self.target)) - start) / _INCREMENT)

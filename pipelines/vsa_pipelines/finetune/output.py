@@ -142,20 +142,17 @@ def check_room(trainer: Trainer, base: BaseModel, options: Options, done: int) -
     """For the result and the checkpoints to come, which hold an adapter, the weights and AdamW's two moments."""
     to_write = math.ceil((options.steps - done) / options.checkpoint_every) if options.checkpoint_every else 0
     existing = len(list_checkpoints(Output(options).checkpoints))
-    checkpoints, full = (
-        min(to_write, max(1, options.keep_checkpoints + 1 - existing)),
-        options.train == "full",
-    )
-    needed = sum(4 * weight.numel() for weight in trainer.weights.values()) * (
-        1 + (3 if full else 4) * checkpoints
-    )
+    checkpoints = min(to_write, max(1, options.keep_checkpoints + 1 - existing))
+    full = options.train == "full"
+    copies = 1 + (3 if full else 4) * checkpoints
+    needed = copies * sum(4 * weight.numel() for weight in trainer.weights.values())
     if full:
-        needed += base.source.bytes_without(trainer.experts)
+        needed += base.source.bytes_without(base.folder, trainer.experts)
     fix = "Free some space, or lower --keep-checkpoints."
     check_free_space(options.output, needed, "the checkpoints and the result need", fix)
 
 
-def write_adapter(
+def save_adapter_files(
     trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options, folder: Path
 ) -> None:
     """Every process must call this. With `--train full` there are only the defaults to write."""
@@ -167,7 +164,7 @@ def write_adapter(
         if not full:
             write_json(
                 folder / MANIFEST,
-                read_json_object(folder / MANIFEST) | {BASE_MODEL: base.source.lasting_name},
+                read_json_object(folder / MANIFEST) | {BASE_MODEL: base.source.absolute_name},
             )
 
 
@@ -191,33 +188,29 @@ def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Op
         if full:
             transformers = {part: _unsharded(trainer, base, part, options) for part in trainer.experts}
             if is_main:
-                write_pipeline(output.staged, base.source, transformers, base.settings_as_trained(dataset))
+                write_pipeline(
+                    output.staged, base.source, base.folder, transformers, base.settings_as_trained(dataset)
+                )
         else:
-            write_adapter(trainer, base, dataset, options, output.staged)
+            save_adapter_files(trainer, base, dataset, options, output.staged)
         if is_main:
             _write_card(output.staged, trainer, base, dataset, options)
-        trainer.accelerator.wait_for_everyone()
-    trainer.accelerator.wait_for_everyone()
+        trainer.accelerator.wait_for_everyone()  # until the files are written
+    trainer.accelerator.wait_for_everyone()  # until their modes are set
     if is_main:
         output.move_result_in()
 
 
 def _write_card(folder: Path, trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
-    settings, trained = base.settings_as_trained(dataset), next(iter(trainer.experts.values()))
+    settings = base.settings_as_trained(dataset)
     facts = {
-        "mode": settings_of(trained.transformer).mode,
+        "mode": trainer.mode,
         "sparsity": settings.sparsity,
         "trained": f"{options.train}, for {options.steps} steps with the {options.loss} loss",
         "data": f"{len(dataset.examples)} clips",
         "size": f"{settings.height}x{settings.width}, {settings.num_frames} frames at {settings.fps:g} fps",
     }
-    if options.train == "full":
-        write_card(
-            folder, base.source, "A video model for sparse attention", ["--model", "THIS_MODEL"], facts
-        )
-    else:
-        usage = ["--model", "{base}", "--adapter", "THIS_ADAPTER"]
-        write_card(folder, base.source, "An adapter for sparse attention", usage, facts)
+    write_card(folder, base.source, facts, is_adapter=options.train != "full")
 
 
 def _unsharded(trainer: Trainer, base: BaseModel, part: str, options: Options) -> Any:
@@ -240,7 +233,9 @@ def save_samples(trainer: Trainer, base: BaseModel, dataset: Dataset, options: O
     accelerator = trainer.accelerator
     if not (accelerator.is_main_process or is_sharded(accelerator)):
         return
-    settings, example = base.settings_as_trained(dataset), shown_example(base, dataset)
+    settings = base.settings_as_trained(dataset)
+    example = shown_example(base, dataset, settings)
+    conditions = conditions_of(base, dataset, example, settings)
     idle = [transformer for part, transformer in trainer.transformers.items() if part not in trainer.experts]
     try:
         for transformer in idle:
@@ -255,7 +250,7 @@ def save_samples(trainer: Trainer, base: BaseModel, dataset: Dataset, options: O
         )
         for number, prompt in enumerate(options.sample_prompts or example.captions[:1], 1):
             form = "np" if accelerator.is_main_process else "latent"
-            (video,) = sampler([prompt], [options.seed], form, **conditions_of(base, dataset, example))
+            (video,) = sampler([prompt], [options.seed], form, **conditions)
             if accelerator.is_main_process:
                 write_video(video, Output(options).samples / f"step-{step:06d}-{number}.mp4", settings.fps)
     finally:

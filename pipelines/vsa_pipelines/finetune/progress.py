@@ -11,7 +11,6 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from vsa_backend.models import settings_of
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.dataset import Dataset
 from vsa_pipelines.finetune import metrics
@@ -55,13 +54,12 @@ def announce_start(
     sharing = f", {method} over {processes} processes" if processes > 1 else ""
     weights = sum(weight.numel() for weight in trainer.weights.values())
     text = f", text length {settings.text_length}" if settings.text_length else ""
-    mode = settings_of(next(iter(trainer.experts.values())).transformer).mode
     lines = [
         f"Data: {len(dataset.examples)} clips of {settings.num_frames} frames at {settings.fps:g} fps "
         f"({buckets}){text}, and {len(dataset.validation) or 'none'} for validation",
         f"Training: {options.train} ({weights:,} weights), {options.loss} loss, learning rate "
         f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, "
-        f"{mode} mode at sparsity {settings.sparsity:g} from step {start.ramp_steps + 1}",
+        f"{trainer.mode} mode at sparsity {settings.sparsity:g} from step {start.ramp_steps + 1}",
         f"Device: {accelerator.device}, {str(activation_dtype(accelerator)).removeprefix('torch.')}{sharing}",
     ]
     if options.resume:
@@ -130,9 +128,8 @@ class Progress:
         self.restart_clock()
 
     def _report(self, row: dict[str, Any]) -> None:
-        row = {
-            name: value for name, value in row.items() if math.isfinite(value)
-        }  # fp16 overflows now and then
+        # In fp16 the gradient norm overflows now and then, and JSON has no infinity.
+        row = {name: value for name, value in row.items() if math.isfinite(value)}
         if "validation_loss" in row:
             self._shown["validation"] = f"{row['validation_loss']:.4g}"
         if self._accelerator.is_main_process:

@@ -8,7 +8,7 @@ from vsa_pipelines.data.dataset import Dataset, digest, fingerprint
 from vsa_pipelines.files import checksum
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.options import Options
-from vsa_pipelines.model.adapters import describing_file
+from vsa_pipelines.model.adapters import read_manifest_or_state
 
 _FIXED_SETTINGS = ("sparsity", "height", "width", "num_frames", "fps", "text_length")
 _FIXED_OPTIONS = ("train", "loss", "mode", "expert", "lora_rank", "seed")
@@ -39,7 +39,7 @@ def run_recipe(options: Options, base: BaseModel, processes: int) -> dict[str, A
         "weights": digest(
             [checksum(file) for folder in folders for file in sorted(folder.glob("*.safetensors"))]
         ),
-        "adapter": base.adapter and digest(describing_file(base.adapter)),
+        "adapter": base.adapter and digest(read_manifest_or_state(base.adapter)),
         **{name: getattr(base.settings, name) for name in _FIXED_SETTINGS},
         **{name: getattr(options, name) for name in (*_FIXED_OPTIONS, *_FREE_OPTIONS)},
         "lora_alpha": options.lora_alpha or options.lora_rank,

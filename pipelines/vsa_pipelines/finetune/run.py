@@ -49,7 +49,8 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
             f"{base.source.name} starts from a clip's first frame, so prompts alone cannot train it."
         )
     ranges = base.noise_ranges(options)
-    options = _suiting_the_adapter(options, base, list(ranges))
+    _check_against_adapter(options, base, list(ranges))
+    options = replace(options, mode=options.mode or _default_mode(options, base))
     output = Output(options)
     checkpoint = output.check(base)
     accelerator = start_accelerator(options)
@@ -61,10 +62,8 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
         data = data_recipe(dataset, held_out)
         if checkpoint:
             check_recipe(checkpoint, start.recipe, data)
-        start, dataset = (
-            replace(start, recipe=start.recipe | data),
-            dataset.holding_out(held_out, options.seed),
-        )
+        start = replace(start, recipe=start.recipe | data)
+        dataset = dataset.holding_out(held_out, options.seed)
 
         trainer = _load_trainer(accelerator, base, options, list(ranges))
         check_room(trainer, base, options, start.step)
@@ -87,33 +86,33 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
     accelerator.end_training()
 
 
-def _suiting_the_adapter(options: Options, base: BaseModel, parts: list[str]) -> Options:
-    """With the mode settled. Raises if they contradict the adapter that training starts from."""
-    modes = {fitted.settings["mode"] for fitted in base.start.values()}
-    if base.adapter is not None and options.train == "full":
+def _check_against_adapter(options: Options, base: BaseModel, parts: list[str]) -> None:
+    """Raise if the options contradict the adapter that training starts from."""
+    if base.adapter is None:
+        return
+    trained = [base.adapter_parts[part] for part in parts]
+    if options.train == "full":
         raise UserError(
             "--train full starts from a whole model. Merge the adapter with `vsa export`, and give that as --model."
         )
-    if options.mode == "grouped" and any(
-        base.start[part].settings["mode"] == "vsa" for part in parts if base.start
-    ):
+    if options.mode == "grouped" and any(fitted.uses_gates for fitted in trained):
         raise UserError(
-            f"{options.adapter} was trained with gates, which --mode grouped has not. Leave out --mode."
+            f"{options.adapter} was trained with gates, which --mode grouped does not use. Leave out --mode."
         )
-    follows = modes == {"grouped"} and options.train == "lora"
-    options = replace(options, mode=options.mode or ("grouped" if follows else "vsa"))
-    loras = (base.start[part].lora for part in parts if base.start and options.train == "lora")
-    if (lora := next(filter(None, loras), None)) is None:
-        return options
-    if options.lora_rank not in (Options.lora_rank, lora.rank) or options.lora_alpha not in (
-        None,
-        lora.alpha,
-    ):
+    lora = next((fitted.lora for fitted in trained if fitted.lora), None)
+    if lora is None or options.train != "lora":
+        return
+    same_rank = options.lora_rank in (Options.lora_rank, lora.rank)  # the default counts as not given
+    if not same_rank or options.lora_alpha not in (None, lora.alpha):
         raise UserError(
             f"the LoRA of {options.adapter} has rank {lora.rank} and alpha {lora.alpha:g}. Leave out --lora-rank "
             "and --lora-alpha."
         )
-    return options
+
+
+def _default_mode(options: Options, base: BaseModel) -> str:
+    modes = {fitted.settings["mode"] for fitted in base.adapter_parts.values()}
+    return "grouped" if modes == {"grouped"} and options.train == "lora" else "vsa"
 
 
 def _held_out(dataset: Dataset, options: Options, start: State) -> int:
@@ -136,13 +135,13 @@ def _starting_state(
     recipe = run_recipe(options, base, accelerator.num_processes)
     if checkpoint is None:
         climbs = base.trained_sparsity(parts) < base.settings.sparsity
-        return State(0, ramp_steps(options) if climbs else 0, recipe, base.source.lasting_name)
+        return State(0, ramp_steps(options) if climbs else 0, recipe, base.source.absolute_name)
     state = checkpoints.read_state(checkpoint)
     if state.step > options.steps:
         raise UserError(f"{checkpoint} is past --steps {options.steps}. Raise --steps, or move it away.")
     for change in check_recipe(checkpoint, state.recipe, recipe):
         tell(accelerator, f"Resuming with a change: {change}.")
-    return replace(state, recipe=state.recipe | recipe, base_model=base.source.lasting_name)
+    return replace(state, recipe=state.recipe | recipe, base_model=base.source.absolute_name)
 
 
 def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options, parts: list[str]) -> Trainer:

@@ -54,18 +54,16 @@ class Sampler:
         return {name: tensor.to(self._device) for name, tensor in text.items()}
 
 
-def shown_example(base: BaseModel, dataset: Dataset) -> Example:
+def shown_example(base: BaseModel, dataset: Dataset, settings: Defaults) -> Example:
     """The one whose caption and first frame the samples take: the first of the size trained."""
-    settings = base.settings_as_trained(dataset)
     fitting = (
         example for example in dataset.examples if base.size_of(example) == (settings.height, settings.width)
     )
     return next(fitting, dataset.examples[0])
 
 
-def conditions_of(base: BaseModel, dataset: Dataset, example: Example) -> dict[str, Any]:
+def conditions_of(base: BaseModel, dataset: Dataset, example: Example, settings: Any) -> dict[str, Any]:
     if not base.family.starts_from_image:
         return {}
-    settings = base.settings_as_trained(dataset)
     image = Image.fromarray(dataset.cache.read(example.latents)["first_frame"].numpy())
     return {"image": ImageOps.fit(image, (settings.width, settings.height), Image.Resampling.LANCZOS)}

@@ -16,7 +16,7 @@ from torch import Tensor
 from vsa_backend import apply_vsa
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of
-from vsa_pipelines.finetune.batches import ForExperts
+from vsa_pipelines.finetune.batches import BatchByExpert
 from vsa_pipelines.finetune.families import TrainingFamily
 from vsa_pipelines.finetune.losses import LOSSES, Models
 from vsa_pipelines.finetune.options import Options
@@ -136,7 +136,12 @@ class Trainer:
         )
         self._options = options
 
-    def step(self, batches: list[ForExperts], learning_rate: float) -> StepResult:
+    @property
+    def mode(self) -> str:
+        """Of the transformers that are trained."""
+        return settings_of(next(iter(self.experts.values())).transformer).mode
+
+    def step(self, batches: list[BatchByExpert], learning_rate: float) -> StepResult:
         losses = []
         for part, models in self.experts.items():
             # DDP can put off its all-reduce until the last batch. FSDP would have to hold whole gradients.
@@ -156,22 +161,17 @@ class Trainer:
         self.optimizer.zero_grad()
         return StepResult(torch.stack(losses).mean(), torch.stack(norms).norm())
 
-    def validation_loss(self, batches: Iterable[ForExperts]) -> float:
+    def validation_loss(self, batches: Iterable[BatchByExpert]) -> float:
         """Every process must call this, with the same batches."""
-        losses = []
+        loss_of, losses = LOSSES[self._options.loss], []
+        needs_grad = self._options.train == "indexer"  # that loss takes its own gradient
         for batch in batches:
             for part, models in self.experts.items():
+                # With no gradients and no step announced, the processor would warn that dense steps are skipped.
                 if patch := patch_of(models.transformer):
-                    patch.thread.running.dense_step = (
-                        False  # or it would take this for a pipeline that it lost
-                    )
-                with torch.set_grad_enabled(
-                    self._options.train == "indexer"
-                ):  # that loss takes its own gradient
-                    loss = LOSSES[self._options.loss](
-                        replace(models, student=models.transformer), batch[part]
-                    )
-                losses.append(loss.detach())
+                    patch.thread.running.dense_step = False
+                with torch.set_grad_enabled(needs_grad):
+                    losses.append(loss_of(replace(models, student=models.transformer), batch[part]).detach())
         return torch.stack(losses).mean().item()
 
     def weights_are_finite(self) -> bool:

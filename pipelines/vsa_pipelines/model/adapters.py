@@ -9,7 +9,6 @@ import torch
 from vsa_backend import apply_vsa, load_vsa
 from vsa_backend.models._internal import (
     MANIFEST,
-    Components,
     Fitted,
     locate_adapter,
     read_adapter,
@@ -47,13 +46,13 @@ def holds_whole_weights(folder: Path) -> bool:
     return (folder / STATE_FILE).is_file() and not (folder / MANIFEST).is_file()
 
 
-def describing_file(folder: Path) -> dict[str, Any]:
+def read_manifest_or_state(folder: Path) -> dict[str, Any]:
     return read_json_object(folder / (STATE_FILE if holds_whole_weights(folder) else MANIFEST))
 
 
 def base_model_of(folder: Path) -> str | None:
     """None unless `vsa finetune` recorded it."""
-    name = describing_file(folder).get(BASE_MODEL)
+    name = read_manifest_or_state(folder).get(BASE_MODEL)
     return name if isinstance(name, str) else None
 
 
@@ -68,13 +67,13 @@ def contents_of(folder: Path, source: ModelSource) -> dict[str, Fitted]:
 def load_adapter(pipe_or_components: Any, folder: Path) -> None:
     with as_user_error():
         if holds_whole_weights(folder):
-            _load_whole_weights(Components(transformers_of(pipe_or_components)), folder)
+            _load_whole_weights(transformers_of(pipe_or_components), folder)
         else:
             load_vsa(pipe_or_components, folder)
 
 
 @torch.no_grad()
-def _load_whole_weights(transformers: Components, checkpoint: Path) -> None:
+def _load_whole_weights(transformers: dict[str, Any], checkpoint: Path) -> None:
     with reading_state(checkpoint) as state:
         mode, sparsity = state["recipe"].get("mode", "vsa"), state["recipe"]["sparsity"]
     with reading_shards(checkpoint) as shards:

@@ -60,9 +60,8 @@ class Shards:
 def reading_shards(checkpoint: Path) -> Iterator[Shards]:
     with reading_state(checkpoint) as content, ExitStack() as stack:
         paths = [shard_file(checkpoint, rank) for rank in range(content["shards"])]
-        for path, recorded in zip(
-            paths, content.get("sha256", ()), strict=False
-        ):  # the first release has none
+        checksums = content.get("sha256", ())  # the first release has none
+        for path, recorded in zip(paths, checksums, strict=False):
             if checksum(path) != recorded:
                 raise ValueError(f"{path.name} does not match its checksum")
         yield Shards([stack.enter_context(safe_open(path, "pt")) for path in paths])

@@ -22,7 +22,7 @@ from vsa_backend.models._internal import GATES, INDEXERS
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model import h3
-from vsa_pipelines.model.adapters import base_model_of, describing_file, find_adapter, load_adapter
+from vsa_pipelines.model.adapters import base_model_of, find_adapter, load_adapter, read_manifest_or_state
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.compiling import compile_blocks
 from vsa_pipelines.model.decoding import guard_decoding
@@ -131,7 +131,7 @@ def _kind_for(source: ModelSource, from_image: bool, from_video: bool) -> Pipeli
 
 def _made_for(adapter: Path) -> list[Any]:
     """The class and size of each transformer."""
-    entries = describing_file(adapter).get("transformers")
+    entries = read_manifest_or_state(adapter).get("transformers")
     described = entries.values() if isinstance(entries, dict) else ()
     return [entry.get("model") for entry in described if isinstance(entry, dict)]
 

@@ -3,7 +3,7 @@
 import hashlib
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,21 +20,20 @@ CARD_FILE = "README.md"
 
 
 @contextmanager
-def writing_weights(folder: Path, consolation: str) -> Iterator[None]:
+def writing_weights(folder: Path, advice: str) -> Iterator[None]:
     """Makes a failure one line. Afterwards gives the files the umask's mode, which safetensors ignores."""
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write to {folder.parent} ({error}). {consolation}") from error
+        raise UserError(f"cannot write to {folder.parent} ({error}). {advice}") from error
     for file in folder.rglob("*.safetensors"):
         file.chmod(folder.stat().st_mode & 0o666)
 
 
 def write_pipeline(
-    folder: Path, source: ModelSource, transformers: Mapping[str, Any], settings: Defaults
+    folder: Path, source: ModelSource, original: Path, transformers: Mapping[str, Any], settings: Defaults
 ) -> None:
-    """The other parts are copied."""
-    original = source.weights_folder()
+    """The other parts are copied from `original`, the source's folder of weights."""
     for part in source.parts:
         if part in transformers:
             transformers[part].save_pretrained(folder / part)
@@ -48,11 +47,9 @@ def write_pipeline(
     write_defaults(folder, settings)
 
 
-def write_card(
-    folder: Path, source: ModelSource, what: str, options: Sequence[str], facts: Mapping[str, Any]
-) -> None:
-    """`options` make `vsa generate` use the result. No caption and no local path goes in."""
-    base = source.name if source.on_hub else Path(source.lasting_name).name
+def write_card(folder: Path, source: ModelSource, facts: Mapping[str, Any], *, is_adapter: bool) -> None:
+    """No caption and no local path goes in."""
+    base = source.name if source.on_hub else Path(source.absolute_name).name
     header = ModelCardData(
         base_model=base if source.on_hub else None,
         library_name="diffusers",
@@ -60,19 +57,21 @@ def write_card(
         tags=["video-sparse-attention", "vsa-backend"],
     )
     image = ["--image", "IMAGE"] if source.kind.image == "required" else []
-    command = shlex.join(["vsa", "generate", "PROMPT", *(word.format(base=base) for word in options), *image])
+    what = "An adapter for sparse attention" if is_adapter else "A video model for sparse attention"
+    model = [base, "--adapter", "THIS_ADAPTER"] if is_adapter else ["THIS_MODEL"]
+    command = shlex.join(["vsa", "generate", "PROMPT", "--model", *model, *image])
     rows = "".join(f"| {name} | {value} |\n" for name, value in facts.items())
     text = (
         f"---\n{header.to_yaml()}\n---\n\n# {what}\n\nMade with vsa-backend. The base model's licence applies.\n\n"
         f"    {' '.join(printable(command).splitlines())}\n\n| setting | value |\n| --- | --- |\n{rows}\n"
     ).encode()
-    (folder / CARD_FILE).write_bytes(text + _seal(text))
+    (folder / CARD_FILE).write_bytes(text + _checksum_line(text))
 
 
 def is_unedited_card(path: Path) -> bool:
     *lines, last = path.read_bytes().splitlines(keepends=True) or [b""]
-    return last == _seal(b"".join(lines))
+    return last == _checksum_line(b"".join(lines))
 
 
-def _seal(text: bytes) -> bytes:
+def _checksum_line(text: bytes) -> bytes:
     return f"<!-- Left alone once it is edited: {hashlib.sha256(text).hexdigest()[:12]} -->\n".encode()

@@ -118,8 +118,8 @@ class ModelConfigs:
             self.recipe = fasth3.read_recipe(file) if has_recipe else None
 
     @property
-    def lasting_name(self) -> str:
-        """One that finds the model from any working directory."""
+    def absolute_name(self) -> str:
+        """The Hub ID or the full path, which finds the model from any working directory."""
         return self.name if self.on_hub or self.name == DEMO_NAME else str(self.folder)
 
     @property
@@ -183,9 +183,8 @@ class ModelSource(ModelConfigs):
             pipeline_class.download(self.name, revision=self.revision, use_safetensors=True, **skipped)
         )
 
-    def bytes_without(self, parts: Collection[str]) -> int:
-        """The size of the other parts' files."""
-        folder = self.weights_folder()
+    def bytes_without(self, folder: Path, parts: Collection[str]) -> int:
+        """The size of the other parts' files in `folder`, which is from `weights_folder`."""
         files = (file for part in self.used_parts if part not in parts for file in (folder / part).iterdir())
         return sum(file.stat().st_size for file in files)
 

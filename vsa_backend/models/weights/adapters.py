@@ -37,6 +37,10 @@ class Fitted(NamedTuple):
     found: FoundWeights | None
     lora: Lora | None
 
+    @property
+    def uses_gates(self) -> bool:
+        return self.settings["mode"] == "vsa"
+
 
 def locate_adapter(name: str | os.PathLike[str]) -> Path:
     """A folder, else a Hub id, whose adapter is downloaded."""
