@@ -63,6 +63,21 @@ def block_table(suites: dict[str, Suite]) -> str:
     return markdown(["block", "stock", "`grouped`", "`pooled`", "`vsa`"], rows)
 
 
+def video_table(suite: Suite) -> str:
+    """Seconds, and for denoising the gain over the stock model run eagerly. A column for each model."""
+
+    def cell(cases: Cases, name: str) -> str:
+        stock, own = (cases.get(case, {}).get("forward_ms") for case in ("stock", name))
+        if own is None:
+            return ""
+        gain = "" if stock is None or name in ("stock", "decoding") else f" ({stock / own:.2f}x)"
+        return number(own / 1000) + gain
+
+    names = dict.fromkeys(name for cases in suite.values() for name in cases if "forward_ms" in cases[name])
+    rows = [[name, *(cell(cases, name) for cases in suite.values())] for name in names]
+    return markdown(["seconds", *suite], rows) if rows else ""
+
+
 def size_table(suite: Suite) -> str:
     rows = []
     for workload, cases in suite.items():
@@ -100,6 +115,7 @@ def tables_of(suites: dict[str, Suite]) -> dict[str, str]:
     keys = [f"{part}_{unit}" for part in PASSES for unit in ("ms", "mib")]
     return {key: op_table(suites["op"], key) for key in keys} | {
         "blocks": block_table(suites),
+        "video": video_table(suites.get("video", {})),
         "scaling": size_table(suites["scaling"]),
         "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),
