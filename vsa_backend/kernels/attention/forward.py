@@ -132,8 +132,8 @@ def _eight_bit_sums(
 ) -> tl.tuple:
     """As `softmax_sums`. The means and v's scale go back in before the pooled keys, which are not quantised."""
     place = bundle.place
-    turned = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM))
-    integers, scale = as_int8(turned, tl.max(tl.abs(turned), 1, keep_dims=True))
+    rotated_q = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM))
+    integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
     row_max, row_sum, acc = sweep_tokens(_eight_bit_step, online_start(DIM), queries, keys, bundle, DIM, 0)
 
