@@ -40,6 +40,10 @@ def number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def with_speedup(time: float, stock: float) -> str:
+    return f"{number(time)} ({stock / time:.2f}x)"
+
+
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -57,21 +61,20 @@ def block_table(suites: dict[str, Suite]) -> str:
     for suite, label in ("block", "Wan {}"), ("compiled", "Wan {}, compiled"), ("families", "{}"):
         for workload, cases in suites.get(suite, {}).items():
             stock, *ours = (cases[name]["forward_ms"] for name in ("stock", "grouped", "pooled", "vsa"))
-            rows.append(
-                [label.format(workload), number(stock), *(f"{number(t)} ({stock / t:.2f}x)" for t in ours)]
-            )
+            rows.append([label.format(workload), number(stock), *(with_speedup(t, stock) for t in ours)])
     return markdown(["block", "stock", "`grouped`", "`pooled`", "`vsa`"], rows)
 
 
 def video_table(suite: Suite) -> str:
-    """Seconds, and for denoising the gain over the stock model run eagerly. A column for each model."""
+    """Seconds, and for denoising the speedup over the stock model run eagerly. A column for each model."""
 
     def cell(cases: Cases, name: str) -> str:
         stock, own = (cases.get(case, {}).get("forward_ms") for case in ("stock", name))
         if own is None:
             return ""
-        gain = "" if stock is None or name in ("stock", "decoding") else f" ({stock / own:.2f}x)"
-        return number(own / 1000) + gain
+        if stock is None or name in ("stock", "decoding"):
+            return number(own / 1000)
+        return with_speedup(own / 1000, stock / 1000)
 
     names = dict.fromkeys(name for cases in suite.values() for name in cases if "forward_ms" in cases[name])
     rows = [[name, *(cell(cases, name) for cases in suite.values())] for name in names]
