@@ -137,9 +137,13 @@ def _eight_bit_sums(
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
     row_max, row_sum, acc = sweep_tokens(_eight_bit_step, online_start(DIM), queries, keys, bundle, DIM, 0)
 
-    own = gather(q, place, through_order(order, place, tokens_again(bundle, table), keys.length), DIM)
-    row_max += tl.sum(own * head_channels(copy.k_mean, place, DIM), 1, keep_dims=True) * (LOG2_E * DIM**-0.5)
     acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_mean, place, DIM)
+    own = None
+    if keys.pooled is not None:
+        tokens = through_order(order, place, tokens_again(bundle, table), keys.length)
+        own = gather(q, place, tokens, DIM)
+        on_mean_key = tl.sum(in_registers(own) * head_channels(copy.k_mean, place, DIM), 1, keep_dims=True)
+        row_max += on_mean_key * (LOG2_E * DIM**-0.5)
     kept_lse = row_max + tl.log2(row_sum)
     row_max, row_sum, acc = sweep_pooled(online_step, (row_max, row_sum, acc), own, keys, bundle, DIM)
     return row_max, row_sum, acc, kept_lse

@@ -304,7 +304,7 @@ def sweep_pooled(
         words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
         head = head_start(bundle.place, tl.num_programs(1), 1)
         row = None if keys.corrections is None else bias_row(head, bundle.tile, keys.video_tiles)
-        for start in range(0, keys.video_tiles, TILE):
+        for start in tl.range(0, keys.video_tiles, TILE, num_stages=None if keys.pair.quantised is None else 1):
             tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
             k = read_whole(keys.pooled.k, keys.pooled_desc[0], bundle.place, start, tiles, DIM)
             v = read_whole(keys.pooled.v, keys.pooled_desc[1], bundle.place, start, tiles, DIM)

@@ -33,17 +33,18 @@ class Quantised(NamedTuple):
 def rotated(rows: tl.tensor) -> tl.tensor:
     """`rows` times a Hadamard matrix of 1 and -1, in fp32. Entry (i, j) is the parity of i & j."""
     channel = tl.arange(0, rows.shape[1])
-    bits = channel[:, None] & channel[None, :]
-    for halving in tl.static_range(3):
-        bits ^= bits >> (4 >> halving)
-    return tl.dot(rows, (1 - 2 * (bits & 1)).to(rows.dtype))
+    signs = tl.full([rows.shape[1], rows.shape[1]], 1, rows.dtype)
+    for bit in tl.static_range(7):
+        is_set = channel & (1 << bit) != 0
+        signs *= tl.where(is_set[:, None], tl.where(is_set, -1.0, 1.0).to(rows.dtype)[None, :], 1.0)
+    return tl.dot(rows, signs)
 
 
 @triton.jit
 def as_int8(x: tl.tensor, largest: tl.tensor) -> tl.tuple:
     """The nearest integers, and their scale."""
     scale = tl.maximum(largest, SMALLEST_RANGE) / INT8_MAX
-    return tl.floor(x * (1 / scale) + 0.5).to(tl.int8), scale
+    return operand_order(tl.floor(x * (1 / scale) + 0.5), tl.int8), scale
 
 
 @triton.jit
@@ -53,8 +54,8 @@ def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     A thread holds slots 0, 1, 8 and 9 of a product's result, and four adjacent slots of an fp8 operand. So for fp8
     each 16 slots are reordered, in the weights and in v alike, and no weight moves between threads.
     """
-    if dtype == tl.float8e4nv:
-        x = x.reshape(x.shape[0], 4, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape[0], TILE)
+    if dtype.primitive_bitwidth == 8:
+        x = x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
     return x.to(dtype)
 
 
@@ -73,10 +74,9 @@ def _first_tile(place: Place) -> tl.tensor:
 def _slot_pointers(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
     """To k [64, DIM] and v [DIM, 64]. Slot s is slot s % 64 of tile s // 64."""
     start, channel = _first_tile(place) * (TILE * DIM), tl.arange(0, DIM)
+    columns = tl.max_contiguous(tl.multiple_of(slots // TILE * (TILE * DIM) + slots % TILE, 16), 16)
     k = copy.k + start + slots[:, None] * DIM + channel[None, :]
-    return k, copy.v + start + (slots // TILE * (TILE * DIM) + slots % TILE)[None, :] + channel[
-        :, None
-    ] * TILE
+    return k, copy.v + start + channel[:, None] * TILE + columns[None, :]
 
 
 @triton.jit
