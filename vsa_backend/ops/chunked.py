@@ -9,10 +9,9 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import working_dtype
 from vsa_backend.ops.mean import spread, tile_sizes, tile_sums
-from vsa_backend.ops.quantise import rounded_inputs, weight_rounding
+from vsa_backend.ops.quantise import rounded_inputs, sample_mean, weight_rounding
 from vsa_backend.ops.reorder import in_order, write_back
 from vsa_backend.ops.table import covered_tokens, tile_table
-from vsa_backend.precision import sample_mean
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows, kept_or
 from vsa_backend.tiles import TILE_TOKENS, Tiling

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import working_dtype
 from vsa_backend.ops.table import tile_table
-from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, SMALLEST_RANGE, sample_mean
+from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, MEAN_SAMPLES, SMALLEST_RANGE
 from vsa_backend.problem import SparseProblem
+from vsa_backend.tiles import Tiling
 
 
 def hadamard(dim: int, like: Tensor) -> Tensor:
@@ -15,6 +16,12 @@ def hadamard(dim: int, like: Tensor) -> Tensor:
     while dim % (2 * len(matrix)) == 0:
         matrix = torch.kron(pair, matrix)
     return torch.block_diag(*[matrix] * (dim // len(matrix)))
+
+
+def sample_mean(x: Tensor, tiling: Tiling) -> Tensor:
+    """[batch, heads, dim] in fp32."""
+    tokens = torch.arange(MEAN_SAMPLES, device=x.device) * tiling.video_tokens // MEAN_SAMPLES
+    return x[:, tiling.video.start + tokens].mean(1, dtype=torch.float32)
 
 
 def _through_int8(x: Tensor, shared: tuple[int, ...]) -> Tensor:

@@ -132,18 +132,17 @@ def _eight_bit_sums(
 ) -> tl.tuple:
     """As `softmax_sums`. The means and v's scale go back in before the pooled keys, which are not quantised."""
     place = bundle.place
-    rotated_q = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM))
+    own = gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM)
+    on_mean_key = tl.sum(own * head_channels(copy.k_mean, place, DIM), 1, keep_dims=True)
+    rotated_q = rotated(own, copy)
     integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
     row_max, row_sum, acc = sweep_tokens(_eight_bit_step, online_start(DIM), queries, keys, bundle, DIM, 0)
 
     acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_mean, place, DIM)
-    own = None
     if keys.pooled is not None:
-        tokens = through_order(order, place, tokens_again(bundle, table), keys.length)
-        own = gather(q, place, tokens, DIM)
-        on_mean_key = tl.sum(in_registers(own) * head_channels(copy.k_mean, place, DIM), 1, keep_dims=True)
         row_max += on_mean_key * (LOG2_E * DIM**-0.5)
+        own = gather(q, place, through_order(order, place, tokens_again(bundle, table), keys.length), DIM)
     kept_lse = row_max + tl.log2(row_sum)
     row_max, row_sum, acc = sweep_pooled(online_step, (row_max, row_sum, acc), own, keys, bundle, DIM)
     return row_max, row_sum, acc, kept_lse

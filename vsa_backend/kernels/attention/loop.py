@@ -61,7 +61,7 @@ def read_tile(pair: Pair, place: Place, origin: tl.tensor, tokens: tl.tensor, DI
         second = read_whole(pair.second, pair.second_desc, place, origin, tokens, DIM)
     else:
         first, second = read_quantised_tile(
-            pair.quantised, pair.first_desc, pair.second_desc, place, origin // TILE, DIM
+            pair.quantised, pair.first_desc, pair.second_desc, place, origin, DIM
         )
     return first, second
 

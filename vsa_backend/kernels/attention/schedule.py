@@ -37,7 +37,8 @@ from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, ceil_div
 
 QUARTER = tl.constexpr(TILE_TOKENS // 4)
 # An entry's fields, from its low bits up. First a bit for each tile of a bundle, set if that tile drops the entry.
-# Then a whole tile's first token, or else a quarter's number of tokens and its place in the table.
+# Then a whole tile's first token (in a quantised copy, its number), or else a quarter's number of tokens and its place
+# in the table.
 MEMBER_BITS, SIZE_BITS = tl.constexpr(4), tl.constexpr(5)
 SIZE_MASK = tl.constexpr(2**SIZE_BITS.value - 1)
 
@@ -142,6 +143,7 @@ def _pack(
     tiles: tl.tensor,
     video_tiles: tl.tensor,
     room: tl.tensor,
+    QUANTISED: tl.constexpr,
 ) -> None:
     """Lists own `room` entries a tile, filled with whole tiles from the front and quarters from the back."""
     batch = tl.program_id(1)
@@ -164,8 +166,11 @@ def _pack(
             valid &= ~dropped & ((1 << member) - 1) == 0  # or an earlier member has entered it
             size = tile_sizes(plan.table, batch, tile, valid)
 
-            whole = (size == TILE) & (tile < video_tiles)
-            origin = tl.load(plan.table.tokens + tile * TILE, mask=whole)  # the same in every sample
+            if QUANTISED:
+                whole, origin = size == TILE, tile
+            else:
+                whole = (size == TILE) & (tile < video_tiles)
+                origin = tl.load(plan.table.tokens + tile * TILE, mask=whole)  # the same in every sample
             at = plan.entries + front + wholes + tl.cumsum(whole.to(tl.int32)) - 1
             tl.store(at, origin << MEMBER_BITS | dropped, mask=whole)
             wholes += tl.sum(whole.to(tl.int32))
@@ -189,7 +194,7 @@ def _most_quarters(tiling: Tiling) -> int:
     return max(1, *(ceil_div(math.prod(box) % TILE_TOKENS, QUARTER.value) for box in product(*extents)))
 
 
-def pack(lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None = None) -> Plan:
+def pack(lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None = None, quantised: bool = False) -> Plan:
     """One program for each list or, given `empty_bits` to note the kept tiles in, for each bundle of the table.
 
     With a table of several samples, the lists are grouped by sample.
@@ -199,7 +204,7 @@ def pack(lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None
     plan = Plan(spans, lists.tiles.new_empty(lists.tiles.numel() * room), table)
     launch(
         _pack, (rows // samples, samples), spans.device,
-        lists, lists.width, kept, plan, tiling.tiles, tiling.video_tiles, room,
+        lists, lists.width, kept, plan, tiling.tiles, tiling.video_tiles, room, quantised,
     )  # fmt: skip
     return plan
 
@@ -263,12 +268,6 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
-def _by_slot(table: TileTable) -> TileTable:
-    """The table of a copy that is stored tile by tile, padding included."""
-    slots = torch.arange(table.tokens[0].numel(), dtype=torch.int32, device=table.tokens.device)
-    return table._replace(tokens=slots.repeat(len(table.tokens), 1).view_as(table.tokens))
-
-
 class SparseSchedule:
     causal = False
 
@@ -278,7 +277,7 @@ class SparseSchedule:
         self._lay_out(tiling, selection.indices.device, text_mask)
         self.lists = lists_with_text(selection, tiling)
         self.kept = empty_bits(self.lists, tiling.tiles)
-        self.by_query = pack(self.lists, _by_slot(self.keys) if quantised else self.keys, tiling, self.kept)
+        self.by_query = pack(self.lists, self.keys, tiling, self.kept, quantised)
 
     def _lay_out(self, tiling: Tiling, device: torch.device, text_mask: Tensor | None) -> None:
         # A run of 64 tokens is read as a 4x4x4 grid.
@@ -306,7 +305,7 @@ class FullSchedule(SparseSchedule):
         self._lay_out(tiling, q.device, text_mask)
         every = torch.arange(tiling.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
         self.lists = TileLists(every, None, every.new_full((batch,), tiling.tiles))
-        plan = pack(self.lists, _by_slot(self.keys), tiling)
+        plan = pack(self.lists, self.keys, tiling, quantised=True)
         self.by_query = plan._replace(spans=plan.spans.repeat_interleave(heads * tiling.tiles, 0))
 
 

@@ -15,44 +15,46 @@ from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
 from vsa_backend.tiles import TILE_TOKENS, Tiling
 
 INT8_MAX, FP8_MAX = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.FP8_MAX)
-SMALLEST_RANGE = tl.constexpr(precision.SMALLEST_RANGE)
+SMALLEST_RANGE, MEAN_SAMPLES = tl.constexpr(precision.SMALLEST_RANGE), tl.constexpr(precision.MEAN_SAMPLES)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # added in fp32, it leaves the nearest integer in the low bits
 
 
 class Quantised(NamedTuple):
     """All are dense. A tile's padding is zeros. Kernels that use it have a (tiles, heads, batch) grid."""
 
-    k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its mean, and rotated
+    k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its mean and rotated, with channels in `operand_order`
     v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its mean, with slots in `operand_order`
     k_scale: Tensor  # [batch, heads, tiles]
     k_mean: Tensor  # [batch, heads, dim], as are the others
     v_mean: Tensor
     v_scale: Tensor
+    rotation: Tensor  # [dim, dim]: a Hadamard matrix of 1 and -1
 
 
 @triton.jit
-def rotated(rows: tl.tensor) -> tl.tensor:
-    """`rows` times a Hadamard matrix of 1 and -1, in fp32. Entry (i, j) is the parity of i & j."""
-    channel = tl.arange(0, rows.shape[1])
-    signs = tl.full([rows.shape[1], rows.shape[1]], 1, rows.dtype)
-    for bit in tl.static_range(7):
-        is_set = channel & (1 << bit) != 0
-        signs *= tl.where(is_set[:, None], tl.where(is_set, -1.0, 1.0).to(rows.dtype)[None, :], 1.0)
-    return tl.dot(rows, signs)
+def _square(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return x + tl.arange(0, DIM)[:, None] * DIM + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
+def rotated(rows: tl.tensor, copy: Quantised) -> tl.tensor:
+    """In fp32."""
+    return tl.dot(rows.to(copy.rotation.dtype.element_ty), tl.load(_square(copy.rotation, rows.shape[1])))  # type: ignore[attr-defined]
 
 
 @triton.jit
 def as_int8(x: tl.tensor, largest: tl.tensor) -> tl.tuple:
-    """The nearest integers, and their scale."""
+    """The nearest integers in `operand_order`, and their scale."""
     scale = tl.maximum(largest, SMALLEST_RANGE) / INT8_MAX
-    return operand_order(tl.floor(x * (1 / scale) + 0.5), tl.int8), scale
+    return operand_order((x * (1 / scale) + ROUNDER).to(tl.int32, bitcast=True), tl.int8), scale
 
 
 @triton.jit
 def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """`x` [rows, 64] as an operand of `dtype`.
+    """`x` as an operand of `dtype`, for a product that sums over its columns.
 
-    A thread holds slots 0, 1, 8 and 9 of a product's result, and four adjacent slots of an fp8 operand. So for fp8
-    each 16 slots are reordered, in the weights and in v alike, and no weight moves between threads.
+    A thread holds columns 0, 1, 8 and 9 of a product's result, and four adjacent columns of an eight-bit operand. So
+    each 16 columns are reordered, in both operands alike, and nothing moves between threads.
     """
     if dtype.primitive_bitwidth == 8:
         x = x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
@@ -60,9 +62,14 @@ def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _head_pointers(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
+    return x + head_start(place, tl.num_programs(1), DIM) + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
 def head_channels(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
     """[1, DIM] of a [batch, heads, dim] tensor."""
-    return tl.load(x + head_start(place, tl.num_programs(1), DIM) + tl.arange(0, DIM)[None, :])
+    return tl.load(_head_pointers(x, place, DIM))
 
 
 @triton.jit
@@ -113,21 +120,35 @@ def _centred(x: Strided, mean: tl.tensor, table: TileTable, place: Place, DIM: t
     )
 
 
-@triton.jit
-def _quantise_keys(
-    k: Strided, v: Strided, table: TileTable, copy: Quantised, v_scales: tl.tensor, DIM: tl.constexpr
+@triton.jit(do_not_specialize=["video_start", "video_tokens"])
+def _begin_copy(
+    k: Strided, v: Strided, copy: Quantised, video_start: tl.tensor, video_tokens: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    """Also notes the scale that each channel of v needs in this tile."""
+    """A head's means and least scales. The first program also writes the rotation."""
+    place = Place(tl.program_id(2), tl.program_id(1))
+    tokens = video_start + tl.arange(0, MEAN_SAMPLES).to(tl.int64) * video_tokens // MEAN_SAMPLES
+    for which in tl.static_range(2):
+        total = tl.sum(gather((k, v)[which], place, tokens, DIM).to(tl.float32), 0, keep_dims=True)
+        tl.store(_head_pointers((copy.k_mean, copy.v_mean)[which], place, DIM), total / MEAN_SAMPLES)
+    tl.store(_head_pointers(copy.v_scale, place, DIM), SMALLEST_RANGE / FP8_MAX)
+    if place.batch + place.head == 0:
+        bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]  # their parity is the sign
+        for halving in tl.static_range(3):
+            bits ^= bits >> (4 >> halving)
+        tl.store(_square(copy.rotation, DIM), 1.0 - 2 * (bits & 1))
+
+
+@triton.jit
+def _quantise_keys(k: Strided, v: Strided, table: TileTable, copy: Quantised, DIM: tl.constexpr) -> None:
+    """Also raises the scale of each channel of v to what this tile needs."""
     tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
-    keys = rotated(_centred(k, copy.k_mean, table, place, DIM).to(k.base.dtype.element_ty))  # type: ignore[attr-defined]
+    keys, values = _centred(k, copy.k_mean, table, place, DIM), _centred(v, copy.v_mean, table, place, DIM)
+    needed = tl.max(tl.abs(values), 0, keep_dims=True) / FP8_MAX
+    tl.atomic_max(_head_pointers(copy.v_scale, place, DIM), needed, sem="relaxed")
+    keys = rotated(keys, copy)
     integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
     tl.store(_slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[0], integers)
     tl.store(copy.k_scale + _first_tile(place) + tile, scale)
-    ranges = tl.max(tl.abs(_centred(v, copy.v_mean, table, place, DIM)), 0)
-    tl.store(
-        v_scales + (_first_tile(place) + tile) * DIM + tl.arange(0, DIM),
-        tl.maximum(ranges, SMALLEST_RANGE) / FP8_MAX,
-    )
 
 
 @triton.jit
@@ -141,16 +162,17 @@ def _quantise_values(v: Strided, table: TileTable, copy: Quantised, DIM: tl.cons
 def quantise(k: Tensor, v: Tensor, table: TileTable, tiling: Tiling) -> Quantised:
     batch, _, heads, dim = k.shape
     tiles, programs = (batch, heads, tiling.tiles), (tiling.tiles, heads, batch)
-    k_mean, v_mean = precision.sample_mean(k, tiling), precision.sample_mean(v, tiling)
     copy = Quantised(
         k.new_empty((*tiles, TILE_TOKENS, dim), dtype=torch.int8),
         v.new_empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(v.device) else v.dtype),
-        k_mean.new_empty(tiles), k_mean, v_mean, torch.empty_like(v_mean),
-    )  # fmt: skip
-    v_scales = v_mean.new_empty((*tiles, dim))
-    launch(_quantise_keys, programs, k.device, strided(k), strided(v), table, copy, v_scales, dim)
-    torch.amax(v_scales, 2, out=copy.v_scale)
-    launch(_quantise_values, programs, k.device, strided(v), table, copy, dim)
+        k.new_empty(tiles, dtype=torch.float32),
+        *k.new_empty((3, batch, heads, dim), dtype=torch.float32).unbind(),
+        rotation=k.new_empty((dim, dim)),
+    )
+    keys, values, video = strided(k), strided(v), (tiling.video.start, tiling.video_tokens)
+    launch(_begin_copy, (1, heads, batch), k.device, keys, values, copy, *video, dim)
+    launch(_quantise_keys, programs, k.device, keys, values, table, copy, dim)
+    launch(_quantise_values, programs, k.device, values, table, copy, dim)
     return copy
 
 
