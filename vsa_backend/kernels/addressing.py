@@ -13,6 +13,7 @@ from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS
 
 EDGE = tl.constexpr(TILE_EDGE)
 TILE = tl.constexpr(TILE_TOKENS)
+QUARTER = tl.constexpr(TILE_TOKENS // 4)
 
 
 class Strided(NamedTuple):
@@ -107,6 +108,12 @@ def read_whole(
 def run_of_tokens(first: tl.tensor, length: tl.tensor) -> tl.tensor:
     tokens = first + tl.arange(0, TILE)
     return tl.where(tokens < length, tokens, -1)
+
+
+@triton.jit
+def by_slot(quarters: tl.tensor) -> tl.tensor:
+    """[64] from [4]: each quarter's value in all of its slots."""
+    return tl.broadcast_to(quarters[:, None], 4, QUARTER).reshape(TILE)
 
 
 @triton.jit

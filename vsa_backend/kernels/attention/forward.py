@@ -133,7 +133,6 @@ def _eight_bit_sums(
     """As `softmax_sums`. The means and v's scale go back in before the pooled keys, which are not quantised."""
     place = bundle.place
     own = gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM)
-    on_mean_key = tl.sum(own * head_channels(copy.k_mean, place, DIM), 1, keep_dims=True)
     rotated_q = rotated(own, copy)
     integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
@@ -141,8 +140,9 @@ def _eight_bit_sums(
 
     acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_mean, place, DIM)
     if keys.pooled is not None:
-        row_max += on_mean_key * (LOG2_E * DIM**-0.5)
         own = gather(q, place, through_order(order, place, tokens_again(bundle, table), keys.length), DIM)
+        mean_key = tl.broadcast_to(head_channels(copy.k_mean, place, DIM), ONES, DIM)
+        row_max += tl.max(tl.dot(own, mean_key.T), 1, keep_dims=True) * (LOG2_E * DIM**-0.5)
     kept_lse = row_max + tl.log2(row_sum)
     row_max, row_sum, acc = sweep_pooled(online_step, (row_max, row_sum, acc), own, keys, bundle, DIM)
     return row_max, row_sum, acc, kept_lse

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from vsa_backend.kernels.addressing import (
     EDGE,
+    QUARTER,
     TILE,
     Place,
     Strided,
+    by_slot,
     gather,
     head_start,
     read_whole,
@@ -27,17 +29,16 @@ from vsa_backend.kernels.addressing import (
 from vsa_backend.kernels.attention.reverse import WORD, kept_words
 from vsa_backend.kernels.attention.schedule import (
     MEMBER_BITS,
-    QUARTER,
     Plan,
     SparseSchedule,
     is_filled,
     is_kept,
     packed_entries,
-    packed_slots,
+    packed_quarters,
     packed_tokens,
     read_span,
 )
-from vsa_backend.kernels.tiling.quantise import Quantised, read_quantised_tile, read_slots
+from vsa_backend.kernels.tiling.quantise import Quantised, read_quantised_quarters, read_quantised_tile
 from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.problem import Corrections
 
@@ -73,7 +74,7 @@ def read_quarters(
     if pair.quantised is None:
         first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
     else:
-        first, second = read_slots(pair.quantised, place, packed_slots(entries), DIM)
+        first, second = read_quantised_quarters(pair.quantised, place, packed_quarters(entries), DIM)
     return first, second
 
 
@@ -263,13 +264,13 @@ def sweep(
         state = STEP(state, own, first, second, origin + box, bias)
 
     table = plan.table.tokens + place.batch * plan.table.sample_stride
-    upcoming_slots = packed_entries(quarters, 0)
-    upcoming_tokens = packed_tokens(table, upcoming_slots)
+    upcoming_entries = packed_entries(quarters, 0)
+    upcoming_tokens = packed_tokens(table, upcoming_entries)
     for step in range(1, tl.cdiv(quarters[1], 4) + 1):
-        slots, tokens = upcoming_slots, upcoming_tokens
-        upcoming_slots = packed_entries(quarters, step)
-        upcoming_tokens = packed_tokens(table, upcoming_slots)
-        first, second = read_quarters(pair, place, slots, tokens, DIM)
+        packed, tokens, slots = upcoming_entries, upcoming_tokens, by_slot(upcoming_entries)
+        upcoming_entries = packed_entries(quarters, step)
+        upcoming_tokens = packed_tokens(table, upcoming_entries)
+        first, second = read_quarters(pair, place, packed, tokens, DIM)
         bias = (
             None if members is None else hiding_bias(is_filled(tl.where(is_kept(slots, members), slots, 0)))
         )
@@ -304,7 +305,9 @@ def sweep_pooled(
         words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
         head = head_start(bundle.place, tl.num_programs(1), 1)
         row = None if keys.corrections is None else bias_row(head, bundle.tile, keys.video_tiles)
-        for start in tl.range(0, keys.video_tiles, TILE, num_stages=None if keys.pair.quantised is None else 1):
+        for start in tl.range(
+            0, keys.video_tiles, TILE, num_stages=None if keys.pair.quantised is None else 1
+        ):
             tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
             k = read_whole(keys.pooled.k, keys.pooled_desc[0], bundle.place, start, tiles, DIM)
             v = read_whole(keys.pooled.v, keys.pooled_desc[1], bundle.place, start, tiles, DIM)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vsa_backend.kernels.addressing import TILE, Strided, descriptor
+from vsa_backend.kernels.addressing import QUARTER, TILE, Strided, by_slot, descriptor
 from vsa_backend.kernels.attention.reverse import (
     BLOCK,
     WORD,
@@ -35,7 +35,6 @@ from vsa_backend.kernels.tiling.table import TileTable, tile_sizes, tile_table
 from vsa_backend.selection import ReverseIndex, Selection
 from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, ceil_div
 
-QUARTER = tl.constexpr(TILE_TOKENS // 4)
 # An entry's fields, from its low bits up. First a bit for each tile of a bundle, set if that tile drops the entry.
 # Then a whole tile's first token (in a quantised copy, its number), or else a quarter's number of tokens and its place
 # in the table.
@@ -66,9 +65,9 @@ def read_span(plan: Plan, program: tl.tensor, WHICH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def packed_entries(quarters: tl.tuple, step: tl.tensor) -> tl.tensor:
-    """[64]: the entry of each slot in one step over the span `quarters`. Past its end they have no tokens."""
+    """[4]: the entries of one step over the span `quarters`. Past its end they have no tokens."""
     entries, count = quarters
-    at = 4 * step + tl.arange(0, TILE) // QUARTER
+    at = 4 * step + tl.arange(0, 4)
     return tl.load(entries + at, mask=at < count, other=0)
 
 
@@ -84,14 +83,15 @@ def is_filled(slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def packed_slots(slots: tl.tensor) -> tl.tensor:
-    """Where they lie in the tile table."""
-    return (slots >> (MEMBER_BITS + SIZE_BITS)) * QUARTER + tl.arange(0, TILE) % QUARTER
+def packed_quarters(entries: tl.tensor) -> tl.tensor:
+    """Their places in the tile table."""
+    return entries >> (MEMBER_BITS + SIZE_BITS)
 
 
 @triton.jit
-def packed_tokens(table: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    at = packed_slots(slots)
+def packed_tokens(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    slots = by_slot(entries)
+    at = packed_quarters(slots) * QUARTER + tl.arange(0, TILE) % QUARTER
     return tl.load(table + at, mask=is_filled(slots), other=-1)
 
 
@@ -194,7 +194,9 @@ def _most_quarters(tiling: Tiling) -> int:
     return max(1, *(ceil_div(math.prod(box) % TILE_TOKENS, QUARTER.value) for box in product(*extents)))
 
 
-def pack(lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None = None, quantised: bool = False) -> Plan:
+def pack(
+    lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None = None, quantised: bool = False
+) -> Plan:
     """One program for each list or, given `empty_bits` to note the kept tiles in, for each bundle of the table.
 
     With a table of several samples, the lists are grouped by sample.

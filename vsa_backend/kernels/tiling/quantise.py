@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vsa_backend import precision
-from vsa_backend.kernels.addressing import TILE, Place, Strided, gather, head_start, strided
+from vsa_backend.kernels.addressing import QUARTER, TILE, Place, Strided, by_slot, gather, head_start, strided
 from vsa_backend.kernels.launch import has_fp8, has_tma, launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
 from vsa_backend.tiles import TILE_TOKENS, Tiling
@@ -25,8 +25,8 @@ class Quantised(NamedTuple):
     k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its mean and rotated, with channels in `operand_order`
     v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its mean, with slots in `operand_order`
     k_scale: Tensor  # [batch, heads, tiles]
-    k_mean: Tensor  # [batch, heads, dim], as are the others
-    v_mean: Tensor
+    k_mean: Tensor  # [batch, heads, dim], in k's dtype
+    v_mean: Tensor  # the same in fp32, as is the scale
     v_scale: Tensor
     rotation: Tensor  # [dim, dim]: a Hadamard matrix of 1 and -1
 
@@ -39,7 +39,7 @@ def _square(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
 @triton.jit
 def rotated(rows: tl.tensor, copy: Quantised) -> tl.tensor:
     """In fp32."""
-    return tl.dot(rows.to(copy.rotation.dtype.element_ty), tl.load(_square(copy.rotation, rows.shape[1])))  # type: ignore[attr-defined]
+    return tl.dot(rows, tl.load(_square(copy.rotation, rows.shape[1])))
 
 
 @triton.jit
@@ -87,10 +87,13 @@ def _slot_pointers(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.cons
 
 
 @triton.jit
-def read_slots(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """(k, its scales as a row), and v, both [64, DIM]. `slots` are whole runs of 16."""
-    k, v = _slot_pointers(copy, place, slots, DIM)
-    return (tl.load(k), tl.load(copy.k_scale + _first_tile(place) + slots[None, :] // TILE)), tl.load(v).T
+def read_quantised_quarters(
+    copy: Quantised, place: Place, quarters: tl.tensor, DIM: tl.constexpr
+) -> tl.tuple:
+    """(k, its scales as a row), and v, both [64, DIM]. Quarter q lies in tile q // 4."""
+    k, v = _slot_pointers(copy, place, by_slot(quarters) * QUARTER + tl.arange(0, TILE) % QUARTER, DIM)
+    scales = tl.load(copy.k_scale + _first_tile(place) + (quarters >> 2))
+    return (tl.load(k), by_slot(scales)[None, :]), tl.load(v).T
 
 
 @triton.jit
@@ -102,7 +105,7 @@ def read_quantised_tile(
     tile: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    """As `read_slots`, with one scale."""
+    """As `read_quantised_quarters`, with one scale."""
     index = _first_tile(place) + tile
     if k_desc is None:
         k_at, v_at = _slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)
@@ -122,7 +125,12 @@ def _centred(x: Strided, mean: tl.tensor, table: TileTable, place: Place, DIM: t
 
 @triton.jit(do_not_specialize=["video_start", "video_tokens"])
 def _begin_copy(
-    k: Strided, v: Strided, copy: Quantised, video_start: tl.tensor, video_tokens: tl.tensor, DIM: tl.constexpr
+    k: Strided,
+    v: Strided,
+    copy: Quantised,
+    video_start: tl.tensor,
+    video_tokens: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
     """A head's means and least scales. The first program also writes the rotation."""
     place = Place(tl.program_id(2), tl.program_id(1))
@@ -166,7 +174,8 @@ def quantise(k: Tensor, v: Tensor, table: TileTable, tiling: Tiling) -> Quantise
         k.new_empty((*tiles, TILE_TOKENS, dim), dtype=torch.int8),
         v.new_empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(v.device) else v.dtype),
         k.new_empty(tiles, dtype=torch.float32),
-        *k.new_empty((3, batch, heads, dim), dtype=torch.float32).unbind(),
+        k.new_empty((batch, heads, dim)),
+        *k.new_empty((2, batch, heads, dim), dtype=torch.float32).unbind(),
         rotation=k.new_empty((dim, dim)),
     )
     keys, values, video = strided(k), strided(v), (tiling.video.start, tiling.video_tokens)
