@@ -82,6 +82,7 @@ def compile_for(architecture: int, dim: int, only_eight_bits: bool) -> list[Any]
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "architecture", lambda device: architecture),
+        mock.patch.object(torch.Tensor, "scatter_", lambda x, *_: x),  # no kernel has written its indices
     ):
         launch_everything(dim, only_eight_bits)
     return list(dict.fromkeys(compiled))

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from vsa_backend.kernels.addressing import TILE, strided
 from vsa_backend.kernels.attention.forward import REACH, Extras, launch_forward, prepare
-from vsa_backend.kernels.attention.loop import Keys, Pair, Pooled, find_bundle, sweep_pooled, sweep_tokens
+from vsa_backend.kernels.attention.loop import Keys, Pair, find_bundle, sweep_pooled, sweep_tokens
+from vsa_backend.kernels.attention.pooled import Pooled
 from vsa_backend.kernels.attention.schedule import Plan, SparseSchedule
 from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.ops import block_mean

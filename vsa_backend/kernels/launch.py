@@ -36,6 +36,7 @@ EVERY_GPU = {
     "_halve": LaunchOptions(4, 1),
     "_sum_outer_products": LaunchOptions(8, 2),
     "_score_and_bias": LaunchOptions(8, 3),
+    "_quantise_values": LaunchOptions(8),
     "_mean": LaunchOptions(2),
     "_score": LaunchOptions(4, 1),
     "_top_k": LaunchOptions(1),
@@ -65,6 +66,11 @@ def has_tma(device: torch.device) -> bool:
 
 def has_fp8(device: torch.device) -> bool:
     return architecture(device) >= 89
+
+
+def eight_bit_options(device: torch.device) -> dict[str, int]:
+    """Tiles of half the size leave shared memory for a third program, given fewer registers."""
+    return {"maxnreg": 168} if architecture(device) == 90 else {}
 
 
 @cache

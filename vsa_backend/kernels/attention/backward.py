@@ -28,18 +28,16 @@ from vsa_backend.kernels.attention.loop import (
     Bundle,
     Keys,
     Pair,
-    Pooled,
-    bias_row,
     find_bundle,
     in_registers,
     logits,
-    pooled_bias,
     sweep,
     sweep_dense,
     sweep_pooled,
     sweep_tokens,
     tokens_again,
 )
+from vsa_backend.kernels.attention.pooled import Pooled, bias_row, pooled_bias
 from vsa_backend.kernels.attention.reverse import kept_words
 from vsa_backend.kernels.attention.schedule import DenseSchedule, Plan, Schedule, SparseSchedule, WorkList
 from vsa_backend.kernels.launch import launch
@@ -333,19 +331,16 @@ def _pooled_key_grads(
     for tile in range(share, video_tiles, POOLED_SHARES):
         tokens = upcoming_tokens
         upcoming_tokens = tile_tokens(queries, place.batch, tl.minimum(tile + POOLED_SHARES, tiles - 1))
-        words = kept_words(pooled.kept, head_start(place, heads, tiles) + tile, tiles)
+        words = kept_words(pooled.kept, head * tiles + tile, tiles)
         row = None if grad_bias is None else bias_row(head, tile, video_tiles)
-        bias = tl.broadcast_to(pooled_bias(pooled, words, row, first, DIM)[:, None], TILE, TILE)
+        bias = tl.broadcast_to(pooled_bias(pooled, words, row, first)[:, None], TILE, TILE)
         if grad_bias is not None:  # this bias has no bound, so a padding query's weight could overflow
             bias = tl.where(tokens[None, :] >= 0, bias, -float("inf"))
         q, grad = gather(saved.q, place, tokens, DIM), gather(saved.grad, place, tokens, DIM)
         state, grad_logits = _key_sums(state, own, q, grad, tokens, bias)
         if grad_bias is not None:
-            tl.store(
-                grad_bias + bias_row(head, tile, video_tiles)[0] + block,
-                tl.sum(grad_logits, 1),
-                mask=block >= 0,
-            )
+            at = (head * video_tiles + tile) * video_tiles + block
+            tl.store(grad_bias + at, tl.sum(grad_logits, 1), mask=block >= 0)
     output = Place(tl.program_id(1), place.head)
     scatter(grad_keys, output, block, state[0] * DIM**-0.5)
     scatter(grad_values, output, block, state[1])
@@ -358,7 +353,7 @@ def pooled_key_grads(
     k, tiling = pooled.k.base, schedule.tiling
     batch, video_tiles, heads, dim = k.shape
     shares = k.new_empty((2, batch * POOLED_SHARES.value, video_tiles, heads, dim), dtype=torch.float32)
-    grad_bias = torch.empty_like(corrections.bias) if corrections else None
+    grad_bias = corrections.bias.new_empty(corrections.bias.shape) if corrections else None
     launch(
         _pooled_key_grads, (ceil_div(video_tiles, TILE_TOKENS), shares.shape[1], heads), k.device,
         saved, pooled, *map(strided, shares), grad_bias,

@@ -20,6 +20,7 @@ from vsa_backend.kernels.addressing import (
     strided,
 )
 from vsa_backend.kernels.attention.loop import LOG2_E, hiding_bias
+from vsa_backend.kernels.attention.pooled import bias_row
 from vsa_backend.kernels.launch import launch
 from vsa_backend.problem import Corrections
 from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
@@ -59,23 +60,25 @@ def _score_and_bias(
         row_sum = tl.sum(tl.exp2(products * (scale * LOG2_E) - row_max), 1, keep_dims=True)
         lse = tl.where(columns[None, :] == tile, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), lse)
     mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, tiles - 1), DIM).T) * scale
-    at, inside = (
-        _pairs_at(place, rows[:, None], columns[None, :], tiles),
-        (rows[:, None] < tiles) & (columns < tiles),
-    )
-    tl.store(scores + at, lse, mask=inside)
-    tl.store(bias + at, lse - mean_logits, mask=inside)
+    inside = rows[:, None] < tiles
+    tl.store(scores + _pairs_at(place, rows[:, None], columns, tiles), lse, mask=inside & (columns < tiles))
+    at = bias_row(head_start(place, tl.num_programs(1), 1), rows[:, None], tiles) + columns
+    tl.store(bias + at, tl.where(columns < tiles, (lse - mean_logits) * DIM**0.5, -float("inf")), mask=inside)
 
 
 def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    """The bias is stored as `Pooled` reads it."""
     batch, tiles, heads, dim = q_mean.shape
-    scores, bias = (k.new_empty((batch, heads, tiles, tiles), dtype=torch.float32) for _ in range(2))
-    programs = ceil_div(tiles, QUERY_TILES.value) * ceil_div(tiles, KEY_TILES.value)
+    padded = tiles + -tiles % TILE_TOKENS
+    scores, bias = (
+        k.new_empty((batch, heads, tiles, width), dtype=torch.float32) for width in (tiles, padded)
+    )
+    programs = ceil_div(tiles, QUERY_TILES.value) * padded // KEY_TILES.value
     launch(
         _score_and_bias, (programs, heads, batch), k.device,
         strided(q_mean), strided(k_mean), strided(k[:, tiling.video]), scores, bias, tiling.video_tokens, dim,
     )  # fmt: skip
-    return scores, bias
+    return scores, bias[..., :tiles]
 
 
 @triton.jit

@@ -30,17 +30,16 @@ from vsa_backend.kernels.attention.loop import (
     Bundle,
     Keys,
     Pair,
-    Pooled,
     find_bundle,
     in_registers,
     logits,
-    pooled_keys,
     sweep_pooled,
     sweep_tokens,
     tokens_again,
 )
+from vsa_backend.kernels.attention.pooled import Pooled, pooled_keys
 from vsa_backend.kernels.attention.schedule import DenseSchedule, FullSchedule, Plan, Schedule, SparseSchedule
-from vsa_backend.kernels.launch import launch
+from vsa_backend.kernels.launch import eight_bit_options, launch
 from vsa_backend.kernels.tiling.quantise import (
     Quantised,
     as_int8,
@@ -58,6 +57,8 @@ from vsa_backend.tiles import Tiling
 REACH = {torch.bfloat16: 96, torch.float16: 0}
 SAMPLES = tl.constexpr(8)
 HEADROOM = tl.constexpr(precision.HEADROOM)
+# Hopper's fp8 products truncate their running sum to about 14 bits, which costs 3% over 500 steps.
+LONG_ROW = 256
 ONES = tl.constexpr(16)  # columns of ones that sum the weights: the fewest that a product takes
 
 
@@ -80,71 +81,77 @@ def online_start(DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def online_step(
-    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+def _online_weights(
+    state: tl.tuple, products: tl.tensor, scale: tl.tensor, shift: tl.tensor, HEADROOM: tl.constexpr
 ) -> tl.tuple:
-    products, scale, shift = logits(q, k, bias)
-    return _online_update(state, products, scale, shift, v, 0)
-
-
-@triton.jit
-def _online_update(
-    state: tl.tuple,
-    products: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    v: tl.tensor,
-    HEADROOM: tl.constexpr,
-) -> tl.tuple:
-    """The row max is kept HEADROOM below the largest logit."""
-    row_max, row_sum, acc = state
+    """The new row max and row sum, the weights, and the decay of earlier sums. The largest weight is 2^HEADROOM."""
+    row_max, row_sum, _ = state
     new_max = tl.maximum(
         row_max, tl.max(products, 1, keep_dims=True).to(tl.float32) * scale + (shift - HEADROOM)
     )
     weights = tl.exp2(products.to(tl.float32) * scale - (new_max - shift))
     decay = tl.exp2(row_max - new_max)
-    row_sum = row_sum * decay + tl.sum(weights, 1, keep_dims=True)
-    return new_max, row_sum, tl.dot(operand_order(weights, v.dtype), v, acc * decay)
+    return new_max, row_sum * decay + tl.sum(weights, 1, keep_dims=True), weights, decay
+
+
+@triton.jit
+def online_step(
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    products, scale, shift = logits(q, k, bias)
+    row_max, row_sum, weights, decay = _online_weights(state, products, scale, shift, 0)
+    return row_max, row_sum, tl.dot(weights.to(v.dtype), v, state[2] * decay)
+
+
+@triton.jit
+def _eight_bit_weights(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, bias: tl.tensor) -> tl.tuple:
+    """`queries` and `keys` are integers and their scales. Quarters of several tiles have a row of scales."""
+    products, scale, shift = (
+        tl.dot(queries[0], keys[0].T),
+        queries[1] * keys[1],
+        bias * (LOG2_E * keys[0].shape[1] ** -0.5),
+    )
+    if bias.shape[1] > 1:
+        products, scale, shift = products * scale + shift, 1.0, 0.0
+    return _online_weights(state, products, scale, shift, HEADROOM)
 
 
 @triton.jit
 def _eight_bit_step(
     state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
-    """`queries` and `keys` are integers and their scales. Quarters of several tiles have a row of scales."""
-    products = tl.dot(queries[0], keys[0].T)
-    if bias.shape[1] == 1:
-        state = _online_update(state, products, queries[1] * keys[1], bias, v, HEADROOM)
-    else:
-        state = _online_update(state, products * keys[1] + bias, queries[1], 0.0, v, HEADROOM)
-    return state
+    row_max, row_sum, weights, decay = _eight_bit_weights(state, queries, keys, bias)
+    return row_max, row_sum, tl.dot(operand_order(weights, v.dtype), v, state[2] * decay)
+
+
+@triton.jit
+def _long_eight_bit_step(
+    state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    """Sums the steps outside the tensor cores. The compiler would move a plain + back into them."""
+    row_max, row_sum, weights, decay = _eight_bit_weights(state, queries, keys, bias)
+    return row_max, row_sum, tl.fma(state[2], decay, tl.dot(operand_order(weights, v.dtype), v))
 
 
 @triton.jit
 def _eight_bit_sums(
+    STEP: tl.constexpr,
     q: Strided,
     order: tl.tensor,
     keys: Keys,
     copy: Quantised,
     bundle: Bundle,
-    table: TileTable,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    """As `softmax_sums`. The means and v's scale go back in before the pooled keys, which are not quantised."""
+    """As `softmax_sums`, but logits are less the one of k's centre."""
     place = bundle.place
-    own = gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM)
-    rotated_q = rotated(own, copy)
+    rotated_q = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM), copy)
     integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
-    row_max, row_sum, acc = sweep_tokens(_eight_bit_step, online_start(DIM), queries, keys, bundle, DIM, 0)
-
-    acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_mean, place, DIM)
-    if keys.pooled is not None:
-        own = gather(q, place, through_order(order, place, tokens_again(bundle, table), keys.length), DIM)
-        mean_key = tl.broadcast_to(head_channels(copy.k_mean, place, DIM), ONES, DIM)
-        row_max += tl.max(tl.dot(own, mean_key.T), 1, keep_dims=True) * (LOG2_E * DIM**-0.5)
-    kept_lse = row_max + tl.log2(row_sum)
-    row_max, row_sum, acc = sweep_pooled(online_step, (row_max, row_sum, acc), own, keys, bundle, DIM)
+    state = sweep_tokens(STEP, online_start(DIM), queries, keys, bundle, DIM, 0)
+    kept_lse = state[0] + tl.log2(state[1])
+    row_max, row_sum, acc = sweep_pooled(STEP, state, queries, keys, bundle, DIM)
+    acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_centre, place, DIM)
     return row_max, row_sum, acc, kept_lse
 
 
@@ -239,6 +246,7 @@ def _forward(
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     REACH: tl.constexpr,
+    LONG: tl.constexpr,
 ) -> None:
     bundle = find_bundle(queries, length)
     if bundle.size == 0:
@@ -248,7 +256,8 @@ def _forward(
     if quantised is None:
         row_max, row_sum, acc, kept_lse = softmax_sums(q, order, keys, bundle, DIM, CAUSAL, REACH)
     else:
-        row_max, row_sum, acc, kept_lse = _eight_bit_sums(q, order, keys, quantised, bundle, queries, DIM)
+        STEP: tl.constexpr = _long_eight_bit_step if LONG else _eight_bit_step
+        row_max, row_sum, acc, kept_lse = _eight_bit_sums(STEP, q, order, keys, quantised, bundle, DIM)
 
     tokens = tokens_again(bundle, queries)
     row_sum = tl.where(row_sum == 0, float("inf"), row_sum)  # with no key, output and gradients are zero
@@ -286,29 +295,31 @@ def launch_forward(
     out = q.new_empty(q.shape) if out is None else out
     lse = q.new_empty((batch, heads, length), dtype=torch.float32)
     keys, values = strided(k), strided(v)
+    is_long = quantised is not None and schedule.video_steps > LONG_ROW
     if quantised is None:
         descriptors = schedule.descriptor(keys), schedule.descriptor(values)
     else:
         descriptors = tile_descriptor(quantised.k), tile_descriptor(quantised.v)
+    options = {} if quantised is None or is_long else eight_bit_options(q.device)
     # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
     reach = 0 if schedule.by_query is None else REACH[q.dtype]
     launch(
         _forward, (schedule.tiles(length), heads, batch), q.device,
         strided(q), keys, values, *descriptors, strided(out), lse, order,
         *extras, schedule.queries, schedule.by_query, length, *schedule.pitch, quantised,
-        DIM=dim, CAUSAL=-schedule.causal, REACH=reach,
+        DIM=dim, CAUSAL=-schedule.causal, REACH=reach, LONG=is_long, **options,
     )  # fmt: skip
     return out, lse
 
 
 def prepare(problem: SparseProblem) -> tuple[SparseSchedule, Extras]:
     schedule = SparseSchedule(problem.tiling, problem.selection, problem.text_mask, problem.eight_bit)
-    gated = pooled = None
+    gated, pooled = None, pooled_keys(schedule, problem)
     if problem.gate is not None and problem.coarse is not None:
         gated = Gated(strided(problem.gate), strided(problem.coarse))
-    if problem.k_mean is not None and problem.v_mean is not None:
-        pooled = pooled_keys(schedule, problem.k_mean, problem.v_mean, problem.corrections)
-    pooled_desc = (descriptor(pooled.k), descriptor(pooled.v)) if pooled else (None, None)
+    pooled_desc = (
+        (descriptor(pooled.k), descriptor(pooled.v)) if pooled and not problem.eight_bit else (None, None)
+    )
     return schedule, Extras(gated, pooled, *pooled_desc, problem.tiling.video_tiles, problem.corrections)
 
 
@@ -316,13 +327,19 @@ def sparse(
     problem: SparseProblem, order: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     schedule, extras = prepare(problem)
-    quantised = quantise(problem.k, problem.v, schedule.keys, problem.tiling) if problem.eight_bit else None
+    quantised = None
+    if problem.eight_bit:
+        quantised = quantise(
+            problem.k, problem.v, extras.pooled and extras.pooled[:2], schedule.keys, problem.tiling
+        )
     return launch_forward(problem.q, problem.k, problem.v, schedule, extras, order, out, quantised)
 
 
 def dense_in_eight_bits(q: Tensor, k: Tensor, v: Tensor, text_mask: Tensor | None, tiling: Tiling) -> Tensor:
     schedule = FullSchedule(tiling, q, text_mask)
-    return launch_forward(q, k, v, schedule, Extras(), quantised=quantise(k, v, schedule.keys, tiling))[0]
+    return launch_forward(q, k, v, schedule, Extras(), quantised=quantise(k, v, None, schedule.keys, tiling))[
+        0
+    ]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

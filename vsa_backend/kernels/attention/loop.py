@@ -8,10 +8,8 @@ A step is `state = STEP(state, own, first, second, tokens, bias)`: `own` is what
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from vsa_backend.kernels.addressing import (
     EDGE,
@@ -24,13 +22,12 @@ from vsa_backend.kernels.addressing import (
     head_start,
     read_whole,
     run_of_tokens,
-    strided,
 )
-from vsa_backend.kernels.attention.reverse import WORD, kept_words
+from vsa_backend.kernels.attention.pooled import Pooled, bias_row, pooled_bias
+from vsa_backend.kernels.attention.reverse import kept_words
 from vsa_backend.kernels.attention.schedule import (
     MEMBER_BITS,
     Plan,
-    SparseSchedule,
     is_filled,
     is_kept,
     packed_entries,
@@ -154,53 +151,6 @@ def tokens_again(bundle: Bundle, table: TileTable) -> tl.tensor:
     return tokens
 
 
-class Pooled(NamedTuple):
-    """One key and value for each video tile, which stand in for it wherever it is dropped."""
-
-    k: Strided
-    v: Strided
-    bias: Tensor  # the corrections' bias, or else the tile's log size in units of q.k, padded to whole steps with -inf
-    kept: Tensor  # a row of bits for each query tile, set for the tiles that it keeps
-
-
-def pooled_keys(
-    schedule: SparseSchedule, k_mean: Tensor, v_mean: Tensor, corrections: Corrections | None
-) -> Pooled:
-    if corrections:
-        return Pooled(strided(k_mean), strided(v_mean), corrections.bias, schedule.kept)
-    _, tiles, _, dim = k_mean.shape
-    sizes = k_mean.new_zeros(tiles + -tiles % TILE.value, dtype=torch.float32)
-    sizes[:tiles] = schedule.queries.sizes[0, :tiles]
-    return Pooled(strided(k_mean), strided(v_mean), sizes.log_().mul_(dim**0.5), schedule.kept)
-
-
-@triton.jit
-def bias_row(head: tl.tensor, tile: tl.tensor, video_tiles: tl.tensor) -> tl.tuple:
-    """The offset and length of a query tile's row in the corrections' bias. A text tile has none."""
-    return (head * video_tiles + tile) * video_tiles, tl.where(tile < video_tiles, video_tiles, 0)
-
-
-@triton.jit
-def pooled_bias(
-    pooled: Pooled, words: tl.tensor, row: tl.tuple, start: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    """For 64 tiles from `start`: a dropped one weighs as much as its tokens, and one that is kept nothing.
-
-    `words` points to a row of `pooled.kept`, or is a column of such pointers. `row` is from `bias_row`, if there
-    are corrections.
-    """
-    slot = tl.arange(0, TILE)
-    word = tl.where(slot < WORD, tl.load(words + start // WORD), tl.load(words + start // WORD + 1))
-    if row is None:
-        bias = tl.load(pooled.bias + start + slot)
-    else:
-        bias = (
-            tl.load(pooled.bias + row[0] + start + slot, mask=start + slot < row[1], other=-float("inf"))
-            * DIM**0.5
-        )
-    return tl.where(word & (1 << (slot % WORD)) != 0, -float("inf"), bias)
-
-
 class Keys(NamedTuple):
     """All that a query-major kernel attends to. With no plan that is all `length` tokens."""
 
@@ -300,16 +250,18 @@ def sweep_tokens(
 def sweep_pooled(
     STEP: tl.constexpr, state: tl.tuple, own: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr
 ) -> tl.tuple:
-    """Take a bundle's steps over the pooled keys, if there are any."""
+    """Take a bundle's steps over the pooled keys, if there are any. Text drops no tile, so it has none."""
     if keys.pooled is not None:
         words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
         head = head_start(bundle.place, tl.num_programs(1), 1)
         row = None if keys.corrections is None else bias_row(head, bundle.tile, keys.video_tiles)
-        for start in tl.range(
-            0, keys.video_tiles, TILE, num_stages=None if keys.pair.quantised is None else 1
-        ):
+        for start in range(0, keys.video_tiles if bundle.tile < keys.video_tiles else 0, TILE):
             tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
-            k = read_whole(keys.pooled.k, keys.pooled_desc[0], bundle.place, start, tiles, DIM)
-            v = read_whole(keys.pooled.v, keys.pooled_desc[1], bundle.place, start, tiles, DIM)
-            state = STEP(state, own, k, v, tiles, pooled_bias(keys.pooled, words, row, start, DIM))
+            if keys.pair.quantised is None:
+                k = read_whole(keys.pooled.k, keys.pooled_desc[0], bundle.place, start, tiles, DIM)
+                v = read_whole(keys.pooled.v, keys.pooled_desc[1], bundle.place, start, tiles, DIM)
+            else:
+                k, v = read_tile(keys.pair, bundle.place, tl.num_programs(0) + start // TILE, tiles, DIM)
+            bias = pooled_bias(keys.pooled, words, row, start)
+            state = STEP(state, own, k, v, tiles, bias if row is None else bias[None, :])
     return state

@@ -278,6 +278,7 @@ class SparseSchedule:
     ) -> None:
         self._lay_out(tiling, selection.indices.device, text_mask)
         self.lists = lists_with_text(selection, tiling)
+        self.video_steps = selection.indices.shape[-1] + tiling.text_tiles
         self.kept = empty_bits(self.lists, tiling.tiles)
         self.by_query = pack(self.lists, self.keys, tiling, self.kept, quantised)
 
@@ -305,6 +306,7 @@ class FullSchedule(SparseSchedule):
     def __init__(self, tiling: Tiling, q: Tensor, text_mask: Tensor | None) -> None:
         batch, _, heads, _ = q.shape
         self._lay_out(tiling, q.device, text_mask)
+        self.video_steps = tiling.tiles
         every = torch.arange(tiling.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
         self.lists = TileLists(every, None, every.new_full((batch,), tiling.tiles))
         plan = pack(self.lists, self.keys, tiling, quantised=True)
@@ -316,6 +318,7 @@ class DenseSchedule:
 
     queries = keys = by_query = None
     pitch = None, None
+    video_steps = 0
 
     def __init__(self, causal: bool) -> None:
         self.causal = causal

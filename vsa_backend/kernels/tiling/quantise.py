@@ -9,24 +9,37 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vsa_backend import precision
-from vsa_backend.kernels.addressing import QUARTER, TILE, Place, Strided, by_slot, gather, head_start, strided
+from vsa_backend.kernels.addressing import (
+    QUARTER,
+    TILE,
+    Place,
+    Strided,
+    by_slot,
+    gather,
+    head_start,
+    run_of_tokens,
+    strided,
+)
 from vsa_backend.kernels.launch import has_fp8, has_tma, launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
-from vsa_backend.tiles import TILE_TOKENS, Tiling
+from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
-INT8_MAX, FP8_MAX = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.FP8_MAX)
+INT8_MAX, V_REACH = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.V_REACH)
 SMALLEST_RANGE, MEAN_SAMPLES = tl.constexpr(precision.SMALLEST_RANGE), tl.constexpr(precision.MEAN_SAMPLES)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # added in fp32, it leaves the nearest integer in the low bits
 
 
 class Quantised(NamedTuple):
-    """All are dense. A tile's padding is zeros. Kernels that use it have a (tiles, heads, batch) grid."""
+    """All are dense. Kernels that use it have a (tiles, heads, batch) grid.
 
-    k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its mean and rotated, with channels in `operand_order`
-    v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its mean, with slots in `operand_order`
+    After a head's tiles of tokens there is room for its pooled keys, 64 to a tile.
+    """
+
+    k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its centre and rotated, with channels in `operand_order`
+    v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its centre, with slots in `operand_order`
     k_scale: Tensor  # [batch, heads, tiles]
-    k_mean: Tensor  # [batch, heads, dim], in k's dtype
-    v_mean: Tensor  # the same in fp32, as is the scale
+    k_centre: Tensor  # [batch, heads, dim], as are the next two
+    v_centre: Tensor
     v_scale: Tensor
     rotation: Tensor  # [dim, dim]: a Hadamard matrix of 1 and -1
 
@@ -74,7 +87,7 @@ def head_channels(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _first_tile(place: Place) -> tl.tensor:
-    return head_start(place, tl.num_programs(1), tl.num_programs(0))
+    return head_start(place, tl.num_programs(1), tl.num_programs(0) + tl.cdiv(tl.num_programs(0), TILE))
 
 
 @triton.jit
@@ -115,14 +128,6 @@ def read_quantised_tile(
     return (k, tl.load(copy.k_scale + index)), v.T
 
 
-@triton.jit
-def _centred(x: Strided, mean: tl.tensor, table: TileTable, place: Place, DIM: tl.constexpr) -> tl.tensor:
-    tokens = tile_tokens(table, place.batch, tl.program_id(0))
-    return tl.where(
-        tokens[:, None] >= 0, gather(x, place, tokens, DIM) - head_channels(mean, place, DIM), 0.0
-    )
-
-
 @triton.jit(do_not_specialize=["video_start", "video_tokens"])
 def _begin_copy(
     k: Strided,
@@ -132,13 +137,13 @@ def _begin_copy(
     video_tokens: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """A head's means and least scales. The first program also writes the rotation."""
+    """A head's centres and least scales. The first program also writes the rotation."""
     place = Place(tl.program_id(2), tl.program_id(1))
     tokens = video_start + tl.arange(0, MEAN_SAMPLES).to(tl.int64) * video_tokens // MEAN_SAMPLES
     for which in tl.static_range(2):
         total = tl.sum(gather((k, v)[which], place, tokens, DIM).to(tl.float32), 0, keep_dims=True)
-        tl.store(_head_pointers((copy.k_mean, copy.v_mean)[which], place, DIM), total / MEAN_SAMPLES)
-    tl.store(_head_pointers(copy.v_scale, place, DIM), SMALLEST_RANGE / FP8_MAX)
+        tl.store(_head_pointers((copy.k_centre, copy.v_centre)[which], place, DIM), total / MEAN_SAMPLES)
+    tl.store(_head_pointers(copy.v_scale, place, DIM), SMALLEST_RANGE / V_REACH)
     if place.batch + place.head == 0:
         bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]  # their parity is the sign
         for halving in tl.static_range(3):
@@ -147,29 +152,60 @@ def _begin_copy(
 
 
 @triton.jit
-def _quantise_keys(k: Strided, v: Strided, table: TileTable, copy: Quantised, DIM: tl.constexpr) -> None:
-    """Also raises the scale of each channel of v to what this tile needs."""
-    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
-    keys, values = _centred(k, copy.k_mean, table, place, DIM), _centred(v, copy.v_mean, table, place, DIM)
-    needed = tl.max(tl.abs(values), 0, keep_dims=True) / FP8_MAX
-    tl.atomic_max(_head_pointers(copy.v_scale, place, DIM), needed, sem="relaxed")
-    keys = rotated(keys, copy)
+def _write_keys(k: Strided, tokens: tl.tensor, copy: Quantised, tile: tl.tensor, DIM: tl.constexpr) -> None:
+    place = Place(tl.program_id(2), tl.program_id(1))
+    keys = gather(k, place, tokens, DIM) - head_channels(copy.k_centre, place, DIM)
+    keys = rotated(tl.where(tokens[:, None] >= 0, keys, 0.0), copy)
     integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
     tl.store(_slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[0], integers)
     tl.store(copy.k_scale + _first_tile(place) + tile, scale)
 
 
 @triton.jit
-def _quantise_values(v: Strided, table: TileTable, copy: Quantised, DIM: tl.constexpr) -> None:
-    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
-    values = _centred(v, copy.v_mean, table, place, DIM) * (1 / head_channels(copy.v_scale, place, DIM))
+def _write_values(v: Strided, tokens: tl.tensor, copy: Quantised, tile: tl.tensor, DIM: tl.constexpr) -> None:
+    place = Place(tl.program_id(2), tl.program_id(1))
+    values = gather(v, place, tokens, DIM).to(tl.float32) - head_channels(copy.v_centre, place, DIM)
+    values *= 1 / head_channels(copy.v_scale, place, DIM)
     pointers = _slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[1]
     tl.store(pointers, operand_order(values.T, pointers.dtype.element_ty))
 
 
-def quantise(k: Tensor, v: Tensor, table: TileTable, tiling: Tiling) -> Quantised:
+@triton.jit(do_not_specialize=["video_tiles"])
+def _quantise_keys(
+    k: Strided,
+    v: Strided,
+    pooled: Strided,
+    table: TileTable,
+    copy: Quantised,
+    video_tiles: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Also raises the scale of each channel of v to what this tile needs."""
+    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
+    tokens = tile_tokens(table, place.batch, tile)
+    values = gather(v, place, tokens, DIM)
+    _write_keys(k, tokens, copy, tile, DIM)
+    largest = tl.max(tl.abs(values), 0, keep_dims=True).to(tl.float32)
+    tl.atomic_max(_head_pointers(copy.v_scale, place, DIM), largest * (1 / V_REACH), sem="relaxed")
+    if pooled is not None and tile * TILE < video_tiles:
+        _write_keys(pooled, run_of_tokens(tile * TILE, video_tiles), copy, tl.num_programs(0) + tile, DIM)
+
+
+@triton.jit(do_not_specialize=["video_tiles"])
+def _quantise_values(
+    v: Strided, pooled: Strided, table: TileTable, copy: Quantised, video_tiles: tl.tensor, DIM: tl.constexpr
+) -> None:
+    tile = tl.program_id(0)
+    _write_values(v, tile_tokens(table, tl.program_id(2), tile), copy, tile, DIM)
+    if pooled is not None and tile * TILE < video_tiles:
+        _write_values(pooled, run_of_tokens(tile * TILE, video_tiles), copy, tl.num_programs(0) + tile, DIM)
+
+
+def quantise(
+    k: Tensor, v: Tensor, pooled: tuple[Strided, Strided] | None, table: TileTable, tiling: Tiling
+) -> Quantised:
     batch, _, heads, dim = k.shape
-    tiles, programs = (batch, heads, tiling.tiles), (tiling.tiles, heads, batch)
+    tiles = batch, heads, tiling.tiles + ceil_div(tiling.tiles, TILE_TOKENS)
     copy = Quantised(
         k.new_empty((*tiles, TILE_TOKENS, dim), dtype=torch.int8),
         v.new_empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(v.device) else v.dtype),
@@ -180,8 +216,9 @@ def quantise(k: Tensor, v: Tensor, table: TileTable, tiling: Tiling) -> Quantise
     )
     keys, values, video = strided(k), strided(v), (tiling.video.start, tiling.video_tokens)
     launch(_begin_copy, (1, heads, batch), k.device, keys, values, copy, *video, dim)
-    launch(_quantise_keys, programs, k.device, keys, values, table, copy, dim)
-    launch(_quantise_values, programs, k.device, values, table, copy, dim)
+    (pooled_k, pooled_v), programs = pooled or (None, None), (tiling.tiles, heads, batch)
+    launch(_quantise_keys, programs, k.device, keys, values, pooled_k, table, copy, tiling.video_tiles, dim)
+    launch(_quantise_values, programs, k.device, values, pooled_v, table, copy, tiling.video_tiles, dim)
     return copy
 
 
