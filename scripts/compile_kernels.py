@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from vsa_backend import kernels
 from vsa_backend.kernels import attention, launch, norm_rope, topk
+from vsa_backend.kernels.attention.schedule import LONG_ROW
 from vsa_backend.kernels.selection import indexer, mass, scores, tokens
 from vsa_backend.kernels.tiling import grouping, mean
 from vsa_backend.problem import SparseProblem
@@ -40,7 +41,8 @@ def launch_everything(dim: int, only_eight_bits: bool) -> None:
     problem = SparseProblem(
         tiling, selection, torch.ones(2, 20, dtype=torch.bool), x, x, x, x, means, means, means
     )
-    attention.sparse(problem._replace(eight_bit=True))
+    long_rows = equal_rows(torch.zeros(2, heads, tiling.video_tiles, LONG_ROW + 1, dtype=torch.int32))
+    attention.sparse(problem._replace(selection=long_rows, eight_bit=True))
     long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
     order = torch.zeros(1, 2, long.shape[1], dtype=torch.int32)
     inputs = long, long, long, order, None, 0, False, 3, "triton", False

@@ -16,10 +16,11 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.addressing import TILE, strided
-from vsa_backend.kernels.attention.forward import REACH, Extras, launch_forward, prepare
+from vsa_backend.kernels.attention.forward import Extras, launch_forward, prepare
 from vsa_backend.kernels.attention.loop import Keys, Pair, find_bundle, sweep_pooled, sweep_tokens
 from vsa_backend.kernels.attention.pooled import Pooled
 from vsa_backend.kernels.attention.schedule import Plan, SparseSchedule
+from vsa_backend.kernels.attention.softmax import REACH
 from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.ops import block_mean
 from vsa_backend.ops.mean import tile_sizes

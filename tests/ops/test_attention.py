@@ -143,7 +143,7 @@ def test_big_logits(run, mode):
 )
 def test_logits_within_and_beyond_the_reach_of_direct_powers(triton, monkeypatch, mode, queries, keys, size):
     """Token 1 is not among those sampled, so the programs that meet it have to start again."""
-    from vsa_backend.kernels.attention.forward import REACH
+    from vsa_backend.kernels.attention.softmax import REACH
 
     monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
     grid = (4, 5, 9)

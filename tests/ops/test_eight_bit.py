@@ -1,5 +1,7 @@
 """`precision="int8"`, against the float64 oracle."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -144,3 +146,21 @@ def test_it_compiles_whole(sparsity):
 
     inputs = torch.randn(3, 1, TOKENS, 1, 16)
     assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(*inputs), attend(*inputs))
+
+
+@pytest.mark.parametrize("mode", ["pooled", "grouped"])
+def test_pooled_keys_fill_more_than_one_step(run, mode):
+    if run.backend == "triton" and run.device == "cpu" and mode == "grouped":
+        pytest.skip("too slow for the interpreter")
+    grid = (1, 1, 4 * 70) if mode == "pooled" else (1, 70, 64)  # 70 tiles
+    assert error(run.randn(1, torch.Size(grid).numel(), 1, 64, count=3), mode, run.backend, grid) < WITH_FP8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("top_k", [300, 512])
+def test_long_rows_lose_nothing_in_their_sums(triton, top_k):
+    """Values that follow their keys add up, which is what a truncated sum gets wrong."""
+    field = triton.randn(1, 32, 1, 1, 128).expand(-1, -1, 1024, -1, -1).flatten(1, 2)
+    q, k = ((x + field) / 2**0.5 for x in triton.randn(1, 32 * 1024, 1, 128, count=2))
+    attend = partial(video_sparse_attention, q, k, k.flip(3), mode="grouped", top_k=top_k)
+    assert relative_error(attend(precision="int8"), attend()) < 0.015

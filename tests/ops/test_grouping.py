@@ -190,7 +190,7 @@ def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run)
 
 
 def test_the_direct_softmax(triton, monkeypatch):
-    from vsa_backend.kernels.attention.forward import REACH
+    from vsa_backend.kernels.attention.softmax import REACH
 
     monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
     q, k, v = triton.randn(1, 150, 1, 64, count=3)

@@ -124,15 +124,14 @@ def sparse(
     q, corrections = problem.q, problem.corrections
     if problem.eight_bit:
         problem = rounded_inputs(problem)
-        v_mean = sample_mean(problem.v, problem.tiling)[:, :, None, None]
+        v_centre = sample_mean(problem.v, problem.tiling)[:, :, None, None]
     out = q.new_zeros(q.shape, dtype=working_dtype(q.dtype))
     lse = out.new_zeros((*q.shape[:3], 1))
     dropped_weight = torch.zeros_like(lse)
     for chunk in _chunks(problem):
         rows = chunk.weights @ chunk.v
         if problem.eight_bit:
-            real = slice(chunk.pooled.start)
-            rows += weight_rounding(chunk.weights[..., real]) @ (chunk.v[..., real, :] - v_mean)
+            rows += weight_rounding(chunk.weights) @ (chunk.v - v_centre)
         if corrections:
             rows += chunk.dropped_weight() * (chunk.q @ corrections.slope[:, :, None].to(out.dtype))
             chunk.queries.add_to(dropped_weight, chunk.dropped_weight())

@@ -1,11 +1,14 @@
 """The rounding of `precision="int8"`, simulated in plain PyTorch, so that any machine can show its cost."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from vsa_backend.ops.backend import working_dtype
 from vsa_backend.ops.table import tile_table
-from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, MEAN_SAMPLES, SMALLEST_RANGE
+from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, MEAN_SAMPLES, SMALLEST_RANGE, V_REACH
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import Tiling
 
@@ -36,27 +39,39 @@ def _through_fp8(x: Tensor, scale: Tensor) -> Tensor:
     return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(x.dtype) * scale
 
 
-def rounded_inputs(problem: SparseProblem) -> SparseProblem:
-    """With q, k and v as eight bits hold them, in fp32. Masked text sets no scale."""
-    tiling, dtype = problem.tiling, working_dtype(problem.q.dtype)
-    tokens = tile_table(tiling, problem.q.device, problem.text_mask).expand(len(problem.q), -1, -1)
-    samples = torch.arange(len(tokens), device=tokens.device)[:, None, None].expand_as(tokens)
+def _rounded_pair(
+    k: Tensor, v: Tensor, table: Tensor, centres: list[Tensor], v_scale: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rows of k and v that a tile table lists. The others are zeros."""
+    tokens = table.expand(len(k), -1, -1)
+    samples = torch.arange(len(k), device=k.device)[:, None, None].expand_as(tokens)
     filled = tokens >= 0
 
-    def centred_tiles(x: Tensor) -> tuple[Tensor, Tensor]:
-        """[batch, tiles, 64, heads, dim], and the mean."""
-        mean = sample_mean(x, tiling)[:, None, None].to(dtype)
-        return (x[samples, tokens] - mean).masked_fill(~filled[..., None, None], 0), mean
+    def rounded(x: Tensor, centre: Tensor, through: Callable[[Tensor], Tensor]) -> Tensor:
+        tiles = through((x[samples, tokens] - centre).masked_fill(~filled[..., None, None], 0)) + centre
+        return tiles.new_zeros(x.shape).index_put_((samples[filled], tokens[filled]), tiles[filled])
 
-    def as_tokens(tiles: Tensor) -> Tensor:
-        return tiles.new_zeros(problem.q.shape).index_put_((samples[filled], tokens[filled]), tiles[filled])
+    return (
+        rounded(k, centres[0], partial(_through_int8, shared=(2, 4))),
+        rounded(v, centres[1], partial(_through_fp8, scale=v_scale)),
+    )
 
-    (k, k_mean), (v, v_mean) = centred_tiles(problem.k), centred_tiles(problem.v)
-    v_scale = v.abs().amax((1, 2), keepdim=True).clamp(min=SMALLEST_RANGE) / FP8_MAX
+
+def rounded_inputs(problem: SparseProblem) -> SparseProblem:
+    """With q, k, v and the pooled keys as eight bits hold them, in fp32. Masked text sets no scale."""
+    tiling, device, dtype = problem.tiling, problem.q.device, working_dtype(problem.q.dtype)
+    table = tile_table(tiling, device, problem.text_mask)
+    centres = [sample_mean(x, tiling)[:, None, None].to(dtype) for x in (problem.k, problem.v)]
+    samples = torch.arange(len(problem.v), device=device)[:, None, None]
+    sizes = problem.v[samples, table].abs().masked_fill(table[..., None, None] < 0, 0).to(dtype)
+    v_scale = sizes.amax((1, 2), keepdim=True).clamp(min=SMALLEST_RANGE) / V_REACH
+    k, v = _rounded_pair(problem.k, problem.v, table, centres, v_scale)
+    k_mean, v_mean = problem.k_mean, problem.v_mean
+    if k_mean is not None and v_mean is not None:
+        runs = tile_table(Tiling((tiling.video_tiles,)), device)
+        k_mean, v_mean = _rounded_pair(k_mean, v_mean, runs, centres, v_scale)
     return problem._replace(
-        q=_through_int8(problem.q.to(dtype), (3,)),
-        k=as_tokens(_through_int8(k, (2, 4)) + k_mean),
-        v=as_tokens(_through_fp8(v, v_scale) + v_mean),
+        q=_through_int8(problem.q.to(dtype), (3,)), k=k, v=v, k_mean=k_mean, v_mean=v_mean
     )
 
 

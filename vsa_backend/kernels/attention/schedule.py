@@ -270,6 +270,11 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
+# Hopper's fp8 products truncate their running sum, which costs about 2% over this many steps. Past them, and in dense
+# attention, whose only error is rounding, the steps are summed in fp32.
+LONG_ROW = 256
+
+
 class SparseSchedule:
     causal = False
 
@@ -278,7 +283,7 @@ class SparseSchedule:
     ) -> None:
         self._lay_out(tiling, selection.indices.device, text_mask)
         self.lists = lists_with_text(selection, tiling)
-        self.video_steps = selection.indices.shape[-1] + tiling.text_tiles
+        self.has_long_rows = selection.indices.shape[-1] + tiling.text_tiles > LONG_ROW
         self.kept = empty_bits(self.lists, tiling.tiles)
         self.by_query = pack(self.lists, self.keys, tiling, self.kept, quantised)
 
@@ -306,7 +311,7 @@ class FullSchedule(SparseSchedule):
     def __init__(self, tiling: Tiling, q: Tensor, text_mask: Tensor | None) -> None:
         batch, _, heads, _ = q.shape
         self._lay_out(tiling, q.device, text_mask)
-        self.video_steps = tiling.tiles
+        self.has_long_rows = True
         every = torch.arange(tiling.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
         self.lists = TileLists(every, None, every.new_full((batch,), tiling.tiles))
         plan = pack(self.lists, self.keys, tiling, quantised=True)
@@ -318,7 +323,7 @@ class DenseSchedule:
 
     queries = keys = by_query = None
     pitch = None, None
-    video_steps = 0
+    has_long_rows = True
 
     def __init__(self, causal: bool) -> None:
         self.causal = causal

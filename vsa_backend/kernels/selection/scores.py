@@ -17,8 +17,8 @@ from vsa_backend.kernels.addressing import (
     scatter,
     strided,
 )
-from vsa_backend.kernels.attention.forward import online_start, online_step
 from vsa_backend.kernels.attention.loop import Pair, sweep_dense
+from vsa_backend.kernels.attention.softmax import online_start, online_step
 from vsa_backend.kernels.launch import launch
 from vsa_backend.kernels.tiling.table import axes, video_tile_size
 from vsa_backend.tiles import TILE_TOKENS, Shape, Tiling, ceil_div

@@ -183,10 +183,10 @@ def _quantise_keys(
     """Also raises the scale of each channel of v to what this tile needs."""
     tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
     tokens = tile_tokens(table, place.batch, tile)
-    values = gather(v, place, tokens, DIM)
+    needed = tl.max(tl.abs(gather(v, place, tokens, DIM)), 0, keep_dims=True).to(tl.float32) * (1 / V_REACH)
+    scales = _head_pointers(copy.v_scale, place, DIM)
+    tl.atomic_max(scales, needed, mask=needed > tl.load(scales), sem="relaxed")
     _write_keys(k, tokens, copy, tile, DIM)
-    largest = tl.max(tl.abs(values), 0, keep_dims=True).to(tl.float32)
-    tl.atomic_max(_head_pointers(copy.v_scale, place, DIM), largest * (1 / V_REACH), sem="relaxed")
     if pooled is not None and tile * TILE < video_tiles:
         _write_keys(pooled, run_of_tokens(tile * TILE, video_tiles), copy, tl.num_programs(0) + tile, DIM)
 
@@ -211,8 +211,9 @@ def quantise(
         v.new_empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(v.device) else v.dtype),
         k.new_empty(tiles, dtype=torch.float32),
         k.new_empty((batch, heads, dim)),
-        *k.new_empty((2, batch, heads, dim), dtype=torch.float32).unbind(),
-        rotation=k.new_empty((dim, dim)),
+        v.new_empty((batch, heads, dim), dtype=torch.float32),
+        v.new_empty((batch, heads, dim), dtype=torch.float32),
+        k.new_empty((dim, dim)),
     )
     keys, values, video = strided(k), strided(v), (tiling.video.start, tiling.video_tokens)
     launch(_begin_copy, (1, heads, batch), k.device, keys, values, copy, *video, dim)
