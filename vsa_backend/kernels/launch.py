@@ -23,6 +23,7 @@ HOPPER = {
 }
 # At head_dim 64, a few registers fewer let a third program run on each multiprocessor.
 HOPPER_NARROW = HOPPER | {"_forward": LaunchOptions(4, 3, 168), "_query_grads": LaunchOptions(4, 3, 168)}
+HOPPER_EIGHT_BIT = {"maxnreg": 168}  # as do tiles of half the bytes, if the tensor cores hold the sums
 # Without Hopper's matrix instructions the operands live in registers too, so the backward needs eight warps.
 OTHER_GPUS = {
     "_forward": LaunchOptions(4, 2),
@@ -64,13 +65,12 @@ def has_tma(device: torch.device) -> bool:
     return 90 <= architecture(device) < 120
 
 
+def is_hopper(device: torch.device) -> bool:
+    return architecture(device) == 90
+
+
 def has_fp8(device: torch.device) -> bool:
     return architecture(device) >= 89
-
-
-def eight_bit_options(device: torch.device) -> dict[str, int]:
-    """Tiles of half the size leave shared memory for a third program, given fewer registers."""
-    return {"maxnreg": 168} if architecture(device) == 90 else {}
 
 
 @cache

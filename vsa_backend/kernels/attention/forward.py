@@ -18,22 +18,12 @@ from vsa_backend.kernels.addressing import (
     through_order,
 )
 from vsa_backend.kernels.attention.corrections import read_slope
-from vsa_backend.kernels.attention.loop import (
-    Bundle,
-    Keys,
-    Pair,
-    find_bundle,
-    tokens_again,
-)
+from vsa_backend.kernels.attention.loop import Bundle, Keys, Pair, find_bundle, tokens_again
 from vsa_backend.kernels.attention.pooled import Pooled, pooled_keys
 from vsa_backend.kernels.attention.schedule import DenseSchedule, FullSchedule, Plan, Schedule, SparseSchedule
 from vsa_backend.kernels.attention.softmax import REACH, eight_bit_sums, softmax_sums
-from vsa_backend.kernels.launch import eight_bit_options, launch
-from vsa_backend.kernels.tiling.quantise import (
-    Quantised,
-    quantise,
-    tile_descriptor,
-)
+from vsa_backend.kernels.launch import HOPPER_EIGHT_BIT, is_hopper, launch
+from vsa_backend.kernels.tiling.quantise import Quantised, quantise, tile_descriptor
 from vsa_backend.kernels.tiling.table import TileTable
 from vsa_backend.problem import Corrections, SparseProblem
 from vsa_backend.tiles import Tiling
@@ -93,7 +83,7 @@ def _forward(
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     REACH: tl.constexpr,
-    LONG: tl.constexpr,
+    TRUNCATES: tl.constexpr,
 ) -> None:
     bundle = find_bundle(queries, length)
     if bundle.size == 0:
@@ -103,7 +93,7 @@ def _forward(
     if quantised is None:
         row_max, row_sum, acc, kept_lse = softmax_sums(q, order, keys, bundle, DIM, CAUSAL, REACH)
     else:
-        row_max, row_sum, acc, kept_lse = eight_bit_sums(q, order, keys, quantised, bundle, DIM, LONG)
+        row_max, row_sum, acc, kept_lse = eight_bit_sums(q, order, keys, quantised, bundle, DIM, TRUNCATES)
 
     tokens = tokens_again(bundle, queries)
     row_sum = tl.where(row_sum == 0, float("inf"), row_sum)  # with no key, output and gradients are zero
@@ -141,19 +131,18 @@ def launch_forward(
     out = q.new_empty(q.shape) if out is None else out
     lse = q.new_empty((batch, heads, length), dtype=torch.float32)
     keys, values = strided(k), strided(v)
-    is_long = quantised is not None and schedule.has_long_rows
     if quantised is None:
         descriptors = schedule.descriptor(keys), schedule.descriptor(values)
     else:
         descriptors = tile_descriptor(quantised.k), tile_descriptor(quantised.v)
-    options = {} if quantised is None or is_long else eight_bit_options(q.device)
+    truncates = quantised is not None and is_hopper(q.device) and not schedule.has_long_rows
     # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
     reach = 0 if schedule.by_query is None else REACH[q.dtype]
     launch(
         _forward, (schedule.tiles(length), heads, batch), q.device,
         strided(q), keys, values, *descriptors, strided(out), lse, order,
         *extras, schedule.queries, schedule.by_query, length, *schedule.pitch, quantised,
-        DIM=dim, CAUSAL=-schedule.causal, REACH=reach, LONG=is_long, **options,
+        DIM=dim, CAUSAL=-schedule.causal, REACH=reach, TRUNCATES=truncates, **HOPPER_EIGHT_BIT if truncates else {},
     )  # fmt: skip
     return out, lse
 

@@ -270,8 +270,7 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
-# Hopper's fp8 products truncate their running sum, which costs about 2% over this many steps. Past them, and in dense
-# attention, whose only error is rounding, the steps are summed in fp32.
+# Past this many tiles in a row, and in dense attention, a truncated sum would cost more than the rounding does.
 LONG_ROW = 256
 
 

@@ -10,12 +10,7 @@ import triton
 import triton.language as tl
 
 from vsa_backend import precision
-from vsa_backend.kernels.addressing import (
-    TILE,
-    Strided,
-    gather,
-    through_order,
-)
+from vsa_backend.kernels.addressing import TILE, Strided, gather, through_order
 from vsa_backend.kernels.attention.loop import (
     LOG2_E,
     Bundle,
@@ -86,18 +81,19 @@ def _eight_bit_weights(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, bias:
 
 
 @triton.jit
-def _eight_bit_step(
+def _truncating_step(
     state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
+    """Sums the steps in the tensor cores, which takes fewer registers. For fp8 they keep about 14 bits."""
     row_max, row_sum, weights, decay = _eight_bit_weights(state, queries, keys, bias)
     return row_max, row_sum, tl.dot(operand_order(weights, v.dtype), v, state[2] * decay)
 
 
 @triton.jit
-def _long_eight_bit_step(
+def _eight_bit_step(
     state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
-    """Sums the steps outside the tensor cores. The compiler would move a plain + back into them."""
+    """Sums the steps in fp32. The compiler would move a plain + into the tensor cores."""
     row_max, row_sum, weights, decay = _eight_bit_weights(state, queries, keys, bias)
     return row_max, row_sum, tl.fma(state[2], decay, tl.dot(operand_order(weights, v.dtype), v))
 
@@ -110,10 +106,10 @@ def eight_bit_sums(
     copy: Quantised,
     bundle: Bundle,
     DIM: tl.constexpr,
-    LONG: tl.constexpr,
+    TRUNCATES: tl.constexpr,
 ) -> tl.tuple:
     """As `softmax_sums`, but logits are less the one of k's centre."""
-    STEP: tl.constexpr = _long_eight_bit_step if LONG else _eight_bit_step
+    STEP: tl.constexpr = _truncating_step if TRUNCATES else _eight_bit_step
     place = bundle.place
     rotated_q = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM), copy)
     integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
