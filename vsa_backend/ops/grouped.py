@@ -135,6 +135,8 @@ def _forward_pass(x: _Inputs, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _forward(x: _Inputs) -> _Outputs:
     out = x.q.new_empty(x.q.shape)
     results = [_forward_pass(_only(x, heads), out[:, :, heads]) for heads in _passes(x)]
+    if len(results) == 1:
+        return _Outputs(out, *results[0])
     return _Outputs(out, *(torch.cat(parts, 1) for parts in zip(*results, strict=True)))
 
 
