@@ -1,4 +1,4 @@
-"""Measure the demo model's prompt accuracy, and its PSNR against dense attention, with 6 tiles kept.
+"""Measure the demo model's prompt accuracy, and its PSNR against dense attention, in each mode.
 
 The output folder gets evaluation.json and a contact sheet, evaluation.png.
 """

@@ -22,12 +22,13 @@ from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.model.defaults import Defaults
 
 SPARSITY = 0.875
-# Each keeps 6 tiles of the demo's video, which has 48 boxes and 36 grouped tiles.
+# The demo's video has 48 boxes and 36 grouped tiles. All keep 6, but "as timed", which is the video benchmark's setting.
 VARIANTS: dict[str, dict[str, Any]] = {
     "dropped": {"mode": "vsa", "sparsity": SPARSITY},
     "pooled": {"mode": "pooled", "sparsity": SPARSITY},
     "grouped": {"mode": "grouped", "sparsity": 0.85},
     "grouped, int8": {"mode": "grouped", "sparsity": 0.85, "precision": "int8"},
+    "as timed": {"sparsity": SPARSITY, "precision": "int8", "dense_fraction": 0.2, "dense_layers": 1},
     "fine-tuned": {"mode": "vsa", "sparsity": SPARSITY},
 }
 
@@ -70,7 +71,7 @@ def sample_variants(
             if adapter is None:
                 continue
             vsa_backend.load_vsa(pipe, adapter)
-        vsa_backend.apply_vsa(pipe, dense_fraction=0, dense_layers=0, **attention)
+        vsa_backend.apply_vsa(pipe, **{"dense_fraction": 0, "dense_layers": 0} | attention)
         clips[name] = sample(pipe, settings)
     return clips
 

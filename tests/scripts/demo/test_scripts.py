@@ -111,7 +111,15 @@ def test_evaluation_tells_the_variants_apart(tmp_path):
     evaluate_demo.main(["-o", str(tmp_path), *map(str, options)])
 
     variants = json.loads((tmp_path / "evaluation.json").read_text())["variants"]
-    assert list(variants) == ["dense", "dropped", "pooled", "grouped", "grouped, int8", "fine-tuned"]
+    assert list(variants) == [
+        "dense",
+        "dropped",
+        "pooled",
+        "grouped",
+        "grouped, int8",
+        "as timed",
+        "fine-tuned",
+    ]
     psnrs = {variants[name]["psnr"] for name in ("dropped", "pooled", "fine-tuned")}
     assert len(psnrs) == 3
     assert max(psnrs) < 60
