@@ -22,7 +22,7 @@ from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.model.defaults import Defaults
 
 SPARSITY = 0.875
-# The demo's video has 48 boxes and 36 grouped tiles. All keep 6, but "as timed", which is the video benchmark's setting.
+# The demo's video has 48 boxes and 36 grouped tiles. All keep 6 but "as timed", the video benchmark's setting.
 VARIANTS: dict[str, dict[str, Any]] = {
     "dropped": {"mode": "vsa", "sparsity": SPARSITY},
     "pooled": {"mode": "pooled", "sparsity": SPARSITY},
