@@ -31,6 +31,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "as timed": {"sparsity": SPARSITY, "precision": "int8", "dense_fraction": 0.2, "dense_layers": 1},
     "fine-tuned": {"mode": "vsa", "sparsity": SPARSITY},
 }
+ALL_SPARSE: dict[str, Any] = {"dense_fraction": 0, "dense_layers": 0}
 
 
 def load_model(model: Path, device: torch.device) -> WanPipeline:
@@ -71,7 +72,7 @@ def sample_variants(
             if adapter is None:
                 continue
             vsa_backend.load_vsa(pipe, adapter)
-        vsa_backend.apply_vsa(pipe, **{"dense_fraction": 0, "dense_layers": 0} | attention)
+        vsa_backend.apply_vsa(pipe, **ALL_SPARSE | attention)
         clips[name] = sample(pipe, settings)
     return clips
 
