@@ -24,7 +24,10 @@ class Pooled(NamedTuple):
 
 
 def pooled_keys(schedule: SparseSchedule, problem: SparseProblem) -> Pooled | None:
-    """The bias is one row, of the tiles' log sizes. Corrections have one for each query tile."""
+    """The bias is one row, of the tiles' log sizes.
+
+    Corrections have a row for each query tile. Its kept tiles are hidden there, in place, so no bits are read.
+    """
     if problem.k_mean is None or problem.v_mean is None:
         return None
     k, v = strided(problem.k_mean), strided(problem.v_mean)

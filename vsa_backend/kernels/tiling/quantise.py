@@ -51,7 +51,7 @@ def _square(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rotated(rows: tl.tensor, copy: Quantised) -> tl.tensor:
-    """In fp32."""
+    """`rows` times the rotation, in fp32."""
     return tl.dot(rows, tl.load(_square(copy.rotation, rows.shape[1])))
 
 
