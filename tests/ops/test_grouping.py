@@ -87,7 +87,8 @@ def test_awkward_lengths_match_the_oracle(run, tokens, text):
     assert is_permutation(group_tokens(*(x[:, :tokens] for x in inputs[:2]), backend=run.backend))
     ours, reference = attention_pair(inputs, None, 1, "grouped", run.backend, **keywords)
     if tokens + text_tokens == 1:  # the gradients of q and k are zero
-        torch.testing.assert_close(ours(*inputs), inputs[2])
+        is_exact = (run.device, run.dtype) != ("cuda", torch.float32)  # PyTorch's own kernel rounds there
+        torch.testing.assert_close(ours(*inputs), inputs[2], **{"rtol": 0, "atol": 0} if is_exact else {})
     else:
         assert_within(errors(ours, reference, inputs, torch.randn_like(inputs[0])), run.tolerance)
 
