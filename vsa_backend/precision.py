@@ -3,7 +3,7 @@
 PRECISIONS = ("native", "int8")
 
 INT8_MAX, FP8_MAX = 127, 448
-V_REACH = FP8_MAX // 2  # a channel's largest value is scaled to this, as centring can double it
+V_SCALED_MAX = FP8_MAX // 2  # a channel's largest value is scaled to this, as centring can double it
 # A row's largest weight is 2^HEADROOM, not 1, so that small weights stay above the least value of fp8.
 HEADROOM = 8
 SMALLEST_RANGE = 1e-12  # keeps the scale of an all-zero tile or channel above zero

@@ -75,6 +75,12 @@ def head_start(place: Place, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def square_at(squares: tl.tensor, index: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Pointers to one matrix of a dense [count, DIM, DIM] tensor."""
+    return squares + (index * DIM + tl.arange(0, DIM)[:, None]) * DIM + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
 def gather(x: Strided, place: Place, tokens: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """[64, DIM]: the rows of `tokens`, and zeros where a token is -1."""
     return tl.load(channels_at(x, place, tokens[:, None], DIM), mask=tokens[:, None] >= 0, other=0.0)

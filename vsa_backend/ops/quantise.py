@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import working_dtype
 from vsa_backend.ops.table import tile_table
-from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, MEAN_SAMPLES, SMALLEST_RANGE, V_REACH
+from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, MEAN_SAMPLES, SMALLEST_RANGE, V_SCALED_MAX
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import Tiling
 
@@ -63,8 +63,8 @@ def rounded_inputs(problem: SparseProblem) -> SparseProblem:
     table = tile_table(tiling, device, problem.text_mask)
     centres = [sample_mean(x, tiling)[:, None, None].to(dtype) for x in (problem.k, problem.v)]
     samples = torch.arange(len(problem.v), device=device)[:, None, None]
-    sizes = problem.v[samples, table].abs().masked_fill(table[..., None, None] < 0, 0).to(dtype)
-    v_scale = sizes.amax((1, 2), keepdim=True).clamp(min=SMALLEST_RANGE) / V_REACH
+    magnitudes = problem.v[samples, table].abs().masked_fill(table[..., None, None] < 0, 0).to(dtype)
+    v_scale = magnitudes.amax((1, 2), keepdim=True).clamp(min=SMALLEST_RANGE) / V_SCALED_MAX
     k, v = _rounded_pair(problem.k, problem.v, table, centres, v_scale)
     k_mean, v_mean = problem.k_mean, problem.v_mean
     if k_mean is not None and v_mean is not None:

@@ -17,6 +17,7 @@ from vsa_backend.kernels.addressing import (
     head_start,
     run_of_tokens,
     scatter,
+    square_at,
     strided,
 )
 from vsa_backend.kernels.attention.loop import LOG2_E, hiding_bias
@@ -67,7 +68,7 @@ def _score_and_bias(
 
 
 def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
-    """The bias is stored as `Pooled` reads it."""
+    """The bias is in units of q.k, and is a view of rows that are padded with -inf to a multiple of 64."""
     batch, tiles, heads, dim = q_mean.shape
     padded = tiles + -tiles % TILE_TOKENS
     scores, bias = (
@@ -82,14 +83,9 @@ def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) ->
 
 
 @triton.jit
-def _square_at(squares: tl.tensor, index: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return squares + (index * DIM + tl.arange(0, DIM)[:, None]) * DIM + tl.arange(0, DIM)[None, :]
-
-
-@triton.jit
 def read_slope(slopes: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
     """A head's [DIM, DIM] slope, or its gradient."""
-    return tl.load(_square_at(slopes, head_start(place, tl.num_programs(1), 1), DIM))
+    return tl.load(square_at(slopes, head_start(place, tl.num_programs(1), 1), DIM))
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -114,7 +110,7 @@ def _sum_outer_products(
             at = head_start(place, tl.num_programs(1), length) + tokens
             rows = (rows * tl.load(weights + at, mask=tokens >= 0, other=0.0)[:, None]).to(rows.dtype)
         total = tl.dot(rows.T, gather(y, place, tokens, DIM), total)
-    tl.store(_square_at(shares, head_start(place, tl.num_programs(1), SHARES) + tl.program_id(0), DIM), total)
+    tl.store(square_at(shares, head_start(place, tl.num_programs(1), SHARES) + tl.program_id(0), DIM), total)
 
 
 def sum_outer_products(

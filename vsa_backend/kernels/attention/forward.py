@@ -164,17 +164,15 @@ def sparse(
     schedule, extras = prepare(problem)
     quantised = None
     if problem.eight_bit:
-        quantised = quantise(
-            problem.k, problem.v, extras.pooled and extras.pooled[:2], schedule.keys, problem.tiling
-        )
+        pooled = extras.pooled and (extras.pooled.k, extras.pooled.v)
+        quantised = quantise(problem.k, problem.v, pooled, schedule.keys, problem.tiling)
     return launch_forward(problem.q, problem.k, problem.v, schedule, extras, order, out, quantised)
 
 
 def dense_in_eight_bits(q: Tensor, k: Tensor, v: Tensor, text_mask: Tensor | None, tiling: Tiling) -> Tensor:
     schedule = FullSchedule(tiling, q, text_mask)
-    return launch_forward(q, k, v, schedule, Extras(), quantised=quantise(k, v, None, schedule.keys, tiling))[
-        0
-    ]
+    quantised = quantise(k, v, None, schedule.keys, tiling)
+    return launch_forward(q, k, v, schedule, Extras(), quantised=quantised)[0]
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:

@@ -32,9 +32,8 @@ def pooled_keys(schedule: SparseSchedule, problem: SparseProblem) -> Pooled | No
         return None
     k, v = strided(problem.k_mean), strided(problem.v_mean)
     if problem.corrections:
-        return Pooled(
-            k, v, problem.corrections.bias.scatter_(3, problem.selection.indices, -math.inf), schedule.kept
-        )
+        bias = problem.corrections.bias.scatter_(3, problem.selection.indices, -math.inf)
+        return Pooled(k, v, bias, schedule.kept)
     _, tiles, _, dim = problem.k_mean.shape
     sizes = problem.k_mean.new_zeros(tiles + -tiles % TILE.value, dtype=torch.float32)
     sizes[:tiles] = schedule.queries.sizes[0, :tiles]

@@ -270,7 +270,7 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
-# Past this many tiles in a row, and in dense attention, a truncated sum would cost more than the rounding does.
+# Hopper's fp8 products truncate their running sum. Rows with more tiles than this, and dense ones, are summed in fp32.
 LONG_ROW = 256
 
 
@@ -307,10 +307,11 @@ class SparseSchedule:
 class FullSchedule(SparseSchedule):
     """Every tile of a flat sequence visits every tile of a quantised copy. A sample's programs share their steps."""
 
+    has_long_rows = True
+
     def __init__(self, tiling: Tiling, q: Tensor, text_mask: Tensor | None) -> None:
         batch, _, heads, _ = q.shape
         self._lay_out(tiling, q.device, text_mask)
-        self.has_long_rows = True
         every = torch.arange(tiling.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
         self.lists = TileLists(every, None, every.new_full((batch,), tiling.tiles))
         plan = pack(self.lists, self.keys, tiling, quantised=True)

@@ -108,7 +108,7 @@ def eight_bit_sums(
     DIM: tl.constexpr,
     TRUNCATES: tl.constexpr,
 ) -> tl.tuple:
-    """As `softmax_sums`, but logits are less the one of k's centre."""
+    """As `softmax_sums`. Keys are centred, so the row max and the log of the denominator are shifted by q.k_centre."""
     STEP: tl.constexpr = _truncating_step if TRUNCATES else _eight_bit_step
     place = bundle.place
     rotated_q = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM), copy)

@@ -18,13 +18,14 @@ from vsa_backend.kernels.addressing import (
     gather,
     head_start,
     run_of_tokens,
+    square_at,
     strided,
 )
 from vsa_backend.kernels.launch import has_fp8, has_tma, launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
 from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
-INT8_MAX, V_REACH = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.V_REACH)
+INT8_MAX, V_SCALED_MAX = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.V_SCALED_MAX)
 SMALLEST_RANGE, MEAN_SAMPLES = tl.constexpr(precision.SMALLEST_RANGE), tl.constexpr(precision.MEAN_SAMPLES)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # added in fp32, it leaves the nearest integer in the low bits
 
@@ -38,21 +39,16 @@ class Quantised(NamedTuple):
     k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its centre and rotated, with channels in `operand_order`
     v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its centre, with slots in `operand_order`
     k_scale: Tensor  # [batch, heads, tiles]
-    k_centre: Tensor  # [batch, heads, dim], as are the next two
+    k_centre: Tensor  # [batch, heads, dim], as are the next two. A centre is the mean of sampled tokens
     v_centre: Tensor
     v_scale: Tensor
     rotation: Tensor  # [dim, dim]: a Hadamard matrix of 1 and -1
 
 
 @triton.jit
-def _square(x: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return x + tl.arange(0, DIM)[:, None] * DIM + tl.arange(0, DIM)[None, :]
-
-
-@triton.jit
 def rotated(rows: tl.tensor, copy: Quantised) -> tl.tensor:
     """`rows` times the rotation, in fp32."""
-    return tl.dot(rows, tl.load(_square(copy.rotation, rows.shape[1])))
+    return tl.dot(rows, tl.load(square_at(copy.rotation, 0, rows.shape[1])))
 
 
 @triton.jit
@@ -137,18 +133,18 @@ def _begin_copy(
     video_tokens: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """A head's centres and least scales. The first program also writes the rotation."""
+    """Takes a head's centres, and starts v's scales at their minimum. The first program also writes the rotation."""
     place = Place(tl.program_id(2), tl.program_id(1))
     tokens = video_start + tl.arange(0, MEAN_SAMPLES).to(tl.int64) * video_tokens // MEAN_SAMPLES
     for which in tl.static_range(2):
         total = tl.sum(gather((k, v)[which], place, tokens, DIM).to(tl.float32), 0, keep_dims=True)
         tl.store(_head_pointers((copy.k_centre, copy.v_centre)[which], place, DIM), total / MEAN_SAMPLES)
-    tl.store(_head_pointers(copy.v_scale, place, DIM), SMALLEST_RANGE / V_REACH)
+    tl.store(_head_pointers(copy.v_scale, place, DIM), SMALLEST_RANGE / V_SCALED_MAX)
     if place.batch + place.head == 0:
         bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]  # their parity is the sign
         for halving in tl.static_range(3):
             bits ^= bits >> (4 >> halving)
-        tl.store(_square(copy.rotation, DIM), 1.0 - 2 * (bits & 1))
+        tl.store(square_at(copy.rotation, 0, DIM), 1.0 - 2 * (bits & 1))
 
 
 @triton.jit
@@ -183,7 +179,9 @@ def _quantise_keys(
     """Also raises the scale of each channel of v to what this tile needs."""
     tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
     tokens = tile_tokens(table, place.batch, tile)
-    needed = tl.max(tl.abs(gather(v, place, tokens, DIM)), 0, keep_dims=True).to(tl.float32) * (1 / V_REACH)
+    needed = tl.max(tl.abs(gather(v, place, tokens, DIM)), 0, keep_dims=True).to(tl.float32) * (
+        1 / V_SCALED_MAX
+    )
     scales = _head_pointers(copy.v_scale, place, DIM)
     tl.atomic_max(scales, needed, mask=needed > tl.load(scales), sem="relaxed")
     _write_keys(k, tokens, copy, tile, DIM)
