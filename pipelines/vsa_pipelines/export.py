@@ -19,8 +19,9 @@ from vsa_pipelines.model.adapters import (
     load_adapter,
     read_manifest_or_state,
 )
+from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.loading import Model, choose_model, load_part
+from vsa_pipelines.model.loading import load_part
 from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
 from vsa_pipelines.model.source import EXPERTS, ModelSource
 

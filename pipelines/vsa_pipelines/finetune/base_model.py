@@ -21,8 +21,9 @@ from vsa_pipelines.finetune.families import training_family
 from vsa_pipelines.finetune.options import NoiseRange, Options
 from vsa_pipelines.model.adapters import contents_of, holds_whole_weights
 from vsa_pipelines.model.calling import with_defaults
+from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.loading import choose_model, load_part
+from vsa_pipelines.model.loading import load_part
 from vsa_pipelines.model.placement import part_dtypes
 from vsa_pipelines.model.source import EXPERTS
 

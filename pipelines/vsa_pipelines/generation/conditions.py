@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.decode import ClipFormat, Decoded, UnusableClip, decode_clip, make_buckets
+from vsa_pipelines.model.choosing import Model
 from vsa_pipelines.model.kinds import HUNYUAN_15_IMAGE, WAN_VACE
-from vsa_pipelines.model.loading import Model
 
 _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
 

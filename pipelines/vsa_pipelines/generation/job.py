@@ -25,11 +25,12 @@ from vsa_pipelines.demo.prompts import unnamed_attributes
 from vsa_pipelines.generation.conditions import conditions, read_image, read_video, shaped_like, video_shape
 from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings
 from vsa_pipelines.machine import installation_advice
+from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.compiling import CompilingNotice, compile_blocks, repays_compiling, room_for_graphs
 from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
-from vsa_pipelines.model.loading import Model, choose_model, load, place, with_weights
+from vsa_pipelines.model.loading import load, place, with_weights
 from vsa_pipelines.model.placement import GIB, Placement, cpu_cost
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 

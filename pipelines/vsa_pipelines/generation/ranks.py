@@ -13,7 +13,7 @@ from diffusers import ContextParallelConfig
 
 from vsa_backend.models._internal import allow_parallelism_on_cpu, check_parallelism, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
-from vsa_pipelines.model.loading import Model
+from vsa_pipelines.model.choosing import Model
 
 
 @dataclass(frozen=True)

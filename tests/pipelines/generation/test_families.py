@@ -14,8 +14,8 @@ from tests.pipelines.helpers import TINY, decode, edit_json, save, without_weigh
 from tests.tiny.parts import letter_tokenizer, t5_encoder
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.generation.conditions import conditions, read_image
+from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.loading import choose_model
 from vsa_pipelines.video import write_video
 
 # Each makes the grid 3x7x5 or, with two latent frames to a token, 2x7x5: two tiles.

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from tests import tiny
 from tests.pipelines.helpers import edit_json, real_size_configs, save, without_weights
 from vsa_pipelines import load_pipeline
+from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults, write_defaults
-from vsa_pipelines.model.loading import choose_model
 from vsa_pipelines.model.schedulers import own_scheduler
 
 PROMPT = "a cat sat on a mat"

@@ -1,0 +1,124 @@
+"""From a model's name, an adapter and the options to the pipeline and settings that will run."""
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vsa_backend._internal import Grid
+from vsa_pipelines import demo
+from vsa_pipelines.console import UserError
+from vsa_pipelines.model import h3
+from vsa_pipelines.model.adapters import base_model_of, find_adapter, read_manifest_or_state
+from vsa_pipelines.model.defaults import Defaults, read_defaults
+from vsa_pipelines.model.fastwan import STEPS, check_steps
+from vsa_pipelines.model.kinds import H3, PipelineKind, kind_from_image, kind_from_video
+from vsa_pipelines.model.schedulers import own_scheduler
+from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, ModelSource
+from vsa_pipelines.model.weights import WeightFile
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Model:
+    source: ModelSource
+    kind: PipelineKind
+    adapter: Path | None = None
+    settings: Defaults = field(default_factory=Defaults)
+    loras: Sequence[WeightFile] = ()
+    transformers: Mapping[str, WeightFile] = field(
+        default_factory=dict
+    )  # in place of the model's own, by part
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        """(height, width, num_frames), which every kind of pipeline has defaults for."""
+        height, width, num_frames = self.settings.height, self.settings.width, self.settings.num_frames
+        assert height and width and num_frames
+        return height, width, num_frames
+
+    @property
+    def fps(self) -> float:
+        assert self.settings.fps
+        return self.settings.fps
+
+    @property
+    def steps(self) -> int:
+        assert self.settings.steps
+        return self.settings.steps
+
+    @property
+    def grid(self) -> Grid:
+        return self.source.geometry().grid(*self.size)
+
+
+def choose_model(
+    model: PathLike | None,
+    adapter: PathLike | None,
+    wanted: Defaults,
+    *,
+    mode: str | None,
+    from_image: bool,
+    from_video: bool = False,
+    revision: str | None = None,
+) -> Model:
+    """Settings come from `wanted`, else the adapter's folder, else the model's, else the table."""
+    if model is None and adapter is None and mode not in ("grouped", "pooled"):  # those are for stock weights
+        adapter = demo.ADAPTER
+    folder = None if adapter is None else find_adapter(adapter)
+    if folder is not None and (folder / INDEX_FILE).exists():
+        warnings.warn(f"{folder} is a whole fine-tuned pipeline, so it is used as the model.", stacklevel=2)
+        model, folder = folder, None
+    if model is None and folder is not None:
+        model = base_model_of(folder)
+        if model is None and _made_for(folder) != _made_for(demo.ADAPTER):
+            raise UserError(f"{folder} is not an adapter of the demo model. Name its model with --model.")
+    source = ModelSource(DEMO_NAME if model is None else model, revision)
+    settings = source.sampling_defaults().overridden_by(source.defaults())
+    if folder is not None:  # an adapter records the sparsity it was trained for
+        settings = replace(settings, sparsity=None).overridden_by(read_defaults(folder))
+    kind = _kind_for(source, from_image, from_video)
+    if kind.needs_package and not importlib.util.find_spec(kind.needs_package):
+        raise UserError(
+            f"{kind.class_name} does not run without its guardrail: pip install {kind.needs_package}"
+        )
+    chosen = Model(source, kind, folder, _with_sampler(kind, settings, wanted))
+    if kind == H3:
+        h3.check(source, chosen.settings)
+    own_scheduler(source, chosen.settings)  # raises if there is none
+    return chosen
+
+
+def _kind_for(source: ModelSource, from_image: bool, from_video: bool) -> PipelineKind:
+    kind = kind_from_image(source.kind, source.index) if from_image else source.kind
+    if from_image and kind.image == "refused":
+        raise UserError(
+            f"{source.name} makes video from text alone. For --image, use the family's image-to-video release."
+        )
+    kind = kind_from_video(kind, source.index) if from_video else kind
+    if from_video and not kind.takes_video:
+        raise UserError(f"--video needs a text-to-video Wan 2.1 or CogVideoX, and {source.name} is neither.")
+    return kind
+
+
+def _made_for(adapter: Path) -> list[Any]:
+    """The class and size of each transformer."""
+    entries = read_manifest_or_state(adapter).get("transformers")
+    described = entries.values() if isinstance(entries, dict) else ()
+    return [entry.get("model") for entry in described if isinstance(entry, dict)]
+
+
+def _with_sampler(kind: PipelineKind, settings: Defaults, wanted: Defaults) -> Defaults:
+    if (wanted.sampler or settings.sampler) != "fastwan":
+        return settings.overridden_by(wanted)
+    if not kind.class_name.startswith("Wan"):
+        raise UserError(f"the fastwan sampler is for distilled Wan models, and this is a {kind.class_name}.")
+    check_steps(wanted.steps or STEPS)
+    if wanted.flow_shift is not None:
+        raise UserError("the fastwan sampler has fixed noise levels. Leave out --flow-shift.")
+    settings = replace(settings, flow_shift=None)
+    return settings.overridden_by(Defaults(steps=STEPS, guidance=1.0)).overridden_by(wanted)
