@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import (
     FlowMatchEulerDiscreteScheduler,
+    LTXEulerAncestralRFScheduler,
     WanModularPipeline,
     WanPipeline,
     WanVideoToVideoPipeline,
@@ -160,6 +161,33 @@ def test_a_bar_that_is_only_updated_and_closed(watch):
     with pytest.warns(UserWarning, match="outside the pipeline"):
         run(pipe.transformer, inputs)
     assert pattern() == "Dss"
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "chunks", "want"),
+    [
+        (FlowMatchEulerDiscreteScheduler, [6], "DDDsss"),  # LTX-2's DFR
+        (FlowMatchEulerDiscreteScheduler, [4, 4], "DDssDDss"),  # Cosmos Transfer
+        (FlowMatchEulerDiscreteScheduler, [3, 6], "DDsDDDsss"),
+        (LTXEulerAncestralRFScheduler, [4, 4], "DDssDDss"),  # DFR's temporal refinement
+    ],
+)
+def test_timesteps_that_are_set_under_an_open_bar(watch, scheduler, chunks, want):
+    pipe = tiny_wan_pipeline()
+    pipe.scheduler = scheduler()
+    pipe.scheduler.set_timesteps(sigmas=[1.0, 0.5])  # left by an earlier call
+    apply_vsa(pipe, dense_fraction=0.5)
+    pattern, inputs = watch(pipe), inputs_for("wan", pipe.transformer)
+    with pipe.progress_bar(total=sum(chunks)) as bar:
+        for steps in chunks:
+            sigmas = torch.linspace(1, 0, steps + 1).tolist()
+            pipe.scheduler.set_timesteps(
+                sigmas=sigmas if scheduler is LTXEulerAncestralRFScheduler else sigmas[:-1]
+            )
+            for _ in range(steps):
+                run(pipe.transformer, inputs)
+                bar.update()
+    assert pattern() == want
 
 
 def test_the_users_own_bar_may_be_set_afterwards(watch):

@@ -75,18 +75,29 @@ def _progress_bar(
     pipe: Any, make_bar: Callable[..., Any], iterable: Any = None, total: int | None = None
 ) -> "_Bar":
     bar = make_bar(total=total) if iterable is None else make_bar(iterable)
-    steps, timesteps = len(iterable) if total is None else total, getattr(pipe.scheduler, "timesteps", None)
-    # A distilled sampler may run fewer steps than were asked for.
-    return _Bar(bar, pipe, steps if timesteps is None else min(steps, len(timesteps)))
+    return _Bar(bar, pipe, len(iterable) if total is None else total)
+
+
+def _scheduled_steps(scheduler: Any, total: int) -> int:
+    """The steps of one loop. A bar's `total` is more if it spans several, or a distilled sampler cuts it short."""
+    if getattr(scheduler, "timesteps", None) is None:
+        return total
+    lists_final_zero = type(scheduler).__name__ == "LTXEulerAncestralRFScheduler"
+    return min(total, len(scheduler.timesteps) - lists_final_zero)
 
 
 class _Bar:
-    """The pipeline's own bar, announcing the coming step."""
+    """The pipeline's own bar, announcing the coming step.
 
-    def __init__(self, bar: Any, pipe: Any, steps: int) -> None:
-        self._bar, self._pipe, self._steps = bar, pipe, steps
-        self._step = 0
-        _announce(pipe, 0, steps)
+    Some pipelines open one bar, then set the timesteps for each chunk of the video. Each chunk counts from 0. Its
+    length is read after its first step, which is dense whatever the length.
+    """
+
+    def __init__(self, bar: Any, pipe: Any, total: int) -> None:
+        self._bar, self._pipe, self._total = bar, pipe, total
+        self._timesteps = getattr(pipe.scheduler, "timesteps", None)
+        self._step, self._steps, self._in_chunks = 0, _scheduled_steps(pipe.scheduler, total), False
+        _announce(pipe, 0, self._steps)
 
     def __enter__(self) -> "_Bar":
         self._entered = self._bar
@@ -109,7 +120,13 @@ class _Bar:
         return getattr(self._bar, name)
 
     def update(self, n: int = 1) -> Any:
+        scheduler = self._pipe.scheduler
+        if (timesteps := getattr(scheduler, "timesteps", None)) is not self._timesteps:
+            self._timesteps, self._in_chunks = timesteps, True
+            self._step, self._steps = 0, _scheduled_steps(scheduler, self._total)
         self._step += n
+        if self._in_chunks:
+            self._step %= self._steps
         _announce(self._pipe, self._step, self._steps)
         return self._bar.update(n)
 
