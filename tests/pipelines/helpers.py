@@ -4,6 +4,8 @@ import shutil
 import av
 import numpy as np
 
+from vsa_pipelines.cli import build_parser
+from vsa_pipelines.generation.job import prepare_job
 from vsa_pipelines.model.defaults import Defaults, write_defaults
 
 # The grid 5x5x6: 8 tiles, all but one partial.
@@ -29,6 +31,11 @@ def save(pipe, folder, defaults=TINY):
     pipe.save_pretrained(str(folder))
     write_defaults(folder, defaults)
     return folder
+
+
+def planned(*options):
+    args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
+    return prepare_job(args, args.sparsity, "cpu", 1)
 
 
 def edit_json(path, **changes):

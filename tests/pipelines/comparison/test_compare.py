@@ -10,21 +10,14 @@ from PIL import Image
 
 from tests import tiny
 from tests.models.cases import train_indexers
-from tests.pipelines.helpers import TINY, decode, save
+from tests.pipelines.helpers import TINY, decode, planned, save
 from vsa_backend.config import Settings
 from vsa_backend.ops import grouped, stages
-from vsa_pipelines.cli import build_parser
 from vsa_pipelines.comparison.mass import MassRecorder
 from vsa_pipelines.comparison.plots import _frame_spans, montage
 from vsa_pipelines.comparison.quality import psnr, ssim
 from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
 from vsa_pipelines.comparison.runs import Results, Score, SparseRun
-from vsa_pipelines.generation.job import prepare_job
-
-
-def planned(*options):
-    args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
-    return prepare_job(args, args.sparsity, "cpu", 1)
 
 
 @pytest.mark.parametrize(("mode", "tiles"), [("auto", 2), ("pooled", 4)])
