@@ -71,6 +71,7 @@ class Decoded:
     frames: NDArray[np.uint8]  # [frames, height, width, 3], RGB
     fps: float  # the format's, unless the clip was too slow or too short to be resampled
     was_hdr: bool
+    had_sound: bool
 
 
 def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
@@ -79,7 +80,7 @@ def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
         indices, fps = choose_frames(_frame_times(path), wanted)
         with _open(path) as stream:
             aspect, convert = float(stream.sample_aspect_ratio or 1), RgbConverter()
-            frames, was_hdr = [], False
+            frames, was_hdr, had_sound = [], False, bool(stream.container.streams.audio)
             for index, frame in enumerate(islice(_frames(stream), indices[-1] + 1)):
                 if index in indices:
                     frames.append(_fit(frame, convert, aspect, wanted.buckets))
@@ -90,7 +91,7 @@ def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
         raise UnusableClip(f"it breaks off after {len(frames)} of the {wanted.num_frames} frames needed")
     if len({frame.shape for frame in frames}) > 1:
         raise UnusableClip("its shape changes part of the way through")
-    return Decoded(np.stack(frames), fps, was_hdr)
+    return Decoded(np.stack(frames), fps, was_hdr, had_sound)
 
 
 def decode_clips(

@@ -95,4 +95,6 @@ def read_video(model: Model, path: Path) -> list[Image.Image]:
             f"Give --fps {clip.fps:.4g} to keep its speed.",
             stacklevel=2,
         )
+    if clip.had_sound:
+        warnings.warn(f"{path} has sound, and the new video will have none.", stacklevel=2)
     return [Image.fromarray(frame) for frame in clip.frames]
