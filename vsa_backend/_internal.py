@@ -1,6 +1,6 @@
 """What `vsa_pipelines` and the scripts use of the op. Not public: any release may change these names."""
 
-from vsa_backend.attention import attend
+from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import FASTWAN_SPARSITIES, Settings, release_sparsity
 from vsa_backend.ops.attention import sdpa
 from vsa_backend.ops.backend import (
@@ -20,7 +20,8 @@ from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Grid, Tiling, ceil_div
 
 __all__ = [
-    "DEFAULT_SPARSITY", "FASTWAN_SPARSITIES", "KERNEL_HEAD_DIMS", "TILE_EDGE", "TILE_TOKENS", "Grid", "Settings",
+    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "FASTWAN_SPARSITIES", "KERNEL_HEAD_DIMS", "TILE_EDGE", "TILE_TOKENS",
+    "Grid", "Settings",
     "Tiling", "attend", "ceil_div", "choose_backend", "device_obstacle", "grouped_attention", "has_fp8", "has_tma",
     "kept_tiles", "quantises_dense",
     "release_sparsity", "sdpa", "select_tiles", "tile_mass", "tile_sizes", "tile_table",

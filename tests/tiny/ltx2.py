@@ -57,6 +57,6 @@ def tiny_ltx2_pipeline(**config):
     pipe = diffusers.LTX2Pipeline(
         transformer=tiny_ltx2_transformer(**config), vae=vae, audio_vae=audio_vae, vocoder=vocoder,
         connectors=_connectors(), text_encoder=_text_encoder(), tokenizer=letter_tokenizer(),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
     )  # fmt: skip
     return quiet(pipe)

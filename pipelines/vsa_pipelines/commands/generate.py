@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         job.announce()
         if taken := [str(path) for path in paths if path.exists()]:
             say(f"Will replace {', '.join(taken)}")
-    pipe = job.load()
+    pipe = job.load(dense_if_faster=True)
     with ranks.sharing(pipe, job.model, job.placement.device):
         for number, (prompt, path) in enumerate(zip(prompts, paths, strict=True), start=1):
             if ranks.rank > 0:

@@ -15,16 +15,17 @@ import psutil
 import torch
 from PIL import Image
 
-from vsa_backend import __version__
-from vsa_backend._internal import Settings, Tiling, choose_backend, kept_tiles
+from vsa_backend import __version__, apply_vsa
+from vsa_backend._internal import DENSE_WINS_BELOW, Settings, Tiling, choose_backend, kept_tiles
 from vsa_backend.models import ShortSequenceWarning, settings_of
-from vsa_backend.models._internal import configure_progress_bar
+from vsa_backend.models._internal import configure_progress_bar, recorded_settings
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error, say
 from vsa_pipelines.demo.prompts import unnamed_attributes
 from vsa_pipelines.generation.conditions import conditions, read_image, read_video, shaped_like, video_shape
 from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings
 from vsa_pipelines.machine import installation_advice
+from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.compiling import CompilingNotice, compile_blocks, repays_compiling, room_for_graphs
 from vsa_pipelines.model.decoding import is_out_of_memory
@@ -35,6 +36,7 @@ from vsa_pipelines.model.placement import GIB, Placement, cpu_cost
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 
 _FEW_STEPS = 10
+_DENSE_WINS_BELOW = DENSE_WINS_BELOW["grouped"]  # tokens, in the mode that stock weights get
 # The options that are stored in the video as they were given.
 _NAMES_FILES = (
     "model",
@@ -68,7 +70,11 @@ class Job:
     @property
     def passes(self) -> int:
         """Of the transformer, for one video."""
-        return self.steps * (2 if _is_guided(self.model) else 1)
+        if not _is_guided(self.model):
+            return self.steps
+        if ltx2.is_ltx2(self.model.kind.class_name) and self.model.settings.sampler != ltx2.SAMPLER:
+            return self.steps * ltx2.guided_passes(self.model.source.transformer.config)
+        return self.steps * 2
 
     def announce(self) -> None:
         model, settings = self.model, self.model.settings
@@ -86,10 +92,17 @@ class Job:
         for advice in filter(None, (installation_advice(self.placement.device), cost)):
             warnings.warn(advice, stacklevel=2)
 
-    def load(self) -> Any:
+    def load(self, dense_if_faster: bool = False) -> Any:
         if self.model.source.folder == demo.MODEL:  # small on purpose
             warnings.simplefilter("ignore", ShortSequenceWarning)
         pipe = load(self.model, self.placement, self.attention)
+        tokens = math.prod(self.model.grid)
+        if dense_if_faster and tokens < _DENSE_WINS_BELOW and self._may_run_dense(pipe):
+            say(
+                f"Attention is dense: this video has {tokens:,} tokens, and below {_DENSE_WINS_BELOW:,} that is "
+                "faster on a GPU. Give --sparsity to make it sparse."
+            )
+            apply_vsa(pipe, sparsity=0, dense_fraction=0, dense_layers=0)
         if self.compiles:
             compile_blocks(pipe, self.model.kind)
             CompilingNotice(pipe)
@@ -99,6 +112,13 @@ class Job:
             )
         show_progress(pipe, "Denoising")
         return pipe
+
+    def _may_run_dense(self, pipe: Any) -> bool:
+        """Stock weights on a GPU, whose attention no option, adapter or file has set."""
+        model = self.model
+        named = (*self.attention.values(), model.adapter, model.settings.sparsity)
+        is_stock = settings_of(pipe).mode == "grouped" and not recorded_settings(model.source.transformer)
+        return self.placement.device.type == "cuda" and is_stock and all(value is None for value in named)
 
     def video(self, pipe: Any, prompt: str) -> tuple[Frames, list[Sound]]:
         """The frames, and the sound if the model makes any."""
@@ -186,7 +206,7 @@ def check_layer_count(model: Model, sparsity: Sparsity | None) -> None:
 def _describe(settings: Defaults) -> str:
     scales = [f"{scale:g}" for scale in (settings.guidance, settings.guidance_2) if scale is not None]
     guidance = "guidance " + " then ".join(scales) if scales else "the model's own guidance"
-    sampler = " of the fastwan sampler" if settings.sampler == "fastwan" else ""
+    sampler = "" if settings.sampler in (None, "model") else f" of the {settings.sampler} sampler"
     shift = "" if settings.flow_shift is None else f", flow shift {settings.flow_shift:g}"
     return (
         f"height {settings.height}, width {settings.width}, {settings.num_frames} frames at "
@@ -218,9 +238,8 @@ def _backend(wanted: str, model: Model, placement: Placement) -> str:
 
 
 def _is_guided(model: Model) -> bool:
-    """LTX-2's sound has a guidance of its own."""
     guidance = model.settings.guidance
-    return model.kind.takes_negative_prompt and (guidance is None or guidance > 1 or model.kind.makes_sound)
+    return model.kind.takes_negative_prompt and (guidance is None or guidance > 1)
 
 
 def _check_negative_prompt(model: Model, wanted: Defaults) -> None:

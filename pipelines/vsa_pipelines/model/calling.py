@@ -4,8 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-from diffusers import ModularPipeline
+from diffusers import ModularPipeline, WanVideoToVideoPipeline
 
+from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.fastwan import FastWanScheduler
 
@@ -48,12 +49,18 @@ def _call(stock: Any, defaults: Defaults, pipe: Any, /, *args: Any, **kwargs: An
     del given["self"]
     if isinstance(pipe.scheduler, FastWanScheduler):
         pipe.scheduler.generator = given.get("generator")
+    if isinstance(pipe, WanVideoToVideoPipeline):  # it overlooks a VAE's patches, which the demo model's has
+        pipe.vae_scale_factor_spatial = pipe.vae.config.scale_factor_spatial
     arguments = {
         name: value
         for setting, value in defaults.stated().items()
         for name in _ARGUMENT_NAMES.get(setting, (setting,))
         if name in signature.parameters and given.get(_GIVES_WAY_TO.get(name, "")) is None
     }
+    if ltx2.is_ltx2(stock.__name__):
+        arguments |= ltx2.call_arguments(
+            pipe.transformer.config, defaults.sampler == ltx2.SAMPLER, arguments | given
+        )
     return stock.__call__(pipe, **arguments | given)
 
 

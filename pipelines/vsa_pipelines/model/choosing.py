@@ -11,16 +11,20 @@ from typing import Any
 from vsa_backend._internal import Grid
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model import h3
+from vsa_pipelines.model import fastwan, h3, ltx2
 from vsa_pipelines.model.adapters import base_model_of, find_adapter, read_manifest_or_state
 from vsa_pipelines.model.defaults import Defaults, read_defaults
-from vsa_pipelines.model.fastwan import STEPS, check_steps
 from vsa_pipelines.model.kinds import H3, PipelineKind, kind_from_image, kind_from_video
-from vsa_pipelines.model.schedulers import own_scheduler
+from vsa_pipelines.model.schedulers import has_distilled_schedule, own_scheduler
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, ModelSource
 from vsa_pipelines.model.weights import WeightFile
 
 PathLike = str | os.PathLike[str]
+
+_DISTILLED = {
+    "fastwan": ("Wan", "Wan", fastwan.STEPS, fastwan.check_steps),
+    ltx2.SAMPLER: ("LTX-2", "LTX2", ltx2.STEPS, ltx2.check_steps),
+}
 
 
 @dataclass(frozen=True)
@@ -74,11 +78,12 @@ def choose_model(
         warnings.warn(f"{folder} is a whole fine-tuned pipeline, so it is used as the model.", stacklevel=2)
         model, folder = folder, None
     if model is None and folder is not None:
-        model = base_model_of(folder)
-        if model is None and _made_for(folder) != _made_for(demo.ADAPTER):
-            raise UserError(f"{folder} is not an adapter of the demo model. Name its model with --model.")
-    source = ModelSource(DEMO_NAME if model is None else model, revision)
+        source = _base_of(folder, revision)
+    else:
+        source = ModelSource(DEMO_NAME if model is None else model, revision)
     settings = source.sampling_defaults().overridden_by(source.defaults())
+    if settings.sampler is None and has_distilled_schedule(source):
+        settings = replace(settings, sampler=ltx2.SAMPLER)
     if folder is not None:  # an adapter records the sparsity it was trained for
         settings = replace(settings, sparsity=None).overridden_by(read_defaults(folder))
     kind = _kind_for(source, from_image, from_video)
@@ -89,8 +94,21 @@ def choose_model(
     chosen = Model(source, kind, folder, _with_sampler(kind, settings, wanted))
     if kind == H3:
         h3.check(source, chosen.settings)
+        h3.check_fasth3(source, from_image)
     own_scheduler(source, chosen.settings)  # raises if there is none
     return chosen
+
+
+def _base_of(adapter: Path, revision: str | None) -> ModelSource:
+    recorded = base_model_of(adapter)
+    if recorded is None and _made_for(adapter) != _made_for(demo.ADAPTER):
+        raise UserError(f"{adapter} is not an adapter of the demo model. Name its model with --model.")
+    try:
+        return ModelSource(recorded or DEMO_NAME, revision)
+    except UserError as error:
+        raise UserError(
+            f"cannot open the model that {adapter} was trained on: {error} If it has moved, give it with --model."
+        ) from error
 
 
 def _kind_for(source: ModelSource, from_image: bool, from_video: bool) -> PipelineKind:
@@ -113,12 +131,17 @@ def _made_for(adapter: Path) -> list[Any]:
 
 
 def _with_sampler(kind: PipelineKind, settings: Defaults, wanted: Defaults) -> Defaults:
-    if (wanted.sampler or settings.sampler) != "fastwan":
+    """A distilled model's sampler fixes the steps and the noise levels, and turns guidance off."""
+    sampler = wanted.sampler or settings.sampler
+    if sampler not in _DISTILLED:
         return settings.overridden_by(wanted)
-    if not kind.class_name.startswith("Wan"):
-        raise UserError(f"the fastwan sampler is for distilled Wan models, and this is a {kind.class_name}.")
-    check_steps(wanted.steps or STEPS)
+    family, class_prefix, steps, check_steps = _DISTILLED[sampler]
+    if not kind.class_name.startswith(class_prefix):
+        raise UserError(
+            f"the {sampler} sampler is for distilled {family} models, and this is a {kind.class_name}."
+        )
+    check_steps(wanted.steps or steps)
     if wanted.flow_shift is not None:
-        raise UserError("the fastwan sampler has fixed noise levels. Leave out --flow-shift.")
+        raise UserError(f"the {sampler} sampler has fixed noise levels. Leave out --flow-shift.")
     settings = replace(settings, flow_shift=None)
-    return settings.overridden_by(Defaults(steps=STEPS, guidance=1.0)).overridden_by(wanted)
+    return settings.overridden_by(Defaults(steps=steps, guidance=1.0)).overridden_by(wanted)

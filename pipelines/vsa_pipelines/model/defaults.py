@@ -12,7 +12,7 @@ from vsa_pipelines.files import read_json_object, write_json
 
 DTYPES = ("bfloat16", "float16", "float32")
 OFFLOADS = ("auto", "none", "model", "group", "sequential")
-SAMPLERS = ("model", "fastwan")
+SAMPLERS = ("model", "fastwan", "ltx2-distilled")
 
 # Well above what any model makes. 4K for 20 seconds is 4e9 pixels.
 LIMITS = {"height": 4096, "width": 4096, "num_frames": 10_001, "steps": 10_000, "text_length": 32_768}

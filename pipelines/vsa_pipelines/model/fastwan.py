@@ -41,6 +41,11 @@ class FastWanScheduler(SchedulerMixin, ConfigMixin):
     def set_begin_index(self, begin_index: int = 0) -> None:
         self.step_index = begin_index
 
+    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+        """Video-to-video calls this with the timestep at which its loop then starts."""
+        self.set_begin_index(TIMESTEPS.index(timesteps[0].item()))
+        return torch.lerp(clean, noise, SIGMAS[self.step_index])
+
     def step(
         self,
         model_output: torch.Tensor,

@@ -3,13 +3,16 @@
 import importlib.util
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
+from vsa_backend.models._internal import GATES, fasth3, recorded_settings
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults
 from vsa_pipelines.model.kinds import H3
 from vsa_pipelines.model.source import ModelSource
 
@@ -35,6 +38,36 @@ def check(source: ModelSource, settings: Defaults) -> None:
             "MiniMax H3's text encoder needs torchvision. Install the build that matches your PyTorch: "
             "pip install torchvision"
         )
+
+
+def check_fasth3(source: ModelSource, from_image: bool) -> None:
+    """Its weights have H3's shape, and only its recipe tells how to sample them."""
+    is_named = "fasth3" in Path(source.absolute_name).name.lower()
+    if not (source.recipe or is_named or _has_gates(source)):
+        return
+    if from_image:
+        warnings.warn(
+            "FastH3 was distilled on text alone, so it may not follow --image. MiniMax H3 itself does.",
+            stacklevel=2,
+        )
+    stated, recorded = read_defaults(source.folder), recorded_settings(source.transformer)
+    if source.recipe is None and (stated.steps is None or recorded.get("sparsity", stated.sparsity) is None):
+        fault = (
+            f"{source.name} looks like FastH3, but has no {fasth3.RECIPE_FILE} to give its steps and sparsity. "
+            f"Copy that file from the release, or state both in {DEFAULTS_FILE}."
+        )
+        if not recorded:  # one saved after apply_vsa may be H3 with the user's own gates
+            raise UserError(fault)
+        warnings.warn(fault, stacklevel=2)
+
+
+def _has_gates(source: ModelSource) -> bool:
+    """A damaged file is left for loading to report."""
+    for path in (source.folder / "transformer").glob("*.safetensors"):
+        with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+            if any(GATES.attribute in name for name in file.keys()):  # noqa: SIM118
+                return True
+    return False
 
 
 def from_pretrained(

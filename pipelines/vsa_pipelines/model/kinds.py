@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any, Literal
 
 from vsa_backend._internal import FASTWAN_SPARSITIES, release_sparsity
+from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.defaults import Defaults
 
 
@@ -148,7 +149,7 @@ def known_defaults(name: str, index: Mapping[str, Any], transformer: Mapping[str
     if kind.class_name.startswith("Wan"):
         changes = _wan(name.lower(), index, _WAN_HEADS.get(transformer["num_attention_heads"]))
     else:
-        changes = _others(kind.class_name, transformer)
+        changes = _others(name.lower(), kind.class_name, transformer)
     return reduce(Defaults.overridden_by, changes, kind.defaults)
 
 
@@ -197,10 +198,16 @@ def _wan(name: str, index: Mapping[str, Any], size: str | None) -> Iterator[Defa
     yield Defaults(sparsity=release_sparsity(name))
 
 
-def _others(class_name: str, transformer: Mapping[str, Any]) -> Iterator[Defaults]:
+def _others(name: str, class_name: str, transformer: Mapping[str, Any]) -> Iterator[Defaults]:
     if class_name.startswith("CogVideoX"):
         yield Defaults(text_length=transformer["max_text_seq_length"])
         if transformer["patch_size_t"] is not None:  # 1.5
             yield Defaults(height=768, width=1360, num_frames=81, fps=16)
     if class_name.startswith("HunyuanVideo15") and transformer["target_size"] >= 960:
         yield _720P
+    if class_name.startswith("HunyuanVideo15") and transformer["use_meanflow"]:  # step-distilled: its README
+        yield Defaults(steps=12, guidance=1.0)
+    if ltx2.is_ltx2(class_name) and not ltx2.is_first_release(transformer):
+        yield Defaults(steps=30)
+    if ltx2.is_ltx2(class_name) and "distilled" in name:
+        yield Defaults(sampler=ltx2.SAMPLER)

@@ -10,7 +10,7 @@ import torch
 from diffusers import AutoencoderKLMiniMaxH3, ModularPipeline
 from PIL import Image
 
-from tests.pipelines.helpers import decode, edit_json, save, without_weights
+from tests.pipelines.helpers import decode, edit_json, planned, save, without_weights
 from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline
 from tests.tiny.h3 import make_fasth3
 from vsa_backend import apply_vsa
@@ -224,3 +224,17 @@ def test_h3_starts_from_an_image(vsa, models, tmp_path, monkeypatch):
     (first,) = encoded
     assert first.shape[-2:] == (32, 64)
     assert (first[:, 0] > 0).all() and (first[:, 1:] < 0).all()
+
+
+def test_fasth3_warns_of_an_image(models, tmp_path):
+    Image.new("RGB", (64, 32)).save(tmp_path / "first.png")
+    with pytest.warns(UserWarning, match="distilled on text alone"):
+        planned("--model", models / "fasth3", "--image", tmp_path / "first.png")
+
+
+@pytest.mark.parametrize(("copy", "name"), [(shutil.copytree, "renamed"), (without_weights, "FastH3-8-Step")])
+def test_fasth3_without_its_recipe_is_known_by_its_gates_or_name(vsa, models, tmp_path, copy, name):
+    (copy(models / "fasth3", tmp_path / name) / "fastvideo_inference.json").unlink()
+    assert "has no fastvideo_inference.json" in vsa("generate", "a cat", "--model", name, status=1).err
+    write_defaults(tmp_path / name, Defaults(steps=8, sparsity=0.8))
+    assert planned("--model", name).steps == 8

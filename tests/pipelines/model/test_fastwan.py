@@ -59,3 +59,19 @@ def test_saving_keeps_the_sampler_and_a_changed_sparsity(fastwan, tmp_path):
     assert (settings_of(pipe).mode, settings_of(pipe).sparsity) == ("vsa", 0.6)
     pipe("a cat", height=16, width=16, num_frames=1, output_type="latent")
     assert pipe.num_timesteps == 3
+
+
+@torch.no_grad()
+def test_a_video_is_redrawn_from_the_samplers_last_level(fastwan):
+    pipe, video = load_pipeline(fastwan, device="cpu", video_to_video=True), torch.rand(1, 5, 3, 32, 32)
+    options = {"height": 32, "width": 32, "strength": 0.4, "output_type": "latent"}
+    latents = pipe(video, "a cat", generator=torch.Generator().manual_seed(7), **options).frames
+
+    text, _ = pipe.encode_prompt("a cat", do_classifier_free_guidance=False, max_sequence_length=16)
+    mean, std = (
+        torch.tensor(pipe.vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std")
+    )
+    clean = (pipe.vae.encode(2 * video.transpose(1, 2) - 1).latent_dist.mode() - mean) / std
+    sigma, noise = 0.521739, torch.randn(clean.shape, generator=torch.Generator().manual_seed(7))
+    x = (1 - sigma) * clean + sigma * noise
+    torch.testing.assert_close(latents, x - sigma * pipe.transformer(x, torch.tensor([522]), text).sample)

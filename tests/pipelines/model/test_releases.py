@@ -10,8 +10,8 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tests import tiny
-from tests.pipelines.helpers import edit_json, real_size_configs, save, without_weights
-from vsa_pipelines import load_pipeline
+from tests.pipelines.helpers import edit_json, planned, real_size_configs, save, without_weights
+from vsa_pipelines import demo, load_pipeline
 from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults, write_defaults
 from vsa_pipelines.model.schedulers import own_scheduler
@@ -122,3 +122,19 @@ def test_the_models_folder_and_the_user_come_before_the_table(wan, tmp_path):
     write_defaults(folder, Defaults(negative_prompt="dog", flow_shift=7))
     settings, scheduler = settings_of(folder)
     assert (settings.negative_prompt, scheduler.config.flow_shift) == ("dog", 7)
+
+
+@pytest.mark.parametrize(("use_meanflow", "passes"), [(False, 100), (True, 12)])
+def test_step_distilled_hunyuan_takes_12_unguided_steps(tmp_path, use_meanflow, passes):
+    folder = save(tiny.tiny_hunyuan15_pipeline(use_meanflow=use_meanflow), tmp_path, Defaults())
+    assert planned("--model", folder).passes == passes
+
+
+def test_an_adapter_whose_model_has_moved_asks_for_it(vsa, tmp_path):
+    edit_json(
+        shutil.copytree(demo.ADAPTER, tmp_path / "run") / "vsa_adapter.json",
+        base_model=str(tmp_path / "gone"),
+    )
+    said = vsa("generate", "a cat", "--adapter", "run", status=1).err
+    assert f"there is no folder {tmp_path / 'gone'}" in said and "give it with --model" in said
+    assert planned("--adapter", "run", "--model", "demo").model.adapter.name == "run"
