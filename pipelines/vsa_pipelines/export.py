@@ -1,12 +1,14 @@
 """An adapter in the forms that other programs read."""
 
 import json
+import statistics
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save
+from torch import Tensor
 
 from vsa_backend import apply_vsa
 from vsa_backend.models import settings_of
@@ -22,9 +24,11 @@ from vsa_pipelines.model.adapters import (
 from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.loading import load_part
+from vsa_pipelines.model.names import Names
 from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
 from vsa_pipelines.model.source import EXPERTS, ModelSource
 
+_LORA_FORMS = ("lora", "comfyui")
 _LORA_FILE = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
 
 
@@ -34,12 +38,12 @@ def export(base: str | None, adapter: str, form: str, output: Path) -> None:
         raise UserError(
             f"{adapter} is a whole pipeline already. Share it as it is, or export one of its checkpoints."
         )
-    if output.suffix == ".safetensors" and form != "lora":
+    if output.suffix == ".safetensors" and form not in _LORA_FORMS:
         raise UserError(f"--format {form} writes a folder. Name one, or give --format lora.")
     _refuse_existing(output)
     check_writable(output.parent)
-    if form == "lora":
-        _export_loras(model, model.adapter, output)
+    if form in _LORA_FORMS:
+        _export_loras(model, model.adapter, form, output)
     else:
         _export_pipeline(model, model.adapter, form, output)
 
@@ -49,7 +53,9 @@ def _refuse_existing(output: Path) -> None:
         raise UserError(f"{output} exists already. Choose another --output.")
 
 
-def _export_loras(model: Model, adapter: Path, output: Path) -> None:
+def _export_loras(model: Model, adapter: Path, form: str, output: Path) -> None:
+    if form == "comfyui" and model.kind.class_name.startswith("CogVideoX"):
+        raise UserError("CogVideoX was released with diffusers' names, and has no others. Use --format lora.")
     contents = {} if holds_whole_weights(adapter) else contents_of(adapter, model.source)
     loras = {part: fitted.lora for part, fitted in contents.items() if fitted.lora is not None}
     if not loras:
@@ -69,25 +75,63 @@ def _export_loras(model: Model, adapter: Path, output: Path) -> None:
     for path in files.values():
         _refuse_existing(path)
     for part, path in files.items():
+        factors = _factors(loras[part])
+        content = (
+            _plain_lora(factors)
+            if form == "lora"
+            else _comfyui_lora(factors, Names(model.source.skeletons[part]))
+        )
         with atomic_path(path) as partial:
-            partial.write_bytes(_plain_lora(loras[part]))
+            partial.write_bytes(content)
         report(f"Wrote {path}")
 
 
-def _plain_lora(lora: Lora) -> bytes:
-    """Each alpha is folded into B, since most programs then need no settings."""
-    ranks = {name: rank for name, rank in lora.ranks.items() if not GATES.owns(f"{name}.weight")}
-    tensors = {}
-    for name, rank in ranks.items():
-        down, up = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
-        tensors[f"transformer.{down}"] = lora.weights[down]
-        tensors[f"transformer.{up}"] = lora.weights[up] * (lora.other_alphas.get(name, lora.alpha) / rank)
+def _factors(lora: Lora) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each module's A and B. Its alpha is folded into B, since most programs then need no settings."""
+    return {
+        name: (
+            lora.weights[f"{name}.lora_A.weight"],
+            lora.weights[f"{name}.lora_B.weight"] * (lora.other_alphas.get(name, lora.alpha) / rank),
+        )
+        for name, rank in lora.ranks.items()
+        if not GATES.owns(f"{name}.weight")
+    }
+
+
+def _named(prefix: str, factors: dict[str, tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+    return {
+        f"{prefix}.{name}.lora_{letter}.weight": factor
+        for name, pair in factors.items()
+        for letter, factor in zip("AB", pair, strict=True)
+    }
+
+
+def _plain_lora(factors: dict[str, tuple[Tensor, Tensor]]) -> bytes:
+    ranks = {name: len(down) for name, (down, _) in factors.items()}
     metadata = {"format": "pt"}
     if len(set(ranks.values())) > 1:  # diffusers would give every layer one alpha
-        config = {"r": lora.rank, "lora_alpha": lora.rank, "target_modules": list(ranks)}
+        rank = statistics.mode(ranks.values())
+        config = {"r": rank, "lora_alpha": rank, "target_modules": list(ranks)}
         config |= {"rank_pattern": ranks, "alpha_pattern": ranks}
         metadata["lora_adapter_metadata"] = json.dumps({f"transformer.{key}": config[key] for key in config})
-    return save(tensors, metadata)
+    return save(_named("transformer", factors), metadata)
+
+
+def _comfyui_lora(factors: dict[str, tuple[Tensor, Tensor]], names: Names) -> bytes:
+    """A layer that the original model fuses gets the ranks of all its parts, with a block-diagonal B."""
+    by_weight, renamed = {f"{name}.weight": pair for name, pair in factors.items()}, {}
+    for stored in names.originals:
+        if downs := [by_weight[name][0] for name in stored.targets if name in by_weight]:
+            heights = [names.shapes[name][0] for name in stored.targets]
+            ups = [
+                by_weight[name][1] if name in by_weight else downs[0].new_zeros(height, 0)
+                for name, height in zip(stored.targets, heights, strict=True)
+            ]
+            up = stored.join(dict(zip(stored.targets, torch.block_diag(*ups).split(heights), strict=True)))
+            # ComfyUI knows a block's layers by their original names too, and the others only by its own.
+            name = stored.name if "blocks." in stored.name else names.in_comfyui(stored.name)
+            renamed[name.removesuffix(".weight")] = torch.cat(downs), up
+    return save(_named("diffusion_model", renamed), {"format": "pt"})
 
 
 def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> None:

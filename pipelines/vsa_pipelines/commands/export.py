@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-HELP = "Turn an adapter into a merged pipeline, a FastVideo checkpoint or a plain LoRA."
+HELP = "Turn an adapter into a merged pipeline, a FastVideo checkpoint or a LoRA for diffusers or ComfyUI."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--adapter", required=True, metavar="ID_OR_FOLDER", help="a result or checkpoint of `vsa finetune`")
     add(
         "--format",
-        choices=("diffusers", "fastvideo", "lora"),
+        choices=("diffusers", "fastvideo", "lora", "comfyui"),
         default="diffusers",
         help="default: %(default)s",
     )
