@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vsa_backend.models._internal import GATES
+from vsa_backend.models._internal import GATES, refusal
 
 Table = dict[str, str]
 
@@ -168,6 +168,13 @@ _LTX_2 = _LTX | {
     "*.*.video_a2v_cross_attn_scale_shift_table": "*.*.scale_shift_table_a2v_ca_video",
     "*.*.audio_a2v_cross_attn_scale_shift_table": "*.*.scale_shift_table_a2v_ca_audio",
 }
+_LTX_2_CONNECTORS = {  # a part of its own in diffusers
+    f"{stream}text_proj_in": f"text_embedding_projection.{stream}aggregate_embed"
+    for stream in ("", "video_", "audio_")
+} | {
+    f"{stream}_connector.transformer_blocks": f"{stream}_embeddings_connector.transformer_1d_blocks"
+    for stream in ("video", "audio")
+}
 
 _H3_BLOCK = {
     **_qkv("attn.to_{}", "attn.qkv_proj"),
@@ -223,11 +230,12 @@ _FAMILIES = {
     ),
     "LTXVideoTransformer3DModel": _Family((_LTX,)),
     "LTX2VideoTransformer3DModel": _Family((_LTX_2,)),
+    "LTX2TextConnectors": _Family((_LTX_2_CONNECTORS,)),
     "MiniMaxH3Transformer3DModel": _Family((_H3,), r"mlp\.fc1"),  # SwiGLU's gate and value
     "CosmosTransformer3DModel": _Family((_COSMOS,)),
 }
 _AS_IN_DIFFUSERS = _Family(({},))  # CogVideoX was released with diffusers' names
-_PREFIX = re.compile(r"((model|base_model|diffusion_model|transformer|net)\.)*")
+_PREFIX = re.compile(r"((model|base_model|diffusion_model|transformer|net|pipe|dit)\.)*")
 
 
 class Rows(NamedTuple):
@@ -269,7 +277,8 @@ class Names:
 
     def __init__(self, transformer: Any) -> None:
         own = {name: tuple(tensor.shape) for name, tensor in transformer.state_dict().items()}
-        self.shapes = own | GATES.shapes(transformer)  # by diffusers' names; a file need not have the gates
+        gates = GATES.shapes(transformer) if refusal(type(transformer).__name__) is None else {}
+        self.shapes = own | gates  # by diffusers' names; a file need not have the gates
         self._family = _FAMILIES.get(type(transformer).__name__, _AS_IN_DIFFUSERS)
         self.originals = list(self._stored(self._family.tables[0]))  # with each tensor in exactly one
         others = [stored for table in (*self._family.tables[1:], {}) for stored in self._stored(table)]

@@ -1,0 +1,491 @@
+"""`--lora` on each trainer's layout, against a model with the same changes merged into its weights.
+
+A layout maps a name in the file to the diffusers layers that it stacks, and is written apart from the table.
+"""
+
+import copy
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from diffusers import GGUFQuantizationConfig
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+from tests.models import cases
+from tests.pipelines.generation.test_recipes import write_gguf
+from tests.pipelines.helpers import save
+from vsa_backend import apply_vsa, save_vsa
+from vsa_backend.models import settings_of
+from vsa_pipelines.cli import main
+from vsa_pipelines.console import UserError
+from vsa_pipelines.model.fp8 import Fp8Linear
+from vsa_pipelines.model.loras import find_lora, load_loras
+
+RANK = 4
+PEFT, KOHYA = ("lora_A.weight", "lora_B.weight"), ("lora_down.weight", "lora_up.weight")
+DIFFSYNTH = ("lora_A.default.weight", "lora_B.default.weight")
+
+
+def qkv(pattern):
+    return [pattern.format(letter) for letter in "qkv"]
+
+
+WAN = {
+    "blocks.1.self_attn.q": ["blocks.1.attn1.to_q"],
+    "blocks.1.cross_attn.o": ["blocks.1.attn2.to_out.0"],
+    "blocks.1.ffn.0": ["blocks.1.ffn.net.0.proj"],
+    "time_projection.1": ["condition_embedder.time_proj"],
+}
+WAN_IN_FASTVIDEO = {
+    "blocks.0.to_out": ["blocks.0.attn1.to_out.0"],
+    "blocks.1.ffn.fc_out": ["blocks.1.ffn.net.2"],
+}
+WAN_DIFFERENCES = {
+    "blocks.1.self_attn.q.diff_b": "blocks.1.attn1.to_q.bias",
+    "blocks.1.self_attn.q.diff": "blocks.1.attn1.to_q.weight",
+    "blocks.0.self_attn.v.diff_b": "blocks.0.attn1.to_v.bias",
+    "blocks.0.self_attn.norm_k.diff": "blocks.0.attn1.norm_k.weight",
+    "blocks.0.norm3.diff": "blocks.0.norm2.weight",
+    "blocks.0.norm3.diff_b": "blocks.0.norm2.bias",
+    "blocks.0.diff_m": "blocks.0.scale_shift_table",
+    "blocks.1.modulation.diff": "blocks.1.scale_shift_table",
+    "head.diff_m": "scale_shift_table",
+    "head.head.diff": "proj_out.weight",
+    "patch_embedding.diff": "patch_embedding.weight",
+    "patch_embedding.diff_b": "patch_embedding.bias",
+}
+DOUBLE_BLOCK = {
+    "double_blocks.0.img_attn_qkv": qkv("transformer_blocks.0.attn.to_{}"),
+    "double_blocks.0.txt_attn_qkv": qkv("transformer_blocks.0.attn.add_{}_proj"),
+    "double_blocks.0.img_mlp.fc1": ["transformer_blocks.0.ff.net.0.proj"],
+    "double_blocks.0.txt_mod.linear": ["transformer_blocks.0.norm1_context.linear"],
+    "final_layer.adaLN_modulation.1": ["norm_out.linear"],
+}
+SINGLE_BLOCK = {
+    "single_blocks.0.linear1": [
+        *qkv("single_transformer_blocks.0.attn.to_{}"),
+        "single_transformer_blocks.0.proj_mlp",
+    ],
+    "final_layer.linear": ["proj_out"],  # a single block has a proj_out too
+}
+UNFUSED = {"double_blocks.1.img_attn_v": ["transformer_blocks.1.attn.to_v"]}
+LTX = {"transformer_blocks.1.attn1.to_v": ["transformer_blocks.1.attn1.to_v"], "patchify_proj": ["proj_in"]}
+COSMOS = {"blocks.block1.blocks.0.block.attn.to_v.0": ["transformer_blocks.1.attn1.to_v"]}
+H3 = {
+    "blocks.1.attn.qkv_proj": qkv("transformer_blocks.1.attn.to_{}"),
+    "blocks.0.mlp.fc1": ["transformer_blocks.0.ff.net.0.proj"],
+}
+
+
+def as_in_diffusers(*layers):
+    return {layer: [layer] for layer in layers}
+
+
+def make_lora(model, layers, prefix="diffusion_model.", endings=PEFT, alpha=None, differences=None):
+    """(the file's tensors, what they add to each weight)"""
+    weights, tensors, added = model.state_dict(), {}, {}
+    for name, targets in layers.items():
+        stem = prefix + (name.replace(".", "_") if prefix.startswith("lora_") else name)
+        shapes = [weights[f"{target}.weight"].shape for target in targets]
+        down, up = torch.randn(RANK, shapes[0][1]) / 4, torch.randn(sum(x[0] for x in shapes), RANK) / 4
+        tensors |= {f"{stem}.{endings[0]}": down, f"{stem}.{endings[1]}": up}
+        if alpha:
+            tensors[f"{stem}.alpha"] = torch.tensor(alpha)
+        product = up @ down * (alpha or RANK) / RANK
+        if name.endswith("adaLN_modulation.1") or name == "blocks.0.mlp.fc1":
+            product = product.roll(len(product) // 2, 0)
+        added |= {
+            f"{x}.weight": rows
+            for x, rows in zip(targets, product.split([x[0] for x in shapes]), strict=True)
+        }
+    for key, target in (differences or {}).items():
+        tensors[prefix + key] = torch.randn(weights[target].shape) / 8
+        added[target] = added.get(target, 0) + tensors[prefix + key]
+    return tensors, added
+
+
+def merged(model, added, scale=1.0):
+    model = copy.deepcopy(model)
+    for name, difference in added.items():
+        model.get_parameter(name).data += scale * difference
+    return model
+
+
+def source_of(model):
+    return SimpleNamespace(name="tiny", transformer_parts=("transformer",), skeletons={"transformer": model})
+
+
+def loaded(model, *files, skeleton=None):
+    pipe = SimpleNamespace(transformer=model if skeleton else copy.deepcopy(model))
+    load_loras(pipe, [find_lora(str(file), source_of(skeleton or model)) for file in files])
+    return pipe.transformer
+
+
+def assert_same_output(got, want, inputs):
+    torch.testing.assert_close(cases.run(got, inputs), cases.run(want, inputs), atol=2e-5, rtol=1e-4)
+
+
+def assert_same_weights(got, want):
+    """For the families that have no inputs here."""
+    got.fuse_lora()
+    got.unload_lora()
+    torch.testing.assert_close(got.state_dict(), want.state_dict())
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(tensors, name="lora.safetensors", **metadata):
+        save_file(
+            {key: tensor.contiguous() for key, tensor in tensors.items()}, tmp_path / name, metadata or None
+        )
+        return tmp_path / name
+
+    return write
+
+
+LAYOUTS = {
+    "musubi, one block": ("wan", WAN, {"prefix": "lora_unet_", "endings": KOHYA, "alpha": 1}),
+    "VideoX-Fun": ("wan", WAN, {"prefix": "lora_unet__", "endings": KOHYA, "alpha": 2.0}),
+    "DiffSynth": ("wan", WAN, {"prefix": "", "endings": DIFFSYNTH}),
+    "ai-toolkit": ("wan", WAN, {}),
+    "ComfyUI with alpha": ("wan", WAN, {"alpha": 1.0}),
+    "lightx2v": ("wan", WAN, {"endings": KOHYA, "alpha": 8.0, "differences": WAN_DIFFERENCES}),
+    "FastVideo": ("wan", WAN_IN_FASTVIDEO, {"prefix": "", "endings": ("lora_A", "lora_B")}),
+    "VACE": ("wan-vace", {"vace_blocks.0.after_proj": ["vace_blocks.0.proj_out"]}, {}),
+    "Hunyuan, musubi": (
+        "hunyuan",
+        DOUBLE_BLOCK | SINGLE_BLOCK,
+        {"prefix": "lora_unet_", "endings": KOHYA, "alpha": 1.0},
+    ),
+    "Hunyuan, diffusion-pipe": ("hunyuan", DOUBLE_BLOCK | SINGLE_BLOCK, {"prefix": "transformer."}),
+    "Hunyuan 1.5, fused": ("hunyuan-1.5", DOUBLE_BLOCK, {"alpha": 1.0}),
+    "Hunyuan 1.5, Tencent": ("hunyuan-1.5", UNFUSED, {"prefix": ""}),
+    "LTX": ("ltx", LTX, {"alpha": 1.0}),
+    "Cosmos": ("cosmos", COSMOS, {"alpha": 1.0}),
+} | {
+    f"diffusers with alpha, {family}": (
+        family,
+        as_in_diffusers("proj_out"),
+        {"prefix": "transformer.", "alpha": 1.0},
+    )
+    for family in cases.FAMILIES
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_merged_weights_output(write, layout):
+    family, layers, options = LAYOUTS[layout]
+    model, inputs = cases.make(family, grid=(2, 2, 2))
+    tensors, added = make_lora(model, layers, **options)
+    want = merged(model, added, -0.7)
+    assert not torch.allclose(cases.run(want, inputs), cases.run(model, inputs), atol=1e-3)
+    assert_same_output(loaded(model, f"{write(tensors)}:-0.7"), want, inputs)
+
+
+@pytest.fixture(scope="module")
+def small():
+    return cases.make("wan", grid=(2, 2, 2))
+
+
+def test_two_loras_add_up_and_set_adapters_rescales_their_linear_layers(small, write):
+    model, inputs = small
+    linear = {
+        key: name for key, name in WAN_DIFFERENCES.items() if "norm" not in name and "table" not in name
+    }
+    (first, one), (second, two) = (make_lora(model, WAN, differences=x) for x in (WAN_DIFFERENCES, linear))
+    got = loaded(model, write(first, "a.safetensors"), f"{write(second)}:2")
+    assert_same_output(got, merged(merged(model, one), two, 2), inputs)
+    got.set_adapters(["lora_1", "lora_2"], [1, 0.3])
+    assert_same_output(got, merged(merged(model, one), two, 0.3), inputs)
+
+
+def test_differences_on_gguf_weights(small, wan, write, tmp_path):
+    model, inputs = small
+    quantised = type(model).from_single_file(
+        str(write_gguf(tmp_path / "wan.gguf", model)), config=str(wan), subfolder="transformer",
+        quantization_config=GGUFQuantizationConfig(compute_dtype=torch.float32),
+    )  # fmt: skip
+    plain = copy.deepcopy(model)
+    for name, layer in quantised.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            plain.get_submodule(name).weight.data = (
+                layer(torch.eye(layer.in_features)) - layer.bias
+            ).T.detach()
+    assert quantised.blocks[1].attn1.to_q.weight.dtype == torch.uint8
+    tensors, added = make_lora(model, WAN, differences=WAN_DIFFERENCES)
+    assert_same_output(
+        loaded(quantised, f"{write(tensors)}:0.5", skeleton=model), merged(plain, added, 0.5), inputs
+    )
+    with pytest.raises(UserError, match=r"needs blocks\.0\.attn1\.to_q\.weight unquantised"):
+        loaded(quantised, write({"blocks.0.self_attn.q.set_weight": torch.eye(32)}), skeleton=model)
+
+
+def test_differences_on_fp8_weights_are_not_rounded_to_fp8(small, write):
+    model, inputs = small
+    quantised, plain = copy.deepcopy(model), copy.deepcopy(model)
+    for name, layer in plain.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            scale = layer.weight.detach().abs().amax(1, keepdim=True) / 448
+            weight = (layer.weight.detach() / scale).to(torch.float8_e4m3fn)
+            quantised.set_submodule(name, Fp8Linear(weight, scale, layer.bias.detach(), torch.float32))
+            layer.weight.data = weight.float() * scale
+    tensors, added = make_lora(model, WAN, differences=WAN_DIFFERENCES)
+    w1, w2 = torch.randn(4, 4) / 4, torch.randn(8, 8) / 4
+    lokr = write({"blocks.0.self_attn.k.lokr_w1": w1, "blocks.0.self_attn.k.lokr_w2": w2}, "lokr.safetensors")
+    want = merged(merged(plain, added, 0.5), {"blocks.0.attn1.to_k.weight": torch.kron(w1, w2)})
+    assert_same_output(loaded(quantised, f"{write(tensors)}:0.5", lokr, skeleton=model), want, inputs)
+    assert quantised.blocks[1].attn1.to_q.weight.dtype == torch.float8_e4m3fn
+
+
+def test_fastvideos_extracted_lora(small, write):
+    model, inputs = small
+    differences = {"blocks.0.scale_shift_table.diff_param": "blocks.0.scale_shift_table"}
+    tensors, added = make_lora(model, as_in_diffusers("proj_out"), "", differences=differences)
+    tensors |= {f"proj_out.lora_{name}": torch.tensor([RANK]) for name in ("rank", "alpha")}
+    assert_same_output(loaded(model, write(tensors)), merged(model, added), inputs)
+
+
+def test_a_lokr_that_peft_would_factor_otherwise_is_refused(small, write):
+    shapes = {"w1": (4, 4), "w2_a": (8, 6), "w2_b": (6, 8)}  # peft keeps a w2 of so high a rank whole
+    file = write({f"blocks.0.self_attn.k.lokr_{name}": torch.ones(shape) for name, shape in shapes.items()})
+    with pytest.raises(UserError, match=r"blocks\.0\.attn1\.to_k\.lokr_w2"):
+        loaded(small[0], file)
+
+
+def test_a_replaced_weight_is_reached_at_scale_one(small, write):
+    model, inputs = small
+    value = torch.randn_like(model.proj_out.weight)
+    want = merged(model, {"proj_out.weight": value - model.proj_out.weight.detach()}, 0.25)
+    file = write({"head.head.set_weight": value})
+    assert_same_output(loaded(model, f"{file}:0.25"), want, inputs)
+    with pytest.raises(UserError, match="so does an earlier --lora"):
+        loaded(model, file, file)
+
+
+@pytest.mark.parametrize("trainer", ["musubi", "DiffSynth", "alpha in the metadata"])
+def test_h3s_fused_layers(write, trainer):
+    model = tiny.tiny_h3_transformer()
+    options = {"musubi": ("lora_unet_", KOHYA, 1.0), "DiffSynth": ("", DIFFSYNTH)}.get(trainer, ())
+    tensors, added = make_lora(model, H3, *options)
+    if trainer == "DiffSynth":  # two heads of 16: q0 k0 v0 q1 k1 v1
+        pieces = tensors[key := "blocks.1.attn.qkv_proj.lora_B.default.weight"].split(16)
+        tensors[key] = torch.cat([pieces[index] for index in (0, 2, 4, 1, 3, 5)])
+    file = write(tensors) if options else write(tensors, alpha="2")
+    assert_same_weights(loaded(model, file), merged(model, added, 1 if options else 0.5))
+
+
+def test_fasth3s_lora_brings_its_gates(write):
+    model = tiny.tiny_h3_transformer()
+    differences = {
+        "proj_in.diff": "proj_in.weight",
+        "proj_in.diff_b": "proj_in.bias",
+        "norm_out.norm.diff": "norm_out.norm.weight",
+    }
+    tensors, added = make_lora(
+        model, as_in_diffusers("transformer_blocks.0.attn.to_q"), "", differences=differences
+    )
+    gates = {f"transformer_blocks.{n}.attn.to_gate_compress": torch.randn(32, 24) for n in (0, 1)}
+    tensors |= {f"{name}.set_weight": gate for name, gate in gates.items()}
+    got, want = loaded(model, f"{write(tensors)}:0.5"), copy.deepcopy(model)
+    apply_vsa(got)
+    assert settings_of(got).mode == "vsa"
+    apply_vsa(want, mode="vsa")
+    assert_same_weights(got, merged(want, added | {f"{name}.weight": x for name, x in gates.items()}, 0.5))
+    tensors.popitem()
+    with pytest.raises(UserError, match=r"lacks transformer_blocks\.1\.attn\.to_gate_compress\.weight"):
+        loaded(model, write(tensors))
+
+
+def test_ltx2s_connectors_get_their_part_at_the_same_scale(write):
+    pipe = tiny.tiny_ltx2_pipeline()
+    tensors, added = make_lora(pipe.transformer, LTX, alpha=1.0)
+    more, added_there = make_lora(
+        pipe.connectors, {"aggregate_embed": ["text_proj_in"]}, "text_embedding_projection."
+    )
+    want = merged(pipe.transformer, added, 0.5), merged(pipe.connectors, added_there, 0.5)
+    source = source_of(pipe.transformer)
+    source.skeletons["connectors"] = pipe.connectors
+    load_loras(pipe, [find_lora(f"{write(tensors | more)}:0.5", source)])
+    assert_same_weights(pipe.transformer, want[0])
+    assert_same_weights(pipe.connectors, want[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha_pattern": {"to_v": 16}, "rank_pattern": {"to_q": 2}},
+        {"use_rslora": True, "lora_bias": True},
+        {"use_dora": True},
+        {"target_modules": ["patch_embedding"]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_what_diffusers_saves_gives_the_trained_models_output(small, tmp_path, options):
+    model, inputs = small
+    trained = copy.deepcopy(model)
+    config = {"r": RANK, "lora_alpha": 1, "target_modules": ["to_q", "to_v"]} | options
+    trained.add_adapter(LoraConfig(**config))
+    for weight in trained.parameters():
+        weight.data += weight.requires_grad * torch.randn_like(weight) / 4
+    trained.save_lora_adapter(tmp_path)
+    assert_same_output(loaded(model, tmp_path), trained, inputs)
+
+
+def test_alpha_is_read_from_the_files_beside_pefts_and_our_weights(small, write, tmp_path):
+    model, inputs = small
+    trained = copy.deepcopy(model)
+    cases.add_trained_lora(trained, r=RANK, lora_alpha=1)
+    tensors = {f"base_model.model.{key}": x for key, x in get_peft_model_state_dict(trained).items()}
+    file = write(tensors, "adapter_model.safetensors")
+    with pytest.warns(UserWarning, match="alpha is taken to equal the rank"):
+        loaded(model, file)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": 1}))
+    assert_same_output(loaded(model, file), trained, inputs)
+    stock = copy.deepcopy(trained)
+    apply_vsa(trained)
+    save_vsa(trained, tmp_path / "ours")
+    assert_same_output(loaded(model, tmp_path / "ours"), stock, inputs)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lokr_beside_a_lora(small, write, order):
+    model, inputs = small
+    w1, w2_a, w2_b = torch.randn(4, 4), torch.randn(8, 2), torch.randn(2, 8)
+    lokr = {"lokr_w1": w1, "lokr_w2_a": w2_a, "lokr_w2_b": w2_b, "alpha": torch.tensor(0.5)}
+    file = write(
+        {f"diffusion_model.blocks.1.self_attn.q.{k}": x for k, x in lokr.items()}, "lokr.safetensors"
+    )
+    tensors, added = make_lora(model, WAN)
+    want = merged(merged(model, added), {"blocks.1.attn1.to_q.weight": torch.kron(w1, w2_a @ w2_b) / 4}, 0.5)
+    assert_same_output(loaded(model, *[f"{file}:0.5", write(tensors)][::order]), want, inputs)
+
+
+def test_wan_21s_image_branch_is_left_out_with_a_warning_only_where_the_model_has_none(small, write):
+    i2v, i2v_inputs = cases.make("wan-i2v", grid=(2, 2, 2))
+    tensors, added = make_lora(i2v, WAN | {"blocks.0.cross_attn.v_img": ["blocks.0.attn2.add_v_proj"]})
+    assert_same_output(loaded(i2v, write(tensors)), merged(i2v, added), i2v_inputs)
+    added.popitem()
+    model, inputs = small
+    with pytest.warns(UserWarning, match="2 tensors for the image input"):
+        assert_same_output(loaded(model, write(tensors)), merged(model, added), inputs)
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("lora_unet_blocks_5_self_attn_q.lora_up.weight", "at least 6 layers, and this one has 2"),
+        ("blocks.0.self_attn.q.hada_w1_a", "a LoHa"),
+        ("blocks.0.self_attn.q.dora_scale", "a DoRA"),
+        ("lora_te_encoder_block_0.lora_up.weight", "for a text encoder"),
+        ("vace_blocks.0.after_proj.lora_A.weight", "for Wan VACE"),
+        ("double_blocks.0.img_attn_qkv.lora_A.weight", "for another model"),
+        ("blocks.0.self_attn.q.weight", "give it to --transformer"),
+        ("transformer.blocks.0.attn1.to_gate_compress.weight", "give its folder to --adapter"),
+        ("blocks.0.self_attn.k.diff", "another size"),
+        ("blocks.0.self_attn.k.alpha", "has no down tensor"),
+        ("blocks.1.attn1.to_q.lora_down.weight", "under two names"),
+    ],
+)
+def test_a_tensor_that_cannot_be_used_is_named_from_the_header(small, write, key, message):
+    file = write(make_lora(small[0], WAN)[0] | {key: torch.ones(3, 3)})
+    with pytest.raises(UserError) as refusal:
+        find_lora(str(file), source_of(small[0]))
+    assert key in str(refusal.value) and message in str(refusal.value)
+
+
+def test_the_command_refuses_before_it_loads_the_model(vsa, weightless, write):
+    file = write(
+        make_lora(tiny.tiny_wan_transformer(num_layers=6), as_in_diffusers("blocks.5.attn1.to_q"))[0]
+    )
+    assert (
+        "6 layers, and this one has 2"
+        in vsa("generate", "a cat", "--model", weightless, "--lora", file, status=1).err
+    )
+
+
+def test_an_empty_file_and_a_diverged_one_are_refused(small, write):
+    with pytest.raises(UserError, match="no weights for the transformer"):
+        loaded(small[0], write({}))
+    with pytest.raises(UserError, match=r"head\.head\.diff_b holds NaN"):
+        loaded(small[0], write({"head.head.diff_b": small[0].proj_out.bias.detach() * torch.nan}))
+
+
+STEMS = WAN | {
+    "blocks.0.self_attn.k": ["blocks.0.attn1.to_k"],
+    "blocks.0.self_attn.v": ["blocks.0.attn1.to_v"],
+}
+ENDINGS = [*KOHYA, "alpha", "diff", "diff_b", "weight", "lora_mid.weight", "dora_scale"]
+
+
+def meaning(tensors):
+    """What a lightx2v file adds to each weight. Fails on any tensor that has no meaning."""
+    left, added = dict(tensors), []
+    for stem, (layer,) in STEMS.items():
+        if f"{stem}.lora_down.weight" in left:
+            down, up = (left.pop(f"{stem}.{ending}") for ending in KOHYA)
+            added.append((f"{layer}.weight", up @ down * left.pop(f"{stem}.alpha", len(down)) / len(down)))
+        for ending, kind in ("diff", "weight"), ("diff_b", "bias"):
+            if f"{stem}.{ending}" in left:
+                added.append((f"{layer}.{kind}", left.pop(f"{stem}.{ending}")))
+    return added + [(WAN_DIFFERENCES[key], tensor) for key, tensor in left.items()]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(data=st.data())
+def test_with_one_tensor_dropped_added_or_renamed_a_lora_is_right_or_refused(small, tmp_path_factory, data):
+    model, inputs = small
+    torch.manual_seed(0)
+    tensors, _ = make_lora(model, WAN, "", KOHYA, 2.0, WAN_DIFFERENCES)
+    key = data.draw(st.sampled_from(sorted(tensors)))
+    stems = st.sampled_from([*STEMS, "blocks.2.self_attn.q", "blocks.0.self_attn.x"])
+    other = data.draw(st.builds("{}.{}".format, stems, st.sampled_from(ENDINGS)))
+    change = data.draw(st.sampled_from(["drop", "add", "rename"]))
+    tensor = tensors[key].clone() if change == "add" else tensors.pop(key)
+    if change != "drop":
+        tensors[other] = tensor
+    save_file(tensors, file := tmp_path_factory.mktemp("lora") / "lora.safetensors")
+    try:
+        got = loaded(model, file)
+    except UserError as refusal:
+        assert any(name.rpartition(".")[0].partition(".lora_")[0] in str(refusal) for name in (key, other))
+        return
+    want = model
+    for name, difference in meaning(tensors):
+        want = merged(want, {name: difference})
+    assert_same_output(got, want, inputs)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "untrained"),
+    [
+        ("wan", WAN, None),
+        ("hunyuan15", DOUBLE_BLOCK, "transformer_blocks.0.attn.to_k"),
+        ("ltx", LTX, None),
+    ],
+)
+def test_an_export_for_comfyui_has_the_original_names(tmp_path, family, layers, untrained):
+    pipe = getattr(tiny, f"tiny_{family}_pipeline")()
+    base, model = save(pipe, tmp_path / "model"), pipe.transformer
+    before = copy.deepcopy(model.state_dict())
+    trained = [layer for stack in layers.values() for layer in stack if layer != untrained]
+    model.add_adapter(
+        LoraConfig(r=RANK, lora_alpha=1, target_modules="|".join(trained), init_lora_weights=False)
+    )
+    apply_vsa(model)
+    save_vsa(model, tmp_path / "adapter")
+    file = tmp_path / "comfy.safetensors"
+    options = ["--model", base, "--adapter", tmp_path / "adapter", "--format", "comfyui", "-o", file]
+    assert main(["export", *map(str, options)]) == 0
+    model.fuse_lora()
+    model.unload_lora()
+    tensors, after = load_file(file), model.state_dict()
+    for name, stack in layers.items():
+        down, up = (tensors.pop(f"diffusion_model.{name}.{ending}") for ending in PEFT)
+        want = torch.cat([after[f"{layer}.weight"] - before[f"{layer}.weight"] for layer in stack])
+        torch.testing.assert_close(up @ down, want.roll(len(want) // 2, 0) if "adaLN" in name else want)
+    assert not tensors
