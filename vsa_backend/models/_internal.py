@@ -1,6 +1,6 @@
 """What `vsa_pipelines` and the scripts use of the models. Not public: any release may change these names."""
 
-from vsa_backend.models.compat import allow_parallelism_on_cpu, float32_modules
+from vsa_backend.models.compat import allow_parallelism_on_cpu, float32_modules, set_loaded_from
 from vsa_backend.models.families import (
     COMPONENTS,
     Components,
@@ -32,6 +32,6 @@ __all__ = [
     "COMPONENTS", "GATES", "INDEXERS", "MANIFEST", "WEIGHTS_PATTERN", "Components", "Fitted", "Indexer", "LayerView",
     "Lora", "Running", "allow_parallelism_on_cpu", "check_parallelism", "configure_progress_bar", "current_step",
     "family_of", "fasth3", "float32_modules", "forget_settings", "head_shape", "locate_adapter",
-    "patch_of", "read_adapter", "recorded_settings", "refusal", "transformers_of", "video_layers", "watch_layers",
-    "without_vsa",
+    "patch_of", "read_adapter", "recorded_settings", "refusal", "set_loaded_from", "transformers_of", "video_layers",
+    "watch_layers", "without_vsa",
 ]  # fmt: skip

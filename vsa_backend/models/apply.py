@@ -268,7 +268,7 @@ def _prepare_change(
 
     earlier = checkpoints.recorded_settings(transformer) if patch is None else patch.given
     released = found.settings if found else {}
-    if found and recipe:
+    if recipe and (found or (patch is None and GATES in present)):
         released |= checked_settings(sparsity=recipe.sparsity)
     given = released | earlier | _settings_of_bare_processor(layers[0]) | given
     stepped = isinstance(target, PIPELINES) or (patch is not None and patch.stepped)

@@ -109,6 +109,10 @@ def loaded_from(transformer: Any) -> str | None:
     return transformer.config.get("_name_or_path")
 
 
+def set_loaded_from(transformer: Any, origin: str | None) -> None:
+    transformer.register_to_config(_name_or_path=origin)
+
+
 def remove_from_config(transformer: Any, key: str) -> None:
     transformer._internal_dict = FrozenDict(
         {name: value for name, value in transformer.config.items() if name != key}

@@ -8,7 +8,7 @@ HELP = "Say which backend this machine gets, and whether and how a model is supp
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline; only its configs are read"
+        "--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline; only its configs and headers are read"
     )
 
 

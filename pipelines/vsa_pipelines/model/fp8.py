@@ -6,6 +6,15 @@ from torch import Tensor, nn
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
+def holds_fp8(device: torch.device) -> bool:
+    """CPUs and NVIDIA GPUs of any age do. Apple's GPUs may not."""
+    try:
+        torch.zeros(1, dtype=torch.float8_e4m3fn, device=device).float()
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 def widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`scale` is [rows, 1]. The product is taken in fp32, so it is rounded once."""
     return (weight.float() * scale).to(dtype)

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,15 +23,18 @@ from vsa_pipelines.model.adapters import load_adapter
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.choosing import Model, PathLike, choose_model
 from vsa_pipelines.model.compiling import compile_blocks
+from vsa_pipelines.model.contents import Contents, folder_contents
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.fp8 import holds_fp8
+from vsa_pipelines.model.headers import FP8
 from vsa_pipelines.model.kinds import H3
 from vsa_pipelines.model.loras import find_lora, load_loras
 from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
 from vsa_pipelines.model.schedulers import own_scheduler
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.tokenizers import load_tokenizer
-from vsa_pipelines.model.transformers import find_transformers, load_transformer
+from vsa_pipelines.model.transformers import file_contents, find_transformers, load_transformer
 
 
 def with_weights(model: Model, loras: Sequence[PathLike], files: Sequence[PathLike]) -> Model:
@@ -115,22 +119,35 @@ def _as_list(value: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
 def place(
     model: Model, device: torch.device | str | None, dtype: torch.dtype | str | None, offload: str
 ) -> Placement:
-    quantised = {
-        part: file.path.stat().st_size
-        for part, file in model.transformers.items()
-        if file.path.suffix == ".gguf"
-    }
+    """Also refuses weights that do not fit, as far as they are on this machine yet."""
+    contents = _transformer_contents(model, model.source.folder)
+    quantised = {part: found.nbytes for part, found in contents.items() if found.quantised_dtypes}
     return choose_placement(model.source, math.prod(model.grid), device, dtype, offload, quantised)
+
+
+def _transformer_contents(model: Model, folder: Path) -> dict[str, Contents]:
+    """Of the transformers that diffusers cannot load. Every part's headers are checked."""
+    source = model.source
+    contents = {part: file_contents(file, source) for part, file in model.transformers.items()}
+    for part in source.skeletons:
+        if part not in contents and (found := folder_contents(source, folder, part)) and not found.is_stock:
+            contents[part] = found
+    return contents
 
 
 def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> Any:
     """`attention` holds keywords of `apply_vsa`, None where the model or its adapter should decide."""
     source = model.source
     parts = source.tokenizers() | own_scheduler(source, model.settings)
-    parts |= {
-        part: load_transformer(file, source, placement.dtype) for part, file in model.transformers.items()
-    }
     folder = source.weights_folder(without=model.transformers)
+    for part, contents in _transformer_contents(model, folder).items():
+        origin = None if part in model.transformers else folder
+        widen = not FP8.isdisjoint(contents.quantised_dtypes) and not holds_fp8(placement.device)
+        if widen:
+            warnings.warn(
+                f"PyTorch has no FP8 on {placement.device}, so the {part} is widened.", stacklevel=2
+            )
+        parts[part] = load_transformer(source, part, contents, placement.dtype, folder=origin, widen=widen)
     pipe = _from_pretrained(model, folder, placement.dtype, parts)
     load_loras(pipe, model.loras)
     guard_decoding(pipe.vae, folder / "vae")
@@ -161,10 +178,12 @@ def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype, parts: dict
 
 
 def load_part(source: ModelSource, folder: Path, part: str, dtype: torch.dtype) -> Any:
-    """One part of the pipeline in `folder`, on the CPU."""
+    """One part of the pipeline in `folder`, on the CPU. FP8 weights are widened, to be trained or merged."""
     library, class_name = source.parts[part]
     if part.startswith("tokenizer"):
         return load_tokenizer(folder / part, class_name)
+    if part in source.skeletons and (found := folder_contents(source, folder, part)) and not found.is_stock:
+        return load_transformer(source, part, found, dtype, folder=folder, widen=True)
     part_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
     weights = {"dtype": dtype, "use_safetensors": True} if part in source.skeletons else {}
     with loading_weights(f"the {part} of {source.name}"):
@@ -182,7 +201,7 @@ def loading_weights(name: str) -> Iterator[None]:
     logger.addFilter(keep)
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(
             f"cannot load {name}, which must be complete and have safetensors weights: {error}"
         ) from error

@@ -128,6 +128,10 @@ class ModelConfigs:
         listed = {part: entry[:2] for part, entry in self.index.items() if isinstance(entry, list)}
         return {part: entry for part, entry in listed.items() if len(entry) == 2 and entry[0] is not None}
 
+    @property
+    def weighted_parts(self) -> list[str]:
+        return [part for part in self.parts if _HAS_WEIGHTS.match(part)]
+
     def skeleton(self, part: str) -> Any:
         """Built on the meta device: its full config and shapes, and no memory."""
         return _skeleton(self.folder / part, *self.parts[part])
@@ -197,7 +201,7 @@ class ModelSource(ModelConfigs):
     @cached_property
     def skeletons(self) -> dict[str, Any]:
         """Of each part that has weights."""
-        parts = {part: self.skeleton(part) for part in self.used_parts if _HAS_WEIGHTS.match(part)}
+        parts = {part: self.skeleton(part) for part in self.weighted_parts if part in self.used_parts}
         if "vae" not in parts or not {"transformer", "transformer_2"} & set(parts):
             raise UserError(f"{self.name}: {INDEX_FILE} must list a transformer and a vae.")
         return parts

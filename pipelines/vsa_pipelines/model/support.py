@@ -1,9 +1,11 @@
-"""Whether and how a model is supported, from its configs alone."""
+"""Whether and how a model is supported, from its configs and the headers of its weights."""
 
 from collections.abc import Iterator
 
 from vsa_backend._internal import KERNEL_HEAD_DIMS
 from vsa_backend.models._internal import COMPONENTS, family_of, head_shape, refusal, video_layers
+from vsa_pipelines.console import UserError
+from vsa_pipelines.model.contents import folder_contents
 from vsa_pipelines.model.kinds import KINDS
 from vsa_pipelines.model.source import ModelConfigs
 
@@ -23,8 +25,24 @@ def describe_support(name: str) -> Iterator[str]:
     if (recipe := model.recipe) is not None:
         sparsity = "" if recipe.sparsity is None else f" at sparsity {recipe.sparsity}"
         yield f"FastH3: trained for {len(recipe.timesteps)} steps{sparsity}."
-    commands = "and by vsa generate and vsa compare" if class_name in KINDS else "but not by the commands"
-    yield f"supported by apply_vsa(pipe), {commands}."
+    if class_name not in KINDS:
+        yield "supported by apply_vsa(pipe), but not by the commands."
+        return
+    try:
+        parts = [part for part in model.weighted_parts if part not in KINDS[class_name].unused_parts]
+        contents = {part: folder_contents(model, model.folder, part) for part in parts}
+    except UserError as error:
+        yield f"not supported: {error}"
+        return
+    for part in refusals:
+        if (found := contents.get(part)) is None:
+            yield f"{part}: its weights were not checked, as they are not here or have a quantiser of their own."
+        elif found.quantised_dtypes:
+            yield f"{part}: weights in {' and '.join(found.quantised_dtypes)}, which stay so in memory."
+    if all(found is None or found.is_stock for found in contents.values()):
+        yield "supported by apply_vsa(pipe), and by vsa generate and vsa compare."
+    else:
+        yield "supported by vsa generate, vsa compare and load_pipeline. diffusers' from_pretrained would misread it."
 
 
 def _describe_transformer(model: ModelConfigs, part: str) -> str:

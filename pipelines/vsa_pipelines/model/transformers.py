@@ -1,4 +1,4 @@
-"""A transformer from a single file."""
+"""Loading a transformer from a single file, or from a folder that `from_pretrained` would misread."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import GGUFQuantizationConfig
+from accelerate import init_empty_weights
+from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter, dequantize_gguf_tensor
+from torch import Tensor, nn
 
-from vsa_backend.models._internal import GATES
+from vsa_backend.models._internal import GATES, INDEXERS, family_of, float32_modules, set_loaded_from
 from vsa_pipelines.console import UserError
+from vsa_pipelines.files import read_json_object
+from vsa_pipelines.model.contents import Contents, read_contents
+from vsa_pipelines.model.fp8 import FP8_DTYPES, Fp8Linear, widened
 from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.model.weights import DOES_NOT_FIT, WeightFile, find_file
+from vsa_pipelines.model.weights import WeightFile, find_file
 
 
 def find_transformers(texts: Sequence[str], source: ModelSource) -> dict[str, WeightFile]:
@@ -25,40 +30,79 @@ def find_transformers(texts: Sequence[str], source: ModelSource) -> dict[str, We
             )
         if file.scale != 1:
             raise UserError(f"--transformer takes no scale, got {file.text}.")
-        if not hasattr(source.skeletons[part], "from_single_file"):
-            raise UserError(
-                f"diffusers cannot read a {type(source.skeletons[part]).__name__} from a single file."
-            )
         found[part] = file
     return found
 
 
-def load_transformer(file: WeightFile, source: ModelSource, dtype: torch.dtype) -> Any:
-    """With the model's own config. GGUF weights stay quantised."""
-    (part,) = file.parts
-    quantised = (
-        {"quantization_config": GGUFQuantizationConfig(compute_dtype=dtype)}
-        if file.path.suffix == ".gguf"
-        else {}
-    )
-    try:
-        transformer = type(source.skeletons[part]).from_single_file(
-            str(file.path), config=str(source.folder), subfolder=part, dtype=dtype, **quantised
-        )
-    except DOES_NOT_FIT as error:
-        raise UserError(f"cannot load {file.text} as the transformer of {source.name}: {error}") from error
-    if missing := [name for name, weight in transformer.named_parameters() if weight.is_meta]:
-        raise UserError(f"{file.text} is not a transformer of {source.name}: it lacks {missing[0]}.")
-    if _has_gates(file.path):
+def file_contents(file: WeightFile, source: ModelSource) -> Contents:
+    return read_contents([file.path], source.skeletons[file.parts[0]], file.text)
+
+
+def load_transformer(
+    source: ModelSource,
+    part: str,
+    contents: Contents,
+    dtype: torch.dtype,
+    *,
+    folder: Path | None,
+    widen: bool = False,
+) -> Any:
+    """On the CPU, with the model's own config. The linear layers of its blocks stay quantised unless `widen`.
+
+    `folder` is the pipeline's folder that `contents` is from, or None for a single file.
+    """
+    if contents.other_parts:
         warnings.warn(
-            f"{file.text} has VSA gates, which are not read from a single file, so it runs as stock weights. "
-            "To use them, give the model's diffusers release alone.",
+            f"the file for the {part} also holds {', '.join(contents.other_parts)}. "
+            f"Those of {source.name} are used instead.",
             stacklevel=2,
         )
-    return transformer
+    config = read_json_object(source.folder / part / "config.json")
+    config.pop("quantization_config", None)
+    with init_empty_weights(include_buffers=False):
+        transformer = type(source.skeletons[part]).from_config(config)
+    blocks, in_float32 = family_of(transformer).blocks, float32_modules(transformer)
+    linears = {f"{name}.weight" for name, x in transformer.named_modules() if isinstance(x, nn.Linear)}
+
+    state, quantised = {}, {}
+    for place, entry, stored_scale in contents.weights:
+        scale = torch.ones(1) if stored_scale is None else stored_scale.read().float()
+        scales = place.split(scale.reshape(-1, 1).expand(place.shape[0], 1).contiguous())
+        for name, tensor in place.split(entry.read()).items():
+            path = name.split(".")
+            is_quantised = tensor.dtype in FP8_DTYPES or isinstance(tensor, GGUFParameter)
+            if in_float32.intersection(path):
+                state[name] = _dequantised(tensor, scales[name], torch.float32)
+            elif is_quantised and not widen and name in linears and path[0] in blocks:
+                quantised[name.removesuffix(".weight")] = tensor, scales[name]
+            else:
+                state[name] = _dequantised(tensor, scales[name], dtype)
+
+    transformer.load_state_dict(state, strict=False, assign=True)
+    for name, (weight, scale) in quantised.items():
+        bias = transformer.get_submodule(name).bias
+        transformer.set_submodule(name, _quantised_linear(weight, scale, bias, dtype))
+    if folder is None:  # from a folder `apply_vsa` reads them, together with the release's settings
+        for kind in GATES, INDEXERS:
+            if any(map(kind.owns, state)):
+                kind.add(transformer, state)
+    # FastH3's schedule is in the model's folder, wherever its weights are from.
+    origin = folder or (source.folder if source.recipe else None)
+    set_loaded_from(transformer, origin and str(origin / part))
+    return transformer.eval()
 
 
-def _has_gates(path: Path) -> bool:
-    """Both formats list their tensors' names at the start."""
-    with path.open("rb") as file:
-        return GATES.attribute.encode() in file.read(2**20)
+def _dequantised(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype in FP8_DTYPES:
+        return widened(tensor.reshape(len(tensor), -1), scale, dtype).view(tensor.shape)
+    return dequantize_gguf_tensor(tensor).to(dtype)
+
+
+def _quantised_linear(weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linear:
+    if not isinstance(weight, GGUFParameter):
+        return Fp8Linear(weight, scale, bias, dtype)
+    rows, columns = weight.quant_shape
+    with torch.device("meta"):
+        linear = GGUFLinear(columns, rows, compute_dtype=dtype)
+    linear.weight, linear.bias = weight, bias
+    return linear.requires_grad_(False)

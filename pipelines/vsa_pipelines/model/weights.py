@@ -13,7 +13,8 @@ from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import EXPERTS, ModelSource
 
 _PARTS_OF_TEXT = re.compile(
-    r"(?:(?P<expert>high|low)=)?(?P<name>.+?)(?::(?P<scale>[-+]?(?:\d+\.?\d*|\.\d+)))?", re.DOTALL
+    r"(?:(?P<expert>high|low)=)?(?P<name>.+?)(?::(?P<scale>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?))?",
+    re.DOTALL,
 )
 _ON_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?:/(?P<file>.+))?")
 # What diffusers and peft raise on weights that do not fit.
@@ -48,7 +49,7 @@ def _locate(name: str, suffixes: tuple[str, ...]) -> Path:
         files = [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
         return (path if path.is_dir() else path.parent) / _only_file(name, files, suffixes)
     on_hub = _ON_HUB.fullmatch(name)
-    if on_hub is None or (on_hub["file"] is None and name.endswith(suffixes)):
+    if on_hub is None or (on_hub["file"] is None and name.lower().endswith(suffixes)):
         raise UserError(f"there is no file {name}. One on the Hugging Face Hub is named OWNER/NAME/FILE.")
     try:
         files = [on_hub["file"]] if on_hub["file"] else huggingface_hub.list_repo_files(on_hub["repository"])
@@ -60,7 +61,7 @@ def _locate(name: str, suffixes: tuple[str, ...]) -> Path:
 
 
 def _only_file(name: str, files: Sequence[str], suffixes: tuple[str, ...]) -> str:
-    fitting = sorted(file for file in files if file.endswith(suffixes))
+    fitting = sorted(file for file in files if file.lower().endswith(suffixes))
     if not fitting:
         raise UserError(
             f"{name} has no {' or '.join(suffixes)} weights. Other formats can run code, and are not read."

@@ -28,6 +28,7 @@ _CONFIG_KEY = "_vsa"
 _CONFIG_VERSION = 1
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_BESIDE_FP8 = re.compile(r"\.(weight_scale|scale_weight|input_scale|scale_input|comfy_quant)$")
 _SAME_WEIGHTS = 2**-8  # relative L2: rounding to bfloat16 stays below it
 
 
@@ -151,13 +152,19 @@ class _Source:
         self.has_ours = any(kind.owns(key) for key in self.files for kind in (GATES, INDEXERS))
 
     def read(self, key: str) -> Tensor:
+        """An FP8 weight is multiplied by the scale beside it, which is for the tensor or for each row."""
         with safe_open(self.files[key], "pt") as file:
-            return file.get_tensor(key)
+            tensor = file.get_tensor(key)
+        for scale in f"{key}_scale", key.removesuffix("weight") + "scale_weight":
+            if scale in self.files:
+                return tensor.float() * self.read(scale).float().reshape(-1, 1)
+        return tensor
 
     def read_weights(self, transformer: Any) -> FoundWeights:
         # FastVideo keeps a gate on the block, and we on the block's attention.
         on_block = re.compile(rf"(\.\d+)\.(?={GATES.attribute})")
-        keys = {on_block.sub(rf"\1.{family_of(transformer).attention}.", key): key for key in self.files}
+        on_attention = rf"\1.{family_of(transformer).attention}."
+        keys = {on_block.sub(on_attention, key): key for key in self.files if not _BESIDE_FP8.search(key)}
         found = {}
         for kind in GATES, INDEXERS:
             if weights := {name: self.read(key) for name, key in keys.items() if kind.owns(name)}:
