@@ -40,7 +40,9 @@ def write_single_files(transformer: WanTransformer3DModel, folder: Path) -> None
     """The transformer as Comfy-Org stores it, in bf16 and in scaled FP8, and a LoRA as lightx2v's are."""
     weights = transformer.state_dict()
     wide = {x.name: x.join(weights) for x in Names(transformer).originals if x.targets[0] in weights}
-    fp8, lora = wide | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}, {}
+    fp8 = wide | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}
+    lora: dict[str, torch.Tensor] = {}
+    shapes: dict[str, tuple[int, ...]]
     for name, weight in wide.items():
         layer, _, kind = name.rpartition(".")
         if weight.ndim == 2:

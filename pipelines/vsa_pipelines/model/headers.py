@@ -38,7 +38,8 @@ class Header:
 
 def read_header(*paths: Path) -> Header:
     """Of one file, or of the shards of one model."""
-    entries, metadata = [], {}
+    entries: list[Entry] = []
+    metadata: dict[str, str] = {}
     for path in paths:
         try:
             if path.suffix.lower() == ".gguf":

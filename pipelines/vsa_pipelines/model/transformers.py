@@ -88,7 +88,7 @@ def load_transformer(
                 kind.add(transformer, state)
     # FastH3's schedule is in the model's folder, wherever its weights are from.
     origin = folder or (source.folder if source.recipe else None)
-    set_loaded_from(transformer, origin and str(origin / part))
+    set_loaded_from(transformer, None if origin is None else str(origin / part))
     return transformer.eval()
 
 

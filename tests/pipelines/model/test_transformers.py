@@ -260,6 +260,25 @@ def test_fp8_takes_an_adapter_with_gates_and_a_lora_and_offloading(wan, scaled, 
     assert is_in_fp8(got.transformer)
 
 
+def test_fp8_takes_a_lora_with_whole_differences(wan, scaled, tmp_path):
+    merged, lora = original(scaled.dequantised()), {}
+    ends = {"weight": "diff", "bias": "diff_b", "modulation": "diff_m"}
+    for name, weight in merged.items():
+        layer, _, kind = name.rpartition(".")
+        difference = lora[f"{layer}.{ends[kind]}"] = torch.randn(weight.shape) / 20
+        weight += 0.7 * difference
+    up, down = torch.randn(32, 4) / 5, torch.randn(4, 32) / 5
+    lora |= {f"{Q}.lora_up.weight": up, f"{Q}.lora_down.weight": down}
+    merged[f"{Q}.weight"] += 0.7 * up @ down
+    file = write(tmp_path / "lora.safetensors", lora, "diffusion_model.")
+    got = load_pipeline(wan, transformer=scaled.file, lora=f"{file}:7e-1", sparsity=0, device="cpu")
+    want = filled(tiny.tiny_wan_transformer(), merged)
+    assert_same_output(got.transformer, want, cases.inputs_for("wan", want))
+    assert is_in_fp8(got.transformer)
+    with pytest.raises(RuntimeError, match="Float8"):  # rather than add to weights that are not yet scaled
+        got.transformer.fuse_lora()
+
+
 def test_fp8_blocks_compile_whole(scaled):
     want = scaled.dequantised()
     got = loaded(want, scaled.file)
