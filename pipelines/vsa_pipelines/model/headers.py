@@ -50,7 +50,8 @@ def read_header(*paths: Path) -> Header:
                 metadata |= file.metadata() or {}
         except (OSError, ValueError, IndexError, SafetensorError) as error:
             raise UserError(
-                f"cannot load {path}, which is missing, damaged or cut short ({error}). Download it again."
+                f"cannot load {path}, which must be complete and have safetensors or GGUF weights: {error}. "
+                "Download it again."
             ) from error
     return Header(sorted(entries, key=lambda entry: entry.key), metadata)
 
