@@ -20,10 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vsa_backend import kernels
-from vsa_backend.kernels import attention, launch, norm_rope, topk
+from vsa_backend.kernels import launch, norm_rope
 from vsa_backend.kernels.attention.schedule import LONG_ROW
-from vsa_backend.kernels.selection import indexer, mass, scores, tokens
-from vsa_backend.kernels.tiling import grouping, mean
+from vsa_backend.kernels.selection import indexer, mass, tokens
+from vsa_backend.ops.stages import Inputs
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
 from vsa_backend.tiles import Tiling
@@ -32,32 +32,31 @@ from vsa_backend.tiles import Tiling
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
-def launch_everything(dim: int, only_eight_bits: bool) -> None:
+def launch_everything(dim: int, only_int8: bool) -> None:
     """Call each launcher in its largest form: a gate, pooled keys and masked text at once."""
     tiling, heads = Tiling((5, 6, 7), text_tokens=20), 40
     x = torch.zeros(2, tiling.tokens, heads, dim, dtype=torch.bfloat16)
     means = x[:, : tiling.video_tiles]
     selection = equal_rows(torch.zeros(2, heads, tiling.video_tiles, 3, dtype=torch.int32))
     problem = SparseProblem(
-        tiling, selection, torch.ones(2, 20, dtype=torch.bool), x, x, x, x, means, means, means
-    )
+        q=x, k=x, v=x, queries=tiling, keys=tiling, selection=selection, text_mask=torch.ones(2, 20, dtype=torch.bool),
+        gate=x, coarse=means, k_mean=means, v_mean=means,
+    )  # fmt: skip
     long_rows = equal_rows(torch.zeros(2, heads, tiling.video_tiles, LONG_ROW + 1, dtype=torch.int32))
-    attention.sparse(problem._replace(selection=long_rows, eight_bit=True))
+    kernels.sparse(problem._replace(selection=long_rows, int8=True))
     long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
     order = torch.zeros(1, 2, long.shape[1], dtype=torch.int32)
-    inputs = long, long, long, order, None, 0, False, 3, "triton", False
-    torch.ops.vsa.grouped_attention(*inputs[:-1], True)
-    if only_eight_bits:
+    grouped = Inputs(q=long, k=long, v=long, order=order, mode="grouped", top_k=3, backend="triton")
+    torch.ops.vsa.grouped_attention(*grouped._replace(int8=True))
+    if only_int8:
         return
-    attention.sparse_backward(x, *attention.sparse(problem), problem)
-    attention.dense_backward(x, *attention.dense(x, x, x, causal=True), x, x, x, causal=True)
-    joined = mean.block_means([x, x, x], tiling)
-    mean.add_gradients([x, x, x], joined, tiling)
-    scores.tile_scores(joined, joined, tiling.grid, True, range(5), scores.empty_term(joined, x.dtype))
-    grouping.group_tokens(long, long)
-    outputs = torch.ops.vsa.grouped_attention(*inputs)
-    torch.ops.vsa.grouped_attention_backward(long, *outputs, *inputs)
-    topk.top_k(torch.zeros(4, 9), 3)
+    kernels.sparse_backward(x, kernels.sparse(problem), problem)
+    kernels.dense_backward(x, kernels.dense(x, x, x, causal=True), x, x, x, causal=True)
+    joined = kernels.block_means([x, x, x], tiling)
+    kernels.add_mean_grads([x, x, x], joined, tiling)
+    kernels.tile_scores(joined, joined, tiling, by_size=True)
+    kernels.group_tokens(long, long)
+    torch.ops.vsa.grouped_attention_backward(long, *torch.ops.vsa.grouped_attention(*grouped), *grouped)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)
     mass.tile_mass(x, x, tiling, problem.text_mask)
@@ -67,7 +66,7 @@ def launch_everything(dim: int, only_eight_bits: bool) -> None:
     norm_rope.norm_rope_backward(x, x, x[0, 0, 0], 1e-6, tables, 0, interleaved=False)
 
 
-def compile_for(architecture: int, dim: int, only_eight_bits: bool) -> list[Any]:
+def compile_for(architecture: int, dim: int, only_int8: bool) -> list[Any]:
     compiled = []
     run = triton.JITFunction.run
 
@@ -86,7 +85,7 @@ def compile_for(architecture: int, dim: int, only_eight_bits: bool) -> list[Any]
         mock.patch.object(launch, "architecture", lambda device: architecture),
         mock.patch.object(torch.Tensor, "scatter_", lambda x, *_: x),  # no kernel has written its indices
     ):
-        launch_everything(dim, only_eight_bits)
+        launch_everything(dim, only_int8)
     return list(dict.fromkeys(compiled))
 
 
@@ -114,20 +113,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", type=int, nargs="*", default=list(SHARED_MEMORY))
     parser.add_argument("--head-dim", type=int, default=128)
-    parser.add_argument("--only-eight-bits", action="store_true", help="the forward of precision=int8 alone")
+    parser.add_argument("--only-int8", action="store_true", help="the forward of precision=int8 alone")
     args = parser.parse_args()
     faults = []
     for architecture in args.architectures:
-        compiled = compile_for(architecture, args.head_dim, args.only_eight_bits)
+        compiled = compile_for(architecture, args.head_dim, args.only_int8)
         print(f"sm_{architecture}, Triton {triton.__version__}, head_dim {args.head_dim}")
         for kernel in compiled:
             shared = kernel.metadata.shared / 1024
             print(f"  {kernel.name:22} {shared:6.1f} KiB  {registers(kernel)}", flush=True)
             if shared > SHARED_MEMORY[architecture]:
                 faults.append(f"{kernel.name} needs {shared:.0f} KiB of shared memory on sm_{architecture}")
-        missed = (
-            set() if args.only_eight_bits else launched_in_source() - {kernel.name for kernel in compiled}
-        )
+        missed = set() if args.only_int8 else launched_in_source() - {kernel.name for kernel in compiled}
         faults += [f"{name} was not compiled: call its launcher in launch_everything" for name in missed]
     sys.exit("\n".join(faults) or None)
 

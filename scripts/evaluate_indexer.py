@@ -17,7 +17,7 @@ from torch.utils.benchmark import Timer
 from demo.clips import Painter, write_clips
 from demo.evaluation import HELD_OUT, SPARSITY, TRAINING, load_model, measure_indexers
 from vsa_backend import load_vsa
-from vsa_backend._internal import attend, choose_backend, select_tiles
+from vsa_backend._internal import Inputs, attend, choose_backend, select_tiles
 from vsa_backend.models._internal import Indexer
 from vsa_backend.ops import block_mean
 from vsa_pipelines import cli
@@ -68,7 +68,7 @@ def time_layer(device: torch.device) -> dict[str, dict[str, float]]:
     backend = choose_backend("auto", device)
     indexer = Indexer(layer.heads, layer.dim).to(device, q.dtype)
     torch.nn.init.normal_(indexer.to_weights, std=0.1)
-    attention = partial(attend, q, k, v, layer.grid, sparsity=layer.sparsity, mode="pooled", backend=backend)
+    attention = partial(attend, Inputs(q=q, k=k, v=v, grid=layer.grid, mode="pooled", top_k=layer.kept))
     times = {}
     selectors: dict[str, Any] = {"tile_means": select_tiles, "indexer": indexer}
     for name, select in selectors.items():

@@ -15,18 +15,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend.kernels.addressing import TILE, strided
-from vsa_backend.kernels.attention.forward import Extras, launch_forward, prepare
+from vsa_backend.kernels.addressing import TILE, Extent
+from vsa_backend.kernels.attention.forward import launch_forward
 from vsa_backend.kernels.attention.loop import Keys, Pair, find_bundle, sweep_pooled, sweep_tokens
-from vsa_backend.kernels.attention.pooled import Pooled
-from vsa_backend.kernels.attention.schedule import Plan, SparseSchedule
-from vsa_backend.kernels.attention.softmax import REACH
-from vsa_backend.kernels.tiling.table import TileTable
+from vsa_backend.kernels.attention.operands import Operands, shared_arguments, sparse_operands
+from vsa_backend.kernels.attention.schedule import sparse_schedule
+from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT
 from vsa_backend.ops import block_mean
-from vsa_backend.ops.mean import tile_sizes
 from vsa_backend.ops.scores import select_tiles
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
+from vsa_backend.torch_backend.mean import tile_sizes
 from vsa_pipelines.bench.op import dense_attention
 from vsa_pipelines.bench.workloads import WAN_480P, WAN_720P, Workload
 
@@ -38,23 +37,29 @@ def problem_of(workload: Workload, pooled: bool, device: torch.device) -> Sparse
     q_mean, k_mean, v_mean = (block_mean(x, workload.grid) for x in (q, k, v))
     selection = select_tiles(q_mean, k_mean, workload.grid, workload.kept, pooled, "torch")
     k_mean, v_mean = k_mean.to(q.dtype), v_mean.to(q.dtype)
+    problem = SparseProblem(q=q, k=k, v=v, queries=workload.tiling, keys=workload.tiling, selection=selection)
     # Any coarse term costs the same, so the means of v stand in for it.
-    extras = (None, None, k_mean, v_mean) if pooled else (gate, v_mean, None, None)
-    return SparseProblem(workload.tiling, selection, None, q, k, v, *extras)
+    return (
+        problem._replace(k_mean=k_mean, v_mean=v_mean)
+        if pooled
+        else problem._replace(gate=gate, coarse=v_mean)
+    )
 
 
 def keys_a_query(problem: SparseProblem) -> float:
     """How many keys the formulas have a query see, on average. This does not depend on the kernel."""
-    sizes = tile_sizes(problem.tiling, problem.q.device)
+    sizes = tile_sizes(problem.keys, problem.q.device)
     keys = torch.where(problem.selection.to_mask(), sizes, 0 if problem.k_mean is None else 1).sum(-1)
     return ((keys * sizes).sum(-1).mean() / sizes.sum()).item()
 
 
-def steps(schedule: SparseSchedule, extras: Extras) -> int:
+def steps(x: Operands, problem: SparseProblem) -> int:
     """Of all the programs together."""
-    spans = schedule.by_query.spans.view(-1, schedule.tiling.tiles, 4)
-    _, wholes, _, quarters = spans[:, schedule.queries.bundles > 0].unbind(-1)
-    pooled = ceil_div(extras.video_tiles, TILE_TOKENS) if extras.pooled else 0
+    assert x.plan is not None and x.query_table is not None
+    _, wholes, _, quarters = x.plan.spans.view(-1, problem.queries.tiles, 4)[
+        :, x.query_table.bundles > 0
+    ].unbind(-1)
+    pooled = ceil_div(problem.keys.video_tiles, TILE_TOKENS) if x.pooled else 0
     return int((wholes + (quarters + 3) // 4 + pooled).sum())
 
 
@@ -69,38 +74,38 @@ def _sum_step(
 @triton.jit
 def _load(
     sums: tl.tensor,
-    k: tl.tuple,
-    v: tl.tuple,
+    x: Operands,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
-    pooled: Pooled,
     pooled_k_desc: tl.tensor_descriptor,
     pooled_v_desc: tl.tensor_descriptor,
-    video_tiles: tl.tensor,
-    queries: TileTable,
-    plan: Plan,
+    query_tokens: tl.tensor,
+    query_video_tiles: tl.tensor,
+    key_tokens: tl.tensor,
+    key_tiles: tl.tensor,
+    key_video_tiles: tl.tensor,
     frame_pitch: tl.tensor,
     row_pitch: tl.tensor,
     DIM: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
-    bundle = find_bundle(queries, 0)
+    bundle = find_bundle(x.query_table, query_tokens, query_video_tiles)
     if bundle.size > 0:
-        pair = Pair(k, v, k_desc, v_desc, frame_pitch, row_pitch, None)
-        keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), None, video_tiles, 0)
-        ones = tl.full([DIM, COLUMNS], 1, k.base.dtype.element_ty)
-        totals = sweep_tokens(_sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, 0)
+        pair = Pair(x.k, x.v, k_desc, v_desc, frame_pitch, row_pitch, None, None)
+        extent = Extent(key_tokens, key_tiles, key_video_tiles)
+        keys = Keys(pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), extent)
+        ones = tl.full([DIM, COLUMNS], 1, x.k.base.dtype.element_ty)
+        totals = sweep_tokens(
+            _sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, CAUSAL
+        )
         totals = sweep_pooled(_sum_step, totals, ones, keys, bundle, DIM)
         tl.store(sums + bundle.row, tl.sum(totals) / COLUMNS)
 
 
-def loads_alone(problem: SparseProblem, schedule: SparseSchedule, extras: Extras) -> Tensor:
+def loads_alone(problem: SparseProblem, arguments: dict[str, object]) -> Tensor:
     """Load the keys and values as the forward does. [batch, heads, tiles]: the sum of what each program loaded."""
-    k, v = strided(problem.k), strided(problem.v)
     sums = torch.zeros_like(problem.selection.counts, dtype=torch.float32)
-    _load[sums.shape[::-1]](
-        sums, k, v, schedule.descriptor(k), schedule.descriptor(v), *extras[1:-1],
-        schedule.queries, schedule.by_query, *schedule.pitch, problem.q.shape[-1],
-    )  # fmt: skip
+    _load[sums.shape[::-1]](sums, **arguments)
     return sums
 
 
@@ -120,15 +125,16 @@ def clock_mhz(call: Callable[[], object], milliseconds: float) -> int:
 
 def profile(workload: Workload, pooled: bool) -> dict[str, str]:
     problem = problem_of(workload, pooled, torch.device("cuda"))
-    schedule, extras = prepare(problem)
+    schedule = sparse_schedule(problem)
+    operands = sparse_operands(problem, schedule)
     q, k, v = problem.q, problem.k, problem.v
-    kernel = partial(launch_forward, q, k, v, schedule, extras)
-    keys, rows = keys_a_query(problem), steps(schedule, extras) * TILE_TOKENS
+    kernel = partial(launch_forward, operands, schedule)
+    keys, rows = keys_a_query(problem), steps(operands, problem) * TILE_TOKENS
     direct = sustained_ms(kernel)
     clock = clock_mhz(kernel, direct)
-    with mock.patch.dict(REACH, {q.dtype: 0}):
+    with mock.patch.dict(DIRECT_LIMIT, {q.dtype: 0}):
         online = sustained_ms(kernel)
-    loads = sustained_ms(partial(loads_alone, problem, schedule, extras))
+    loads = sustained_ms(partial(loads_alone, problem, shared_arguments(operands, schedule)))
     dense = sustained_ms(partial(dense_attention, q, k, v))
     return {
         "keys that a query sees": f"{keys:,.0f}",

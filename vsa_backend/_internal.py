@@ -2,7 +2,6 @@
 
 from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import FASTWAN_SPARSITIES, Settings, release_sparsity
-from vsa_backend.ops.attention import sdpa
 from vsa_backend.ops.backend import (
     KERNEL_HEAD_DIMS,
     choose_backend,
@@ -11,18 +10,38 @@ from vsa_backend.ops.backend import (
     has_tma,
     quantises_dense,
 )
-from vsa_backend.ops.grouped import grouped_attention
 from vsa_backend.ops.mass import tile_mass
-from vsa_backend.ops.mean import tile_sizes
 from vsa_backend.ops.scores import select_tiles
-from vsa_backend.ops.table import tile_table
+from vsa_backend.ops.stages import Inputs
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Grid, Tiling, ceil_div
+from vsa_backend.torch_backend.attention import sdpa
+from vsa_backend.torch_backend.mean import tile_sizes
+from vsa_backend.torch_backend.table import tile_table
 
 __all__ = [
-    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "FASTWAN_SPARSITIES", "KERNEL_HEAD_DIMS", "TILE_EDGE", "TILE_TOKENS",
-    "Grid", "Settings",
-    "Tiling", "attend", "ceil_div", "choose_backend", "device_obstacle", "grouped_attention", "has_fp8", "has_tma",
-    "kept_tiles", "quantises_dense",
-    "release_sparsity", "sdpa", "select_tiles", "tile_mass", "tile_sizes", "tile_table",
+    "DEFAULT_SPARSITY",
+    "DENSE_WINS_BELOW",
+    "FASTWAN_SPARSITIES",
+    "KERNEL_HEAD_DIMS",
+    "TILE_EDGE",
+    "TILE_TOKENS",
+    "Grid",
+    "Inputs",
+    "Settings",
+    "Tiling",
+    "attend",
+    "ceil_div",
+    "choose_backend",
+    "device_obstacle",
+    "has_fp8",
+    "has_tma",
+    "kept_tiles",
+    "quantises_dense",
+    "release_sparsity",
+    "sdpa",
+    "select_tiles",
+    "tile_mass",
+    "tile_sizes",
+    "tile_table",
 ]  # fmt: skip

@@ -1,25 +1,37 @@
-"""Video Sparse Attention: the function that checks the inputs and chooses how the stages run."""
+"""Video Sparse Attention: checking a call, and deciding whether it is dense. ops/stages.py has what each mode does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.ops.attention import dense_in_eight_bits, sdpa
+from vsa_backend.ops.attention import dense_int8
 from vsa_backend.ops.backend import check_backend, choose_backend, quantises_dense
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
-from vsa_backend.ops.grouped import grouped_attention
+from vsa_backend.ops.coarse import coarse_term
 from vsa_backend.ops.grouping import order_of
-from vsa_backend.ops.stages import Selector, SeparateOps, StageInputs, compose, run_fused
+from vsa_backend.ops.mean import block_mean
+from vsa_backend.ops.stages import Inputs, run_stages
 from vsa_backend.precision import read_precision
-from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
+from vsa_backend.selection import DEFAULT_SPARSITY, Selection, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid, as_integer
+from vsa_backend.torch_backend.attention import sdpa
+from vsa_backend.torch_backend.mean import spread
 
 MODES = ("vsa", "grouped", "pooled")
 
 # Tokens. Below this, launching a mode's stages takes longer than dense attention does (docs/performance.md).
 DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 14_000}
+
+_MOST_HEADS = (
+    128  # that any model has. More heads than this and than tokens means that the two axes are swapped
+)
+
+Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
+DenseAttention = Callable[
+    [Tensor, Tensor, Tensor, Tensor | None], Tensor
+]  # of q, k, v and a mask, in our layout
 
 
 def video_sparse_attention(
@@ -49,9 +61,9 @@ def video_sparse_attention(
         sparsity: the share of tiles dropped, 0.875 by default.
         top_k: the number of tiles kept, in place of `sparsity`.
         gate: shaped like q; scales the coarse term, attention between the tile means. None means no such term.
-        mode: "vsa" for weights trained with VSA, whose tiles are 4x4x4 boxes. "grouped" for stock weights: a tile
+        mode: "vsa" for weights trained with VSA, whose tiles are 4x4x4 cubes. "grouped" for stock weights: a tile
             holds tokens that are alike, and each dropped tile stays in the softmax as one corrected mean key.
-            "pooled" keeps such keys, uncorrected, for boxes.
+            "pooled" keeps such keys, uncorrected, for cubes.
         backend: "triton", "torch", or "auto" for Triton on a GPU.
         text_tokens: how many of the tokens are text. They see, and are seen by, every token.
         text_first: whether the text comes before the video.
@@ -59,7 +71,7 @@ def video_sparse_attention(
         scale: multiplies the logits, in place of head_dim ** -0.5.
         coarse_segments: lengths that sum to `text_tokens`, for FastH3. Each such segment of the text is cut into runs
             of 64, which join the coarse term as tiles, and the gate then applies to the text too.
-        precision: "int8" attends in eight bits, for inference. None or "native" is the inputs' dtype.
+        precision: "int8" attends in INT8 and FP8, for inference. None or "native" is the inputs' dtype.
 
     Returns:
         A tensor shaped like q, with first-order gradients for q, k, v and the gate.
@@ -73,76 +85,81 @@ def video_sparse_attention(
         >>> video_sparse_attention(q, k, v, mode="grouped", sparsity=0.75).shape
         torch.Size([1, 512, 2, 64])
     """
-    return attend(
-        q, k, v, grid, sparsity=sparsity, top_k=top_k, gate=gate, mode=mode, backend=backend,
-        text_tokens=text_tokens, text_first=text_first, text_mask=text_mask, scale=scale,
-        coarse_segments=coarse_segments, precision=precision,
-    )  # fmt: skip
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grid: Sequence[int] | None,
-    *,
-    mode: str,
-    backend: str,
-    sparsity: float | None = None,
-    top_k: int | None = None,
-    gate: Tensor | None = None,
-    text_tokens: int = 0,
-    text_first: bool = False,
-    text_mask: Tensor | None = None,
-    scale: float | None = None,
-    coarse_segments: Sequence[int] | None = None,
-    precision: str | None = None,
-    selector: Selector | None = None,
-) -> Tensor:
-    """`video_sparse_attention`, with an optional `selector` that chooses among the boxes in place of their means."""
-    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v, gate = q.to(dtype), k.to(dtype), v.to(dtype), None if gate is None else gate.to(dtype)
-    q, k, v = standard_form(q, k, v, scale)
+    q, k, v = standard_form(_autocast(q), _autocast(k), _autocast(v), scale)
+    gate = None if gate is None else _autocast(gate)
     check_alike(q=q, k=k, v=v, gate=gate)
     _check_mode(mode, gate)
     check_backend(backend)
-    shape = _video_shape(grid, mode, q.shape[1], text_tokens)
-    tiling = checked_tiling(q, shape, text_tokens, text_first, text_mask).in_mode(mode)
-    kept = _kept(sparsity, top_k, tiling.video_tiles)
-    segments = _checked_segments(coarse_segments, gate, text_tokens, text_mask)
-    eight_bit = _is_eight_bit(precision, q, k, v, gate)
-    inputs = StageInputs(
-        q, k, v, gate, text_mask, tiling.grid, text_tokens, text_first, kept, mode == "pooled", eight_bit
-    )
-    if kept == tiling.video_tiles:
-        out = _dense(inputs, tiling, backend)
-        return out if gate is None else out + gate * SeparateOps(backend, None, segments).coarse_rows(inputs)
-
-    backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
-    if mode == "grouped":
-        order = order_of(q, k, tiling, backend)
-        return grouped_attention(q, k, v, order, text_mask, tiling, kept, backend, eight_bit)
-    # A custom op cannot call back into a selector, and the fused one takes its coarse term from the video's scores.
-    fuse = backend == "triton" and selector is None and not segments
-    return run_fused(inputs) if fuse else compose(SeparateOps(backend, selector, segments), inputs)
+    tiling = checked_tiling(q, _video_shape(grid, mode, q, text_tokens), text_tokens, text_first, text_mask)
+    inputs = Inputs(
+        q=q, k=k, v=v, gate=gate, text_mask=text_mask, grid=() if mode == "grouped" else tiling.grid,
+        text_tokens=text_tokens, text_first=text_first, mode=mode, backend=backend,
+        top_k=_top_k(sparsity, top_k, tiling.in_mode(mode).video_tiles),
+        int8=precision is not None and read_precision(precision) == "int8",
+    )  # fmt: skip
+    return attend(inputs, segments=_checked_segments(coarse_segments, gate, text_tokens, text_mask))
 
 
-def _dense(x: StageInputs, tiling: Tiling, backend: str) -> Tensor:
-    if not (x.eight_bit and quantises_dense(x.q.device)):
-        return sdpa(x.q, x.k, x.v, mask=key_mask(tiling, x.text_mask))
-    backend = choose_backend(backend, x.q.device, x.q.dtype, x.q.shape[-1])
-    return dense_in_eight_bits(x.q, x.k, x.v, x.text_mask, x.text_tokens, x.text_first, backend)
+def attend(
+    x: Inputs, *, selector: Selector | None = None, segments: Sequence[int] = (), dense: DenseAttention = sdpa
+) -> Tensor:
+    """Run a call that has been checked. This is the one place that decides whether it is dense.
 
-
-def _is_eight_bit(precision: str | None, *inputs: Tensor | None) -> bool:
-    if precision is None or read_precision(precision) == "native":
-        return False
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+    Args:
+        selector: chooses among the cubes, in place of their means' scores.
+        segments: the lengths, all above 0, of the parts of the text that join the coarse term.
+        dense: runs a call that keeps every tile, unless the INT8 kernel does.
+    """
+    x = x._replace(q=_autocast(x.q), k=_autocast(x.k), v=_autocast(x.v))
+    x = x if x.gate is None else x._replace(gate=_autocast(x.gate))
+    if (
+        x.int8
+        and torch.is_grad_enabled()
+        and any(y is not None and y.requires_grad for y in (x.q, x.k, x.v, x.gate))
+    ):
         raise RuntimeError(
             "precision='int8' has no gradients. Run under torch.no_grad(), or train with precision='native'"
         )
-    return True
+    is_dense, queries = x.top_k == x.keys.video_tiles, x.queries
+    term = coarse_term(x, segments) if x.gate is not None and (is_dense or segments) else None
+    if not is_dense:
+        out = run_stages(prepared(x._replace(coarse=None if term is None else term.video), selector))
+    elif x.int8 and quantises_dense(x.q.device):
+        out = dense_int8(x.q, x.k, x.v, x.text_mask, x.text_tokens, x.text_first, _backend(x))
+    else:
+        out = dense(x.q, x.k, x.v, _key_mask(x.keys, x.text_mask))
+
+    if term is None or x.gate is None:
+        return out
+    if is_dense:
+        out = out + x.gate * spread(term.video, queries)
+    if term.text is None:
+        return out
+    text = queries.text
+    return out.slice_scatter(out[:, text] + x.gate[:, text] * term.text, 1, text.start, text.stop)
+
+
+def prepared(x: Inputs, selector: Selector | None = None) -> Inputs:
+    """With its backend, and with what is made outside the stages: the grouped order, or a selector's selection."""
+    x = x._replace(backend=_backend(x))
+    if x.mode == "grouped":
+        return x._replace(order=order_of(x.q, x.k, x.keys, x.backend)) if x.order is None else x
+    if selector is None:
+        return x
+    q_mean, k_mean = (block_mean(y[:, x.keys.video], x.grid, backend=x.backend) for y in (x.q, x.k))
+    selection = selector(q_mean, k_mean, tuple(x.grid), x.top_k, x.mode == "pooled", x.backend)
+    return x._replace(indices=selection.indices, counts=selection.counts)
+
+
+def _backend(x: Inputs) -> str:
+    return choose_backend(x.backend, x.q.device, x.q.dtype, x.q.shape[-1])
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """As scaled_dot_product_attention casts its inputs."""
+    if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -152,19 +169,25 @@ def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple
     return q, _head_for_each_query_head(k, q), _head_for_each_query_head(v, q)
 
 
-def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
+def _key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
     """What dense attention takes for `text_mask`: [batch, 1, 1, tokens]."""
     if text_mask is None:
         return None
     return F.pad(text_mask, (tiling.text.start, tiling.tokens - tiling.text.stop), value=True)[:, None, None]
 
 
-def _video_shape(grid: Sequence[int] | None, mode: str, tokens: int, text_tokens: int) -> Shape:
+def _video_shape(grid: Sequence[int] | None, mode: str, q: Tensor, text_tokens: int) -> Shape:
+    _, tokens, heads, _ = q.shape
     if grid is not None:
         return as_grid(grid)
     if mode != "grouped":
         raise ValueError(
             f"mode={mode!r} needs grid=(frames, height, width) in tokens. Only mode='grouped' needs none"
+        )
+    if heads > max(tokens, _MOST_HEADS):
+        raise ValueError(
+            f"q is {tuple(q.shape)}, which would be {tokens} tokens of {heads} heads. The layout is [batch, tokens, "
+            "heads, head_dim], not scaled_dot_product_attention's: pass q, k and v with .transpose(1, 2)"
         )
     if text_tokens >= tokens:
         raise ValueError(f"text_tokens={text_tokens} leaves no video among the input's {tokens} tokens")
@@ -178,7 +201,7 @@ def _check_mode(mode: str, gate: Tensor | None) -> None:
         raise ValueError(f"mode={mode!r} takes no gate: leave it out, or use mode='vsa'")
 
 
-def _kept(sparsity: float | None, top_k: int | None, tiles: int) -> int:
+def _top_k(sparsity: float | None, top_k: int | None, tiles: int) -> int:
     if top_k is None:
         return kept_tiles(DEFAULT_SPARSITY if sparsity is None else sparsity, tiles)
     if sparsity is not None:

@@ -1,4 +1,6 @@
-"""What both backends share of attention in eight bits (docs/design.md explains the scheme)."""
+"""The precision of sums, and what both backends share of INT8 attention (docs/design.md has the scheme)."""
+
+import torch
 
 PRECISIONS = ("native", "int8")
 
@@ -14,3 +16,8 @@ def read_precision(value: object) -> str:
     if value not in PRECISIONS:
         raise ValueError(f"precision must be 'int8', or 'native' for the inputs' dtype, got {value!r}")
     return str(value)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums are fp32, or float64 for callers who bring it."""
+    return torch.promote_types(dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""The inputs of block-sparse attention, as both backends receive them."""
+"""What both backends take and give for attention over the kept tiles."""
 
 from typing import NamedTuple
 
@@ -8,26 +8,47 @@ from vsa_backend.selection import Selection
 from vsa_backend.tiles import Tiling
 
 
-class Corrections(NamedTuple):
-    """What `grouped` mode adds to the pooled keys."""
-
-    bias: Tensor  # [batch, heads, video tiles, video tiles]: added to a pooled key's logit, in place of its log size
-    slope: Tensor  # [batch, heads, dim, dim]: q @ slope is added to every pooled value
-    dropped_weight: Tensor  # [batch, heads, tokens]: each query's weight on pooled keys, from the forward
-
-
 class SparseProblem(NamedTuple):
-    """A backward returns the gradients of q and of the fields after it that are not None, in this order."""
-
-    tiling: Tiling
-    selection: Selection
-    text_mask: Tensor | None
     q: Tensor  # [batch, tokens, heads, dim], as are k, v and the gate
     k: Tensor
     v: Tensor
-    gate: Tensor | None
-    coarse: Tensor | None  # [batch, video tiles, heads, dim], as are the means
-    k_mean: Tensor | None
-    v_mean: Tensor | None
-    corrections: Corrections | None = None
-    eight_bit: bool = False  # forward only
+    queries: Tiling
+    keys: Tiling
+    selection: Selection
+    text_mask: Tensor | None = None
+    # Forward only. Tiles of queries are runs of this order, [batch, heads, tokens], which q and the output are not in.
+    order: Tensor | None = None
+    int8: bool = False  # forward only
+
+    # gate * coarse[tile] is added to each video token.
+    gate: Tensor | None = None
+    coarse: Tensor | None = None  # [batch, video tiles, heads, dim], as are the means
+
+    # Pooled keys, which stand in for the dropped tiles.
+    k_mean: Tensor | None = None
+    v_mean: Tensor | None = None
+
+    # Their corrections. The bias is added to a pooled key's logit in place of the log of its tile's size. It is
+    # [batch, heads, query tiles, key tiles padded to a multiple of 64], with -inf for padding and for kept tiles.
+    bias: Tensor | None = None
+    covariance: Tensor | None = None  # [batch, heads, dim, dim]: q @ covariance is the first-order term
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    lse: Tensor  # [batch, heads, tokens]: the base-2 log of each query's softmax denominator
+    dropped_weight: Tensor | None = None  # likewise, with corrections: each query's weight on the pooled keys
+
+
+class Gradients(NamedTuple):
+    """Of the fields of a `SparseProblem` that have these names. That of the bias is not padded."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None = None
+    coarse: Tensor | None = None
+    k_mean: Tensor | None = None
+    v_mean: Tensor | None = None
+    bias: Tensor | None = None
+    covariance: Tensor | None = None

@@ -43,7 +43,7 @@ def as_shape(grid: Sequence[int] | int) -> Shape:
 
 @dataclass(unsafe_hash=True)
 class Tiling:
-    """Video tiles are 4x4x4 on a grid, in raster order, and runs of 64 in a flat sequence.
+    """Video tiles are 4x4x4 cubes on a grid, in raster order, and runs of 64 in a flat sequence.
 
     Text tiles are runs of 64, numbered after the video's. The counts are worked out once, as every launch reads them.
     """
@@ -79,24 +79,3 @@ class Tiling:
         """Where the text tokens lie in the sequence."""
         start = 0 if self.text_first else self.video_tokens
         return slice(start, start + self.text_tokens)
-
-
-# The sizes that both backends group tokens with (docs/design.md explains the method).
-# Each token gets this many features from its key, and as many from its query.
-DIRECTIONS = 16
-# The directions come from the logits between this many queries and keys, by subspace iteration.
-LOGIT_SAMPLES = 256
-SUBSPACE_ROUNDS = 2
-
-# A group's cut is chosen on this many of its tokens: along their principal axis, then improved by balanced 2-means.
-CUT_SAMPLES = 128
-SQUARINGS = 3  # of the covariance, which makes eight rounds of power iteration
-TWO_MEANS_ROUNDS = 4
-
-# Sample i lies frac(i / golden ratio) of the way into its stratum, so that no row width aliases with the samples.
-JITTER, JITTER_RANGE = 40503, 2**16
-
-
-def halving_levels(tiles: int) -> range:
-    """At level l, group g of 2^l holds the tiles from g * tiles >> l on. The last level leaves single tiles."""
-    return range((tiles - 1).bit_length())

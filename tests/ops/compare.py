@@ -4,12 +4,10 @@ import torch
 
 from tests import oracle
 from vsa_backend import video_sparse_attention
-from vsa_backend.attention import attend
-from vsa_backend.ops import block_mean, group_tokens
-from vsa_backend.ops.backend import choose_backend
-from vsa_backend.ops.grouped import grouped_selection
+from vsa_backend.attention import attend, prepared
+from vsa_backend.ops import group_tokens
 from vsa_backend.ops.scores import select_tiles
-from vsa_backend.tiles import Tiling
+from vsa_backend.ops.stages import Inputs, selection_of
 
 
 def with_grads(function, inputs, grad):
@@ -31,29 +29,26 @@ def assert_within(errors, tolerance):
     assert all(error <= tolerance for error in errors), errors
 
 
-def by_stages(q, k, v, gate=None, **keywords):
-    """The route that a selector of the caller's own takes: one op for each stage."""
-    return attend(q, k, v, gate=gate, selector=select_tiles, **keywords)
+def with_selector(q, k, v, gate=None, **fields):
+    """The route that an indexer takes: the selection is made outside the op."""
+    return attend(Inputs(q=q, k=k, v=v, gate=gate, **fields), selector=select_tiles)
 
 
-def kept_mask(q, k, grid, top_k, mode, backend, video=slice(None)):
+def kept_mask(q, k, v, grid, top_k, mode, backend):
     """The library's own selection: near-tied tiles may swap with rounding, so selection is tested apart."""
-    q_mean, k_mean = (block_mean(x[:, video], grid, backend=backend) for x in (q, k))
-    backend = choose_backend(backend, q.device, q.dtype, q.shape[-1])
-    return select_tiles(q_mean, k_mean, grid, top_k, mode == "pooled", backend).to_mask()
+    grid = () if mode == "grouped" else grid
+    return selection_of(
+        prepared(Inputs(q=q, k=k, v=v, grid=grid, mode=mode, top_k=top_k, backend=backend))
+    ).to_mask()
 
 
 def attention_pair(inputs, grid, top_k, mode, backend, text_tokens=0, **text):
     """`video_sparse_attention` and its oracle as functions of q, k, v and, if there is one, the gate."""
     first = text_tokens if text.get("text_first") else 0
     video = slice(first, first + inputs[0].shape[1] - text_tokens)
-    q, k = (x[:, video] for x in inputs[:2])
-    if mode == "grouped":
-        order = group_tokens(q, k, backend=backend)
-        chosen = choose_backend(backend, q.device, q.dtype, q.shape[-1])
-        kept = grouped_selection(q, k, order, Tiling((q.shape[1],)), top_k, chosen).to_mask()
-    else:
-        kept = kept_mask(q, k, grid, top_k, mode, backend)
+    q, k, v = (x[:, video] for x in inputs[:3])
+    order = group_tokens(q, k, backend=backend) if mode == "grouped" else None
+    kept = kept_mask(q, k, v, grid, top_k, mode, backend)
 
     def ours(q, k, v, gate=None):
         return video_sparse_attention(

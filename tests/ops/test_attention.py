@@ -11,10 +11,17 @@ from safetensors.torch import load_file
 from torch.utils.checkpoint import checkpoint
 
 from tests import FIXTURES, oracle
-from tests.ops.compare import assert_within, attention_errors, attention_pair, by_stages, errors, with_grads
+from tests.ops.compare import (
+    assert_within,
+    attention_errors,
+    attention_pair,
+    errors,
+    with_grads,
+    with_selector,
+)
 from vsa_backend import video_sparse_attention
-from vsa_backend.ops.attention import sdpa
 from vsa_backend.tiles import Tiling
+from vsa_backend.torch_backend.attention import sdpa
 
 modes = pytest.mark.parametrize("mode", ["vsa", "pooled"])
 
@@ -143,9 +150,9 @@ def test_big_logits(run, mode):
 )
 def test_logits_within_and_beyond_the_reach_of_direct_powers(triton, monkeypatch, mode, queries, keys, size):
     """Token 1 is not among those sampled, so the programs that meet it have to start again."""
-    from vsa_backend.kernels.attention.softmax import REACH
+    from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT
 
-    monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
+    monkeypatch.setitem(DIRECT_LIMIT, torch.float16, 14)  # the interpreter has no bf16
     grid = (4, 5, 9)
     q, k, *_ = inputs = inputs_for(triton, grid, mode)
     q[..., 0] = k[..., 0] = 0
@@ -244,7 +251,7 @@ def test_one_op_and_an_op_for_each_stage_agree(triton, mode, tensors):
     fused = with_grads(
         lambda q, k, v, gate=None: video_sparse_attention(q, k, v, gate=gate, **options), inputs, grad
     )
-    staged = with_grads(partial(by_stages, **options), inputs, grad)
+    staged = with_grads(partial(with_selector, **options), inputs, grad)
     assert torch.equal(fused[0], staged[0])
     assert_within(list(map(oracle.relative_error, fused, staged)), triton.tolerance)
 

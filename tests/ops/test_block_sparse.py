@@ -37,9 +37,9 @@ def test_tiles_that_everybody_keeps_are_cut_into_pieces(run):
 
 
 def test_small_tiles_that_share_a_program_keep_their_own_lists(run, monkeypatch):
-    """Five whole tiles, then five of 16 tokens. With a short lap, the lists also start in mid-list."""
+    """Five whole tiles, then five of 16 tokens. With few starts in a pass, the lists also start in mid-list."""
     if run.backend == "triton" and run.device == "cpu":  # a compiled kernel would keep the patched value
-        monkeypatch.setattr("vsa_backend.kernels.attention.schedule.LAP", 3)
+        monkeypatch.setattr("vsa_backend.kernels.attention.schedule.STARTS_PER_PASS", 3)
     rows = [[0, 5, 2]] * 5 + [[9, 0, 1], [1, 9], [], [2, 6, 0, 7, 8], [4, 5]]
     assert_within(selection_errors(run, (5, 4, 18), rows), run.tolerance)
 

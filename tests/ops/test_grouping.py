@@ -9,12 +9,10 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests import oracle
-from tests.ops.compare import assert_within, attention_errors, attention_pair, errors, with_grads
+from tests.ops.compare import assert_within, attention_errors, attention_pair, errors, kept_mask, with_grads
 from vsa_backend import video_sparse_attention
 from vsa_backend.ops import group_tokens
-from vsa_backend.ops.attention import sdpa
-from vsa_backend.ops.grouped import grouped_selection
-from vsa_backend.tiles import Tiling
+from vsa_backend.torch_backend.attention import sdpa
 
 
 def grouped(run, **options):
@@ -164,14 +162,14 @@ def test_a_few_heads_at_a_time_give_the_same_bits(triton, monkeypatch):
     *inputs, grad = triton.randn(2, 75, 3, 64, count=4)
     attention = grouped(triton, text_tokens=5, text_first=True)
     want = with_grads(attention, inputs, grad)
-    monkeypatch.setattr("vsa_backend.ops.grouped.TILES_A_PASS", 9)
+    monkeypatch.setattr("vsa_backend.ops.stages.TILES_A_PASS", 9)
     assert all(map(torch.equal, with_grads(attention, inputs, grad), want))
 
 
 def test_the_kept_tiles_are_those_that_the_mean_query_weighs_most(run):
     q, k = run.randn(2, 500, 1, 64, count=2)
     order = group_tokens(q, k, backend=run.backend)
-    kept = grouped_selection(q, k, order, Tiling((500,)), 3, run.backend).to_mask()
+    kept = kept_mask(q, k, k, None, 3, "grouped", run.backend)
     scores = oracle.grouped_scores(q.double(), k.double(), order)
     assert (kept.sum(-1) == 3).all()
     assert (
@@ -191,9 +189,9 @@ def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run)
 
 
 def test_the_direct_softmax(triton, monkeypatch):
-    from vsa_backend.kernels.attention.softmax import REACH
+    from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT
 
-    monkeypatch.setitem(REACH, torch.float16, 14)  # the interpreter has no bf16
+    monkeypatch.setitem(DIRECT_LIMIT, torch.float16, 14)  # the interpreter has no bf16
     q, k, v = triton.randn(1, 150, 1, 64, count=3)
     assert_within(attention_errors([q / 2, k, v + k], None, 1, "grouped", "triton"), triton.tolerance)
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from tests import ROOT, oracle
-from tests.ops.compare import assert_within, by_stages, with_grads
+from tests.ops.compare import assert_within, with_grads, with_selector
 from vsa_backend import ops, video_sparse_attention
 from vsa_backend.ops import backend
 from vsa_backend.ops.mass import tile_mass
@@ -135,7 +135,7 @@ def test_opcheck_on_every_call_of_a_training_step(run):
         gated = video_sparse_attention(q, x, x, (1, 2, 5), top_k=1, gate=x, backend=run.backend)
         dropped = video_sparse_attention(gated, x, x, (1, 2, 5), top_k=1, backend=run.backend)
         pooled = video_sparse_attention(dropped, x, x, (1, 2, 5), top_k=1, mode="pooled", backend=run.backend)
-        return by_stages(pooled, x, x, x, grid=(1, 2, 5), top_k=1, mode="vsa", backend=run.backend)
+        return with_selector(pooled, x, x, x, grid=(1, 2, 5), top_k=1, mode="vsa", backend=run.backend)
 
     x, cos = run.randn(1, 10, 1, 64), run.randn(10, 64)
     with Calls() as recorded:

@@ -11,7 +11,7 @@ from tests import oracle
 from tests.ops.compare import assert_within, attention_errors, with_grads
 from vsa_backend import video_sparse_attention
 from vsa_backend.ops import block_mean, rms_norm
-from vsa_backend.ops.attention import sdpa
+from vsa_backend.torch_backend.attention import sdpa
 
 pytestmark = pytest.mark.gpu
 modes = pytest.mark.parametrize("mode", ["vsa", "grouped", "pooled"])

@@ -94,30 +94,26 @@ def test_tiles_are_chosen_by_their_score(run, mode):
     grid = (5, 6, 9)
     q, k = run.randn(2, 270, 1, 64, count=2)
     want = oracle.top_tiles(oracle.tile_scores(q, k, grid, mode), 5)
-    assert torch.equal(kept_mask(q, k, grid, 5, mode, run.backend), want)
+    assert torch.equal(kept_mask(q, k, k, grid, 5, mode, run.backend), want)
 
 
 def test_scores_made_in_chunks():
     grid = (9, 16, 16)  # 48 tiles, and head_dim 2 makes a chunk 32 of them
     q, k = torch.randn(2, 2, math.prod(grid), 2, 2).double()
     assert torch.equal(
-        kept_mask(q, k, grid, 7, "vsa", "torch"), oracle.top_tiles(oracle.tile_scores(q, k, grid), 7)
+        kept_mask(q, k, k, grid, 7, "vsa", "torch"), oracle.top_tiles(oracle.tile_scores(q, k, grid), 7)
     )
 
 
 @pytest.mark.parametrize("mode", ["vsa", "pooled"])
-def test_the_kernel_scores_a_chunk_as_fp32_would_and_writes_its_coarse_term(triton, mode):
-    from vsa_backend.kernels.selection.scores import empty_term, tile_scores
+def test_the_kernel_scores_a_chunk_as_fp32_would(triton, mode):
+    from vsa_backend.kernels import tile_scores
 
-    grid, rows = (2, 21, 47), range(3, 69)  # of 72 tiles
-    q, k, v = triton.randn(2, math.prod(grid), 2, 64, count=3)
-    q_mean, k_mean, v_mean = (block_mean(x, grid, backend="torch") for x in (q, k, v))
-    term = empty_term(v_mean, triton.dtype)
-    got = tile_scores(q_mean, k_mean, grid, mode == "pooled", rows, term)
+    grid = (2, 21, 47)  # 72 tiles
+    q, k = triton.randn(2, math.prod(grid), 2, 64, count=2)
+    q_mean, k_mean = (block_mean(x, grid, backend="torch") for x in (q, k))
+    got = tile_scores(q_mean[:, 3:69], k_mean, Tiling(grid), mode == "pooled")
     assert oracle.relative_error(got, oracle.tile_scores(q, k, grid, mode)[:, :, 3:69]) < 1e-5
-    coarse = torch.einsum("bhij,bjhd->bihd", oracle.tile_scores(q, k, grid).softmax(-1), v_mean.double())
-    assert oracle.relative_error(term.out.base[:, 3:69], coarse[:, 3:69]) < triton.tolerance
-    assert term.out.base[:, [2, 69]].isnan().all()
 
 
 def random_selection(leading, query_tiles, key_tiles, device):

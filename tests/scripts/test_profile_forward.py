@@ -17,13 +17,14 @@ DIM = 64
 def test_counts(pooled):
     """Two whole tiles, then two of 16 tokens, which share a program."""
     ones = torch.ones(1, 160, 1, DIM, dtype=torch.float16, device=DEVICE)
-    means = [ones[:, :4] if pooled else None] * 2
     kept = torch.tensor([[[[0, 1], [1, 3], [0, 2], [2, 3]]]], dtype=torch.int32, device=DEVICE)
-    problem = SparseProblem(Tiling((5, 4, 8)), equal_rows(kept), None, ones, ones, ones, None, None, *means)
-    prepared = profile.prepare(problem)
+    tiling, means = Tiling((5, 4, 8)), ones[:, :4] if pooled else None
+    problem = SparseProblem(ones, ones, ones, tiling, tiling, equal_rows(kept), k_mean=means, v_mean=means)
+    schedule = profile.sparse_schedule(problem)
+    operands = profile.sparse_operands(problem, schedule)
 
     pairs = 64 * 128 + 64 * 80 + 16 * 80 + 16 * 32
     assert profile.keys_a_query(problem) == pytest.approx(pairs / 160 + 2 * pooled)
-    assert profile.steps(*prepared) == 3 * (2 + pooled)
-    rows = profile.loads_alone(problem, *prepared).flatten() / (2 * DIM)
+    assert profile.steps(operands, problem) == 3 * (2 + pooled)
+    rows = profile.loads_alone(problem, profile.shared_arguments(operands, schedule)).flatten() / (2 * DIM)
     assert rows.tolist() == [128 + 4 * pooled, 80 + 4 * pooled, 96 + 4 * pooled, 0]

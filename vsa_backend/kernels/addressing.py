@@ -32,6 +32,17 @@ class Place(NamedTuple):
     head: tl.tensor
 
 
+class Extent(NamedTuple):
+    """The sizes of the queries' or the keys' `Tiling`.
+
+    Kernels take them as separate arguments: Triton compiles anew for the integers inside a tuple.
+    """
+
+    tokens: tl.tensor
+    tiles: tl.tensor
+    video_tiles: tl.tensor
+
+
 def strided(x: Tensor) -> Strided:
     """A view is used as it is, unless 16-byte loads could not read it."""
     batch, token, head, channel = x.stride()

@@ -10,7 +10,7 @@ from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
 from vsa_backend import ops
-from vsa_backend.attention import DENSE_WINS_BELOW, attend, key_mask
+from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import read_mode, read_sparsity, resolve_mode
 from vsa_backend.models import compat
 from vsa_backend.models.families import family_of_layer, stock_processor_of
@@ -21,6 +21,7 @@ from vsa_backend.models.watching import LayerView, Watcher
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS, selector_of
 from vsa_backend.ops.backend import check_backend
+from vsa_backend.ops.stages import Inputs
 from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Shape, Tiling
@@ -218,22 +219,20 @@ class VSAAttnProcessor(compat.DiffusersProcessor):
         kept = tiling.video_tiles if settings.dense_step else settings.kept[self._slot]
         if kept < tiling.video_tiles and tokens < DENSE_WINS_BELOW[mode]:
             self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
-        if self._watcher is not None:  # under autocast, q and k may still be wider than v
-            self._watcher(
-                LayerView(
-                    attn, q.to(v.dtype), k.to(v.dtype), tiling, text_mask, mode, settings.backend, selector
-                )
-            )
-        if kept == tiling.video_tiles and gate is None and settings.precision == "native":
-            mask = key_mask(tiling, text_mask)
-            return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=compat.attention_backend(self))
-        later = None if gate is None else settings.later_segments
-        return attend(
-            q, k, v, None if tiling.is_flat else tiling.grid, top_k=kept, gate=gate, mode=mode,
-            backend=settings.backend, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
-            text_mask=text_mask, precision=settings.precision, selector=selector,
-            coarse_segments=None if later is None else (tiling.text_tokens - sum(later), *later),
+        inputs = Inputs(
+            q=q, k=k, v=v, gate=gate, text_mask=text_mask, grid=() if tiling.is_flat else tiling.grid,
+            text_tokens=tiling.text_tokens, text_first=tiling.text_first, mode=mode, top_k=kept,
+            int8=settings.precision == "int8", backend=settings.backend,
         )  # fmt: skip
+        if self._watcher is not None:  # under autocast, q and k may still be wider than v
+            self._watcher(LayerView(attn, inputs._replace(q=q.to(v.dtype), k=k.to(v.dtype)), selector))
+        later = None if gate is None else settings.later_segments
+        lengths = () if later is None else (tiling.text_tokens - sum(later), *later)
+        segments = [length for length in lengths if length > 0]
+        return attend(inputs, selector=selector, segments=segments, dense=self._dense)
+
+    def _dense(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=compat.attention_backend(self))
 
 
 def _check_tokens(grid: Shape, tokens: int, ulysses: Ulysses | None) -> None:

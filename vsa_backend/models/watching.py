@@ -8,67 +8,55 @@ from typing import Any
 
 from torch import Tensor
 
+from vsa_backend.attention import Selector, prepared
 from vsa_backend.models.families import transformers_of, video_layers
 from vsa_backend.ops import block_mean
-from vsa_backend.ops.backend import choose_backend
-from vsa_backend.ops.grouped import grouped_selection
-from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mass import tile_mass
-from vsa_backend.ops.mean import tile_sizes
-from vsa_backend.ops.reorder import in_order
-from vsa_backend.ops.scores import select_tiles
-from vsa_backend.ops.stages import Selector
+from vsa_backend.ops.stages import Inputs, selection_of
 from vsa_backend.selection import Selection
 from vsa_backend.tiles import Tiling
+from vsa_backend.torch_backend.mean import tile_sizes
+from vsa_backend.torch_backend.reorder import in_order
 
 
 @dataclass(frozen=True)
 class LayerView:
-    """The tensors and selector that a layer is about to attend with."""
+    """The inputs and selector that a layer is about to attend with."""
 
     attn: Any
-    q: Tensor  # [batch, tokens, heads, dim], as is k
-    k: Tensor
-    tiling: Tiling
-    text_mask: Tensor | None
-    mode: str
-    backend: str
+    inputs: Inputs
     selector: Selector | None
 
     @property
-    def _chosen_backend(self) -> str:
-        return choose_backend(self.backend, self.q.device, self.q.dtype, self.q.shape[-1])
+    def tiling(self) -> Tiling:
+        return self.inputs.keys
 
     @cached_property
     def order(self) -> Tensor | None:
         """[batch, heads, tokens] in `grouped` mode, where tiles are runs of this order."""
-        if self.mode != "grouped":
-            return None
-        return order_of(self.q, self.k, self.tiling, self._chosen_backend)
+        return prepared(self.inputs).order
 
     @cached_property
     def means(self) -> tuple[Tensor, Tensor]:
-        """Of q and k, in the modes whose tiles are boxes."""
-        video, grid = self.tiling.video, self.tiling.grid
-        q_mean, k_mean = (block_mean(x[:, video], grid, backend=self.backend) for x in (self.q, self.k))
+        """Of q and k, in the modes whose tiles are cubes."""
+        x = self.inputs
+        q_mean, k_mean = (block_mean(y[:, self.tiling.video], x.grid, backend=x.backend) for y in (x.q, x.k))
         return q_mean, k_mean
 
     @cached_property
     def mass(self) -> Tensor:
         """[batch, heads, query tiles, key tiles]: where dense attention's weight falls."""
-        q, k = (self.q, self.k) if self.order is None else in_order((self.q, self.k), self.order, self.tiling)
+        x = self.inputs
+        q, k = (x.q, x.k) if self.order is None else in_order((x.q, x.k), self.order, self.tiling)
         return tile_mass(
-            q, k, self.tiling.grid, text_tokens=self.tiling.text_tokens,
-            text_first=self.tiling.text_first, text_mask=self.text_mask, backend=self.backend,
+            q, k, self.tiling.grid, text_tokens=x.text_tokens, text_first=x.text_first, text_mask=x.text_mask,
+            backend=x.backend,
         )  # fmt: skip
 
-    def selection(self, kept: int) -> Selection:
+    def selection(self, top_k: int) -> Selection:
         """What the layer selects when it keeps this many tiles."""
-        backend = self._chosen_backend
-        if self.order is not None:
-            return grouped_selection(self.q.detach(), self.k.detach(), self.order, self.tiling, kept, backend)
-        return (self.selector or select_tiles)(
-            *self.means, self.tiling.grid, kept, self.mode == "pooled", backend
+        return selection_of(
+            prepared(self.inputs._replace(gate=None, top_k=top_k, order=self.order), self.selector)
         )
 
     def token_mean(self, rows: Tensor) -> Tensor:

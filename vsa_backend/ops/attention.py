@@ -1,20 +1,18 @@
 """Attention over the kept tiles, and exact dense attention on the same kernels."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.ops import chunked
-from vsa_backend.ops.backend import choose_backend, without_autocast, working_dtype
+from vsa_backend.ops.backend import choose_backend, implementation, without_autocast
 from vsa_backend.ops.checks import check_alike, check_shape, checked_tiling
 from vsa_backend.ops.registration import define_op
-from vsa_backend.problem import SparseProblem
+from vsa_backend.ops.stages import Inputs, empty_lse, run_stages
+from vsa_backend.problem import Attended
 from vsa_backend.selection import Selection, key_tiles_of
-from vsa_backend.tiles import Tiling
+from vsa_backend.torch_backend.attention import sdpa
 
 
 def block_sparse_attention(
@@ -75,18 +73,13 @@ def block_sparse_attention(
         return x.to(q.dtype)
 
     k_mean, v_mean = pooled or (None, None)
-    per_tiles = per_tile("coarse", coarse), per_tile("pooled[0]", k_mean), per_tile("pooled[1]", v_mean)
-    problem = SparseProblem(tiling, selection, text_mask, q, k, v, gate, *per_tiles)
-    return sparse_attention(problem, choose_backend(backend, q.device, q.dtype, dim))
-
-
-def sparse_attention(problem: SparseProblem, backend: str) -> Tensor:
-    """Nothing is checked."""
-    x, tiling = problem, problem.tiling
-    return _sparse_op(
-        x.q, x.k, x.v, x.gate, x.coarse, x.k_mean, x.v_mean, x.selection.indices, x.selection.counts, x.text_mask,
-        tiling.grid, tiling.text_tokens, tiling.text_first, backend, x.eight_bit,
-    )[0]  # fmt: skip
+    inputs = Inputs(
+        q=q, k=k, v=v, gate=gate, text_mask=text_mask, indices=selection.indices, counts=selection.counts,
+        coarse=per_tile("coarse", coarse), k_mean=per_tile("pooled[0]", k_mean), v_mean=per_tile("pooled[1]", v_mean),
+        grid=tiling.grid, text_tokens=text_tokens, text_first=text_first,
+        backend=choose_backend(backend, q.device, q.dtype, dim),
+    )  # fmt: skip
+    return run_stages(inputs)
 
 
 def flash_attention(
@@ -116,78 +109,6 @@ def flash_attention(
     return _dense_op(q, k, v, causal)[0]
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-    """PyTorch's attention in our layout, tokens before heads."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal).transpose(1, 2)
-
-
-def implementation(backend: str) -> ModuleType:
-    """The module with this backend's `sparse` and `sparse_backward`. Triton is imported only when it is used."""
-    if backend == "triton":
-        from vsa_backend.kernels import attention
-
-        return attention
-    return chunked
-
-
-class Attended(NamedTuple):
-    out: Tensor
-    lse: Tensor  # [batch, heads, tokens]: the base-2 log of each query's softmax denominator
-
-
-def empty_outputs(q: Tensor) -> Attended:
-    batch, tokens, heads, _ = q.shape
-    return Attended(q.new_empty(q.shape), q.new_empty((batch, heads, tokens), dtype=working_dtype(q.dtype)))
-
-
-class _SparseInputs(NamedTuple):
-    """A `SparseProblem` and the backend, as the flat arguments that a custom op takes."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    gate: Tensor | None
-    coarse: Tensor | None
-    k_mean: Tensor | None
-    v_mean: Tensor | None
-    indices: Tensor
-    counts: Tensor
-    text_mask: Tensor | None
-    grid: Sequence[int]
-    text_tokens: int
-    text_first: bool
-    backend: str
-    eight_bit: bool
-
-
-def _problem(x: _SparseInputs) -> SparseProblem:
-    tiling, selection = Tiling(tuple(x.grid), x.text_tokens, x.text_first), Selection(x.indices, x.counts)
-    return SparseProblem(
-        tiling,
-        selection,
-        x.text_mask,
-        x.q,
-        x.k,
-        x.v,
-        x.gate,
-        x.coarse,
-        x.k_mean,
-        x.v_mean,
-        eight_bit=x.eight_bit,
-    )
-
-
-_sparse_op = define_op(
-    "block_sparse_attention",
-    _SparseInputs,
-    Attended,
-    forward=lambda x: implementation(x.backend).sparse(_problem(x)),
-    backward=lambda grad, saved, x: implementation(x.backend).sparse_backward(grad, *saved, _problem(x)),
-    fake=lambda x: empty_outputs(x.q),
-)
-
-
 class _DenseInputs(NamedTuple):
     q: Tensor
     k: Tensor
@@ -195,18 +116,23 @@ class _DenseInputs(NamedTuple):
     causal: bool
 
 
+class _DenseOutputs(NamedTuple):
+    out: Tensor
+    lse: Tensor
+
+
 _dense_op = define_op(
     "flash_attention",
     _DenseInputs,
-    Attended,
-    forward=lambda x: implementation("triton").dense(*x),
-    backward=lambda grad, saved, x: implementation("triton").dense_backward(grad, *saved, *x),
-    fake=lambda x: empty_outputs(x.q),
+    _DenseOutputs,
+    forward=lambda x: implementation("triton").dense(*x)[:2],
+    backward=lambda grad, saved, x: implementation("triton").dense_backward(grad, Attended(*saved), *x),
+    fake=lambda x: _DenseOutputs(x.q.new_empty(x.q.shape), empty_lse(x.q)),
 )
 
 
 @torch.library.custom_op("vsa::dense_in_eight_bits", mutates_args=())
-def dense_in_eight_bits(
+def dense_int8(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -215,9 +141,8 @@ def dense_in_eight_bits(
     text_first: bool,
     backend: str,
 ) -> Tensor:
-    tiling = Tiling((q.shape[1] - text_tokens,), text_tokens, text_first)
     with without_autocast(q.device):
-        return implementation(backend).dense_in_eight_bits(q, k, v, text_mask, tiling)
+        return implementation(backend).dense_int8(q, k, v, text_mask, text_tokens, text_first)
 
 
-dense_in_eight_bits.register_fake(lambda q, *_: q.new_empty(q.shape))
+dense_int8.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -6,9 +6,12 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from vsa_backend import torch_backend
 
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
@@ -67,7 +70,7 @@ def has_tma(device: torch.device) -> bool:
 
 
 def has_fp8(device: torch.device) -> bool:
-    """Whether the eight-bit kernels take weights and v in fp8. Only for a device that has no obstacle."""
+    """Whether the INT8 kernels take weights and v in FP8. Only for a device that has no obstacle."""
     from vsa_backend.kernels import launch
 
     return launch.has_fp8(device)
@@ -75,7 +78,7 @@ def has_fp8(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result
 def quantises_dense(device: torch.device) -> bool:
-    """Whether dense attention takes eight bits too. SDPA is too fast on an A100 or B200 to expect a gain."""
+    """Whether dense attention takes INT8 too. SDPA is too fast on an A100 or B200 to expect a gain."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     return capability != (8, 0) and capability[0] != 10
 
@@ -113,6 +116,15 @@ def choose_backend(
     return "triton" if _uses_triton(backend, device, dtype, guard_scalar(head_dim)) else "torch"
 
 
+def implementation(backend: str) -> ModuleType:
+    """The two packages export the same functions. Triton is imported only when it is used."""
+    if backend == "triton":
+        from vsa_backend import kernels
+
+        return kernels
+    return torch_backend
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Entering `torch.autocast` takes as long as a small kernel, so only where there is one to turn off."""
     return (
@@ -120,8 +132,3 @@ def without_autocast(device: torch.device) -> AbstractContextManager:
         if torch.is_autocast_enabled(device.type)
         else nullcontext()
     )
-
-
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Sums are fp32, or float64 for callers who bring it."""
-    return torch.promote_types(dtype, torch.float32)

@@ -3,22 +3,9 @@
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import choose_backend, without_autocast, working_dtype
+from vsa_backend.ops.backend import choose_backend, implementation, without_autocast
 from vsa_backend.ops.checks import check_alike
-from vsa_backend.tiles import (
-    CUT_SAMPLES,
-    DIRECTIONS,
-    JITTER,
-    JITTER_RANGE,
-    LOGIT_SAMPLES,
-    SQUARINGS,
-    SUBSPACE_ROUNDS,
-    TILE_TOKENS,
-    TWO_MEANS_ROUNDS,
-    Tiling,
-    ceil_div,
-    halving_levels,
-)
+from vsa_backend.tiles import Tiling
 
 
 def group_tokens(q: Tensor, k: Tensor, *, backend: str = "auto") -> Tensor:
@@ -56,19 +43,8 @@ def order_of(q: Tensor, k: Tensor, tiling: Tiling, backend: str) -> Tensor:
 
 
 def _video_order(q: Tensor, k: Tensor, backend: str) -> Tensor:
-    if backend == "triton":
-        from vsa_backend.kernels.tiling import grouping as kernels
-
-        return kernels.group_tokens(q, k)
-    batch, tokens, heads, _ = q.shape
-    order = q.new_empty((batch, heads, tokens), dtype=torch.int32)
-    # A head at a time: batched products round differently for each batch size, and that would change the order.
     with without_autocast(q.device):
-        for sample in range(batch):
-            for head in range(heads):
-                own = (x[sample, :, head].to(working_dtype(x.dtype)).contiguous() for x in (q, k))
-                order[sample, head] = _halve(_features(*own))
-    return order
+        return implementation(backend).group_tokens(q, k)
 
 
 _group = torch.library.custom_op("vsa::group_tokens", _video_order, mutates_args=())
@@ -78,65 +54,3 @@ _group = torch.library.custom_op("vsa::group_tokens", _video_order, mutates_args
 def _(q: Tensor, k: Tensor, backend: str) -> Tensor:
     batch, tokens, heads, _ = q.shape
     return q.new_empty((batch, heads, tokens), dtype=torch.int32)
-
-
-def _sample(length: Tensor | int, count: int, device: torch.device) -> Tensor:
-    """One position in each of `count` equal strata."""
-    stratum = torch.arange(count, device=device)
-    offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
-    return offset * length // (count * JITTER_RANGE)
-
-
-def _orthonormal(columns: Tensor) -> Tensor:
-    """Modified Gram-Schmidt, in place. Past the matrix's rank a column is rounding noise, and becomes zero."""
-    noise = 1e-5 * columns.norm(dim=0)
-    for done, column in enumerate(columns.T, 1):
-        length = column.norm()
-        column *= torch.where(length > noise[done - 1], 1 / length, 0)
-        columns[:, done:] -= column.outer(column @ columns[:, done:])
-    return columns
-
-
-def _features(q: Tensor, k: Tensor) -> Tensor:
-    """[tokens, features]: each token's logits as a key and as a query, along the sampled logits' singular vectors."""
-    sampled = _sample(len(q), LOGIT_SAMPLES, q.device)
-    k = k - k[sampled].mean(0)  # what all keys share changes no softmax
-    queries, keys = q[sampled], k[sampled]
-    key_directions = q[_sample(len(q), DIRECTIONS, q.device)].T
-    for _ in range(SUBSPACE_ROUNDS):
-        query_directions = keys.T @ _orthonormal(keys @ key_directions)
-        key_directions = queries.T @ _orthonormal(queries @ query_directions)
-    return torch.cat([k @ key_directions, q @ query_directions], 1)
-
-
-def _cut_directions(samples: Tensor, first_half: Tensor) -> Tensor:
-    """For each group's samples, the normal of a plane that has `first_half` of them on its positive side."""
-    samples = samples - samples.mean(1, keepdim=True)
-    power = samples.mT @ samples
-    for _ in range(SQUARINGS):
-        power = power / (power.amax((1, 2), keepdim=True) + 1e-30)
-        power = power @ power
-    direction = power.take_along_dim(power.norm(dim=2, keepdim=True).argmax(1, keepdim=True), 1)
-    for _ in range(TWO_MEANS_ROUNDS):
-        rank = (direction @ samples.mT).argsort(descending=True, stable=True).argsort()
-        # The samples sum to zero, so one half's sum points along the difference of the halves' means.
-        direction = (rank < first_half[:, None, None]).to(samples.dtype) @ samples
-    return direction[:, 0]
-
-
-def _halve(features: Tensor) -> Tensor:
-    """Cut all the groups of a level at once, by sorting on the group and then on the score."""
-    tokens, device = len(features), features.device
-    tiles, order = ceil_div(tokens, TILE_TOKENS), torch.arange(tokens, device=device)
-    position = order
-    for level in halving_levels(tiles):
-        halves = 2 << level
-        bounds = (torch.arange(halves + 1, device=device) * tiles // halves * TILE_TOKENS).clamp_(max=tokens)
-        starts, sizes = bounds[:-1:2], bounds[::2].diff()
-        sampled = starts[:, None] + _sample(sizes[:, None], CUT_SAMPLES, device)
-        directions = _cut_directions(features[order[sampled]], bounds.diff()[::2] * CUT_SAMPLES // sizes)
-        half = torch.bucketize(position, bounds, right=True) - 1
-        by_score = (features[order] * directions[half // 2]).sum(1).argsort(descending=True, stable=True)
-        ranked = by_score[(half // 2)[by_score].argsort(stable=True)]
-        order = order[half[ranked.argsort()].argsort(stable=True)]  # each half keeps its earlier order
-    return order

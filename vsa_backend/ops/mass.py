@@ -8,10 +8,10 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import choose_backend, without_autocast
 from vsa_backend.ops.checks import check_alike, checked_tiling
-from vsa_backend.ops.chunked import Rows
-from vsa_backend.ops.mean import tile_sums
-from vsa_backend.ops.table import tile_table
 from vsa_backend.tiles import Tiling
+from vsa_backend.torch_backend.attention import Rows
+from vsa_backend.torch_backend.mean import tile_sums
+from vsa_backend.torch_backend.table import tile_table
 
 
 def tile_mass(

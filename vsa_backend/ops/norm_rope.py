@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import choose_backend, working_dtype
+from vsa_backend.ops.backend import choose_backend
 from vsa_backend.ops.checks import check_alike, describe
 from vsa_backend.ops.registration import empty_gradients
+from vsa_backend.precision import working_dtype
 
 
 def rms_norm(

@@ -1,7 +1,7 @@
 """Defining an attention op and its backward, with inputs and outputs that are read by name."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ def define_op(
         inputs, outputs: NamedTuple classes, whose fields are the schema, tensors first. Only the first output has a
             gradient.
         forward, fake: from `inputs` to `outputs`. `fake` gives only their shapes.
-        backward: from that gradient, `outputs` and `inputs` to a gradient for each float tensor among the inputs.
+        backward: from that gradient, `outputs` and `inputs` to a record with a gradient under the name of each float
+            tensor among the inputs.
     """
     count = len(outputs._fields)
     tensors = sum(kind in (Tensor, Tensor | None) for kind in inputs.__annotations__.values())
@@ -37,8 +38,10 @@ def define_op(
             return tuple(forward(inputs(*arguments)))
 
     def run_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
+        given = inputs(*arguments[count:])
         with without_autocast(grad.device):
-            return backward(grad, outputs(*arguments[:count]), inputs(*arguments[count:]))
+            grads = backward(grad, outputs(*arguments[:count]), given)
+        return [getattr(grads, name) for name, x in given._asdict().items() if _is_float(x)]
 
     def save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
         ctx.save_for_backward(*output, *inputs[:tensors])
@@ -49,9 +52,7 @@ def define_op(
     def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         grads = iter([] if grad is None else backward_op(grad, *saved, *ctx.constants))
-        by_tensor = [
-            next(grads, None) if x is not None and x.is_floating_point() else None for x in saved[count:]
-        ]
+        by_tensor = [next(grads, None) if _is_float(x) else None for x in saved[count:]]
         return *by_tensor, *[None] * len(ctx.constants)
 
     takes, gives = _schema(inputs), _schema(outputs)
@@ -70,8 +71,12 @@ def define_op(
     return op
 
 
+def _is_float(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
 def empty_gradients(*arguments: object) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
+    return [x.new_empty(x.shape) for x in arguments if _is_float(x)]
 
 
 def _schema(fields: Any) -> str:

@@ -1,194 +1,252 @@
-"""The stages of `vsa` and `pooled` mode, composed once. They run as separate ops, or fused into one.
+"""What every mode does, on either backend: tile, summarise, select, attend.
 
-On a short video the host takes longer to launch the stages than the GPU to run them, and each op adds to that. Fused,
-they also read the tokens once for all the means, and add the means' gradients in place.
+The four stages run as one custom op, since on a short video the host takes longer to launch them than the GPU to run
+them, and each op adds to that. The backward makes the first two again: their results are cheap and large.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.attention import empty_outputs, flash_attention, sparse_attention
-from vsa_backend.ops.mean import block_mean, spread
+from vsa_backend.ops.backend import implementation, without_autocast
 from vsa_backend.ops.registration import define_op
-from vsa_backend.ops.scores import best_tiles, select_tiles
-from vsa_backend.problem import SparseProblem
+from vsa_backend.ops.scores import best_cubes
+from vsa_backend.precision import working_dtype
+from vsa_backend.problem import Attended, Gradients, SparseProblem
 from vsa_backend.selection import Selection, equal_rows
-from vsa_backend.tiles import Shape, Tiling
-
-Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
+from vsa_backend.tiles import Tiling
 
 
-class StageInputs(NamedTuple):
-    q: Tensor
+class Inputs(NamedTuple):
+    """One call of attention. It is also the schema of the op, so it is flat, with the tensors first."""
+
+    q: Tensor  # [batch, tokens, heads, dim], as are k, v and the gate
     k: Tensor
     v: Tensor
-    gate: Tensor | None
-    text_mask: Tensor | None
-    grid: Sequence[int]
-    text_tokens: int
-    text_first: bool
-    kept: int
-    pooled: bool
-    eight_bit: bool
+    gate: Tensor | None = None
+    text_mask: Tensor | None = None
+    order: Tensor | None = None  # in `grouped` mode, from `order_of`
+
+    # A caller may bring a `Selection`, the coarse term or the pooled keys. The stages then do not make them.
+    indices: Tensor | None = None
+    counts: Tensor | None = None
+    coarse: Tensor | None = None
+    k_mean: Tensor | None = None
+    v_mean: Tensor | None = None
+
+    grid: Sequence[int] = ()  # of the video. With none, its tokens are a flat sequence
+    text_tokens: int = 0
+    text_first: bool = False
+    mode: str = "vsa"
+    top_k: int = 0
+    int8: bool = False
+    backend: str = "auto"
+
+    @property
+    def queries(self) -> Tiling:
+        return self._tiling(self.q)
+
+    @property
+    def keys(self) -> Tiling:
+        return self._tiling(self.k)
+
+    def _tiling(self, x: Tensor) -> Tiling:
+        return Tiling(tuple(self.grid) or (x.shape[1] - self.text_tokens,), self.text_tokens, self.text_first)
 
 
-def compose(stages: "SeparateOps | _Kernels", x: StageInputs) -> Tensor:
-    """Tile means, then the selection and the coarse term, then attention over the kept tiles."""
-    tiling = _tiling(x)
-    means = stages.block_means(_averaged(x), tiling)
-    selection, coarse = stages.select(means, x)
-    return stages.sparse_attention(_problem(x, tiling, means, selection, coarse))
+class _Tiles(NamedTuple):
+    queries: Tiling
+    keys: Tiling
+    k: Tensor
+    v: Tensor
+    means: Sequence[Tensor]  # of q, k and v, or of as many of them as a later stage reads
 
 
-def run_fused(x: StageInputs) -> Tensor:
-    """`compose` as one op, on the kernels and with the selection by tile means."""
-    return _fused_op(*x)[0]
+class _Summary(NamedTuple):
+    """What a mode puts in the place of the dropped tiles. `SparseProblem` describes the fields."""
+
+    coarse: Tensor | None = None
+    k_mean: Tensor | None = None
+    v_mean: Tensor | None = None
+    bias: Tensor | None = None
+    covariance: Tensor | None = None
+    coarse_lse: Tensor | None = None  # for the backward
+    scores: Tensor | None = None  # in `grouped` mode they come with the bias
 
 
-def _tiling(x: StageInputs) -> Tiling:
-    return Tiling(tuple(x.grid), x.text_tokens, x.text_first)
+def _makes_coarse(x: Inputs) -> bool:
+    return x.gate is not None and x.coarse is None
 
 
-def _averaged(x: StageInputs) -> list[Tensor]:
-    return [x.q, x.k, x.v] if x.pooled or x.gate is not None else [x.q, x.k]
+def _tile(x: Inputs) -> _Tiles:
+    """Cubes are read where they lie. `grouped` copies k and v into their order, so that a key tile is one load."""
+    stages, queries, keys = implementation(x.backend), x.queries, x.keys
+    if x.order is not None:
+        q_means, _ = stages.means_in_order([x.q], x.order, queries, copy=False)
+        key_means, (k, v) = stages.means_in_order([x.k, x.v], x.order, keys, copy=True)
+        return _Tiles(queries, keys, k, v, [*q_means, *key_means])
+    count = 3 if x.mode == "pooled" or _makes_coarse(x) else 2 if x.indices is None else 0
+    means = stages.block_means([x.q, x.k, x.v][:count], keys).chunk(count) if count else ()
+    return _Tiles(queries, keys, x.k, x.v, means)
 
 
-def _problem(
-    x: StageInputs, tiling: Tiling, means: Sequence[Tensor], selection: Selection, coarse: Tensor | None
-) -> SparseProblem:
-    k_mean, v_mean = (mean.to(x.q.dtype) for mean in means[1:]) if x.pooled else (None, None)
+def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
+    stages = implementation(x.backend)
+    if x.mode == "grouped":
+        q_mean, k_mean, v_mean = tiles.means
+        scores, bias = stages.score_and_bias(q_mean, k_mean, tiles.k, tiles.keys)
+        covariance = stages.covariance(tiles.k, tiles.v, k_mean, tiles.keys)
+        return _Summary(k_mean=k_mean, v_mean=v_mean, bias=bias, covariance=covariance, scores=scores)
+    if x.mode == "pooled":
+        k_mean, v_mean = (mean.to(x.q.dtype) for mean in tiles.means[1:])
+        return _Summary(k_mean=k_mean, v_mean=v_mean)
+    if _makes_coarse(x):
+        coarse = stages.dense(*(mean.to(x.q.dtype) for mean in tiles.means))
+        return _Summary(coarse=coarse.out, coarse_lse=coarse.lse)
+    return _Summary(coarse=x.coarse, k_mean=x.k_mean, v_mean=x.v_mean)
+
+
+def _select(x: Inputs, tiles: _Tiles, summary: _Summary) -> Selection:
+    if x.indices is not None and x.counts is not None:
+        return Selection(x.indices, x.counts)
+    if x.mode == "grouped":
+        return equal_rows(implementation(x.backend).top_k(summary.scores, x.top_k), tiles.keys.video_tiles)
+    q_mean, k_mean = tiles.means[:2]
+    return equal_rows(best_cubes(q_mean, k_mean, tiles.keys.grid, x.top_k, x.mode == "pooled", x.backend))
+
+
+def _problem(x: Inputs, tiles: _Tiles, summary: _Summary, selection: Selection) -> SparseProblem:
+    """Takes over the summary's bias, and hides the kept tiles in it."""
+    bias = None if summary.bias is None else summary.bias.scatter_(3, selection.indices, -torch.inf)
     return SparseProblem(
-        tiling, selection, x.text_mask, x.q, x.k, x.v, x.gate, coarse, k_mean, v_mean, eight_bit=x.eight_bit
-    )
-
-
-def _added_to_text(x: Tensor, rows: Tensor, tiling: Tiling) -> Tensor:
-    return x.slice_scatter(x[:, tiling.text] + rows, 1, tiling.text.start, tiling.text.stop)
-
-
-class SeparateOps:
-    """An op for each stage, on either backend and with any selector. Autograd joins their backwards.
-
-    `segments` are the lengths of the parts of the text, if its runs of 64 are to join the coarse term.
-    """
-
-    def __init__(self, backend: str, selector: Selector | None, segments: Sequence[int]) -> None:
-        self.backend, self.segments = backend, segments
-        self.selector = select_tiles if selector is None else selector
-        self.text_rows: Tensor | None = None  # the coarse term for each text token
-
-    def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
-        return [block_mean(x[:, tiling.video], tiling.grid, backend=self.backend) for x in xs]
-
-    def select(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Selection, Tensor | None]:
-        selection = self.selector(means[0], means[1], tuple(x.grid), x.kept, x.pooled, self.backend)
-        coarse, self.text_rows = (None, None) if x.gate is None else self._coarse_term(means, x)
-        return selection, coarse
-
-    def sparse_attention(self, problem: SparseProblem) -> Tensor:
-        tiling, out = problem.tiling, sparse_attention(problem, self.backend)
-        if problem.gate is None or self.text_rows is None:
-            return out
-        return _added_to_text(out, problem.gate[:, tiling.text] * self.text_rows, tiling)
-
-    def coarse_rows(self, x: StageInputs) -> Tensor:
-        """The coarse term alone, with a row for each token."""
-        tiling = _tiling(x)
-        coarse, text_rows = self._coarse_term(self.block_means(_averaged(x), tiling), x)
-        rows = spread(coarse, tiling)
-        return rows if text_rows is None else _added_to_text(rows, text_rows, tiling)
-
-    def _coarse_term(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Tensor, Tensor | None]:
-        """Attention between tile means: a row for each video tile, and with segments one for each text token."""
-        tiling, runs = _tiling(x), [Tiling((length,)) for length in self.segments]
-        if runs:
-            means = [
-                self._and_text_means(mean, y[:, tiling.text])
-                for mean, y in zip(means, _averaged(x), strict=True)
-            ]
-        q_mean, k_mean, v_mean = (mean.to(x.q.dtype) for mean in means)
-        coarse = flash_attention(q_mean, k_mean, v_mean, backend=self.backend)
-        if not runs:
-            return coarse, None
-        video, *text = coarse.split([tiling.video_tiles, *(run.tiles for run in runs)], 1)
-        return video, torch.cat([spread(rows, run) for rows, run in zip(text, runs, strict=True)], 1)
-
-    def _and_text_means(self, video_means: Tensor, text: Tensor) -> Tensor:
-        means = [
-            block_mean(part, part.shape[1], backend=self.backend) for part in text.split(self.segments, 1)
-        ]
-        return torch.cat([video_means, *means], 1)
-
-
-class _Kernels:
-    """The same stages inside the fused op. It keeps what the backward needs."""
-
-    def block_means(self, xs: Sequence[Tensor], tiling: Tiling) -> Sequence[Tensor]:
-        from vsa_backend.kernels.tiling.mean import block_means
-
-        self.means = block_means(xs, tiling)
-        return self.means.chunk(len(xs))
-
-    def select(self, means: Sequence[Tensor], x: StageInputs) -> tuple[Selection, Tensor | None]:
-        from vsa_backend.kernels.selection.scores import empty_term, tile_scores
-
-        term = None if x.gate is None else empty_term(means[2], x.q.dtype)
-        score = partial(tile_scores, means[0], means[1], tuple(x.grid), x.pooled, term=term)
-        self.indices = best_tiles(score, means[0], x.kept, "triton")
-        self.coarse = (term.out.base, term.lse) if term else (x.q.new_empty(0), x.q.new_empty(0))
-        return equal_rows(self.indices), term.out.base if term else None
-
-    def sparse_attention(self, problem: SparseProblem) -> Tensor:
-        from vsa_backend.kernels.attention import sparse
-
-        out, self.lse = sparse(problem)
-        return out
+        q=x.q, k=tiles.k, v=tiles.v, queries=tiles.queries, keys=tiles.keys, selection=selection,
+        text_mask=x.text_mask, order=x.order, int8=x.int8, gate=x.gate, coarse=summary.coarse,
+        k_mean=summary.k_mean, v_mean=summary.v_mean, bias=bias, covariance=summary.covariance,
+    )  # fmt: skip
 
 
 class _Outputs(NamedTuple):
+    """`Attended`, and the indices that were selected. What a call does not make is empty."""
+
     out: Tensor
     lse: Tensor
+    dropped_weight: Tensor
     indices: Tensor
-    means: Tensor  # fp32, of `_averaged`, joined along the batch
-    coarse: Tensor  # empty without a gate, as is its lse
-    coarse_lse: Tensor
 
 
-def _forward(x: StageInputs) -> _Outputs:
-    stages = _Kernels()
-    return _Outputs(compose(stages, x), stages.lse, stages.indices, stages.means, *stages.coarse)
-
-
-def _backward(grad: Tensor, saved: _Outputs, x: StageInputs) -> list[Tensor]:
-    from vsa_backend.kernels.attention import dense_backward, sparse_backward
-    from vsa_backend.kernels.tiling.mean import add_gradients
-
-    coarse = None if x.gate is None else saved.coarse
-    problem = _problem(x, _tiling(x), saved.means.chunk(len(_averaged(x))), equal_rows(saved.indices), coarse)
-    grad_q, grad_k, grad_v, *others = sparse_backward(grad, saved.out, saved.lse, problem)
-    if x.gate is not None:
-        grad_gate, grad_coarse = others
-        q_mean, k_mean, v_mean = saved.means.to(grad.dtype).chunk(3)
-        mean_grads = dense_backward(grad_coarse, saved.coarse, saved.coarse_lse, q_mean, k_mean, v_mean)
-        add_gradients([grad_q, grad_k, grad_v], torch.cat(mean_grads), problem.tiling)
-        return [grad_q, grad_k, grad_v, grad_gate]
-    if x.pooled:
-        add_gradients([grad_k, grad_v], torch.cat(others), problem.tiling)
-    return [grad_q, grad_k, grad_v]
-
-
-def _fake(x: StageInputs) -> _Outputs:
-    (batch, _, heads, dim), tiles = x.q.shape, _tiling(x).video_tiles
-    indices = x.q.new_empty((batch, heads, tiles, x.kept), dtype=torch.int32)
-    means = x.q.new_empty((len(_averaged(x)) * batch, tiles, heads, dim), dtype=torch.float32)
-    coarse = (
-        (x.q.new_empty(0), x.q.new_empty(0)) if x.gate is None else empty_outputs(means[:batch].to(x.q.dtype))
+def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
+    tiles = _tile(x)
+    summary = _summarise(x, tiles)
+    selection = _select(x, tiles, summary)
+    out, lse, dropped_weight = implementation(x.backend).sparse(_problem(x, tiles, summary, selection), out)
+    return _Outputs(
+        out,
+        lse,
+        lse.new_empty(0) if dropped_weight is None else dropped_weight,
+        selection.indices if x.indices is None else x.indices.new_empty(0),
     )
-    return _Outputs(*empty_outputs(x.q), indices, means, *coarse)
 
 
-_fused_op = define_op("attention", StageInputs, _Outputs, _forward, _backward, _fake)
+def _backward_pass(grad: Tensor, saved: _Outputs, x: Inputs, into: Sequence[Tensor] | None) -> Gradients:
+    """In `grouped` mode, the gradients of q, k and v are written `into` these tensors, if they are given."""
+    stages, tiles = implementation(x.backend), _tile(x)
+    summary = _summarise(x, tiles)
+    selection = (
+        equal_rows(saved.indices, tiles.keys.video_tiles) if x.indices is None else _select(x, tiles, summary)
+    )
+    problem, attended = _problem(x, tiles, summary, selection), Attended(saved.out, saved.lse)
+    if x.mode == "grouped":
+        q, out, grad = stages.in_order([x.q, saved.out, grad], x.order, tiles.queries)
+        problem, attended = problem._replace(q=q, order=None), Attended(out, saved.lse, saved.dropped_weight)
+    grads = stages.sparse_backward(grad, attended, problem)
+
+    if x.mode == "grouped":
+        grad_q_mean = stages.add_correction_grads(grads, problem, tiles.means[0], summary.scores)
+        result = Gradients(*into or (y.new_empty(y.shape) for y in (x.q, x.k, x.v)))
+        stages.grads_from_order([grads.q], grad_q_mean, x.order, tiles.queries, [result.q])
+        mean_grads = torch.cat([grads.k_mean, grads.v_mean])
+        stages.grads_from_order([grads.k, grads.v], mean_grads, x.order, tiles.keys, [result.k, result.v])
+        return result
+    if x.mode == "pooled":
+        stages.add_mean_grads([grads.k, grads.v], torch.cat([grads.k_mean, grads.v_mean]), tiles.keys)
+    elif summary.coarse is not None and summary.coarse_lse is not None:
+        coarse, means = (
+            Attended(summary.coarse, summary.coarse_lse),
+            (mean.to(grad.dtype) for mean in tiles.means),
+        )
+        through = stages.dense_backward(grads.coarse, coarse, *means)
+        stages.add_mean_grads(
+            [grads.q, grads.k, grads.v], torch.cat([through.q, through.k, through.v]), tiles.keys
+        )
+    return grads
+
+
+# `grouped` takes a few heads at a time, which bounds its copies. A pass has at least this many key tiles.
+TILES_A_PASS = 8192
+
+
+def _passes(x: Inputs) -> list[slice]:
+    """The heads of each pass."""
+    batch, _, heads, _ = x.q.shape
+    count = min(max(batch * heads * x.keys.tiles // TILES_A_PASS, 1), heads) if x.mode == "grouped" else 1
+    return [slice(number * heads // count, (number + 1) * heads // count) for number in range(count)]
+
+
+def _only(x: Inputs, heads: slice) -> Inputs:
+    assert x.order is not None
+    return x._replace(
+        q=x.q[:, :, heads], k=x.k[:, :, heads], v=x.v[:, :, heads], order=x.order[:, heads].contiguous()
+    )
+
+
+def _forward(x: Inputs) -> _Outputs:
+    if len(passes := _passes(x)) == 1:
+        return _forward_pass(x, None)
+    out = x.q.new_empty(x.q.shape)
+    by_head = [_forward_pass(_only(x, heads), out[:, :, heads])[1:] for heads in passes]
+    return _Outputs(out, *(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
+
+
+def _backward(grad: Tensor, saved: _Outputs, x: Inputs) -> Gradients:
+    if len(passes := _passes(x)) == 1:
+        return _backward_pass(grad, saved, x, None)
+    grads = [y.new_empty(y.shape) for y in (x.q, x.k, x.v)]
+    for heads in passes:
+        own = _Outputs(saved.out[:, :, heads], *(y[:, heads].contiguous() for y in saved[1:]))
+        _backward_pass(grad[:, :, heads], own, _only(x, heads), [y[:, :, heads] for y in grads])
+    return Gradients(*grads)
+
+
+def empty_lse(q: Tensor) -> Tensor:
+    batch, tokens, heads, _ = q.shape
+    return q.new_empty((batch, heads, tokens), dtype=working_dtype(q.dtype))
+
+
+def _fake(x: Inputs) -> _Outputs:
+    lse = empty_lse(x.q)
+    rows = (*lse.shape[:2], x.queries.video_tiles, x.top_k) if x.indices is None else 0
+    dropped_weight = lse.new_empty(lse.shape if x.mode == "grouped" else 0)
+    return _Outputs(x.q.new_empty(x.q.shape), lse, dropped_weight, lse.new_empty(rows, dtype=torch.int32))
+
+
+# One op under three names, by which profiles and checkpointing policies tell its uses apart.
+_on_cubes, _grouped, _given_selection = (
+    define_op(name, Inputs, _Outputs, _forward, _backward, _fake)
+    for name in ("attention", "grouped_attention", "block_sparse_attention")
+)
+
+
+def run_stages(x: Inputs) -> Tensor:
+    """The backend must have been chosen, and nothing is checked."""
+    op = _given_selection if x.indices is not None else _grouped if x.mode == "grouped" else _on_cubes
+    return op(*x)[0]
+
+
+@torch.no_grad()
+def selection_of(x: Inputs) -> Selection:
+    """The tiles that `run_stages` keeps, for those who look into a layer."""
+    with without_autocast(x.q.device):
+        tiles = _tile(x)
+        return _select(x, tiles, _summarise(x, tiles))

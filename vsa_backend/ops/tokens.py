@@ -7,9 +7,9 @@ from torch import Tensor
 
 from vsa_backend.ops.backend import choose_backend
 from vsa_backend.ops.checks import describe
-from vsa_backend.ops.table import covered_tokens, tile_table
 from vsa_backend.selection import Selection, kept_or
 from vsa_backend.tiles import TILE_TOKENS, Tiling, as_shape
+from vsa_backend.torch_backend.table import covered_tokens, tile_table
 
 
 def token_table(

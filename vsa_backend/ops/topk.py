@@ -1,11 +1,9 @@
 """Choosing tiles: exactly k a row, ties to the lower index, with no gradient."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import choose_backend
+from vsa_backend.ops.backend import choose_backend, implementation
 from vsa_backend.ops.checks import checked_k, describe
 from vsa_backend.selection import Selection, equal_rows
 
@@ -55,12 +53,7 @@ def topk_mask(scores: Tensor, k: int, *, backend: str = "auto") -> Tensor:
 
 
 def best_indices(scores: Tensor, k: int, backend: str) -> Tensor:
-    if backend == "triton":
-        from vsa_backend.kernels import topk
-
-        return topk.top_k(scores, k)
-    order = scores.masked_fill(scores.isnan(), -math.inf).argsort(descending=True, stable=True)
-    return order[..., :k].sort().values.int().contiguous()
+    return implementation(backend).top_k(scores, k)
 
 
 _top_k = torch.library.custom_op("vsa::top_k", best_indices, mutates_args=())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vsa_backend import ops, video_sparse_attention
-from vsa_backend._internal import DEFAULT_SPARSITY, grouped_attention, kept_tiles, sdpa, tile_mass
+from vsa_backend._internal import DEFAULT_SPARSITY, Inputs, attend, kept_tiles, sdpa, tile_mass
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
 from vsa_pipelines.bench.peers import fastvideo_cases, spark_cases
 from vsa_pipelines.bench.workloads import Workload
@@ -50,7 +50,7 @@ class OpBenchmark:
                 ("vsa", workload.sparsity, inputs),
                 ("grouped", DEFAULT_SPARSITY, inputs[:3]),
             ):
-                yield self._in_eight_bits(mode, sparsity, tensors)
+                yield self._in_int8(mode, sparsity, tensors)
             yield from spark_cases(q, k, v, DEFAULT_SPARSITY)
             yield self._whole_op("pooled", inputs[:3])
             selection = workload.selection(q, k)
@@ -68,17 +68,20 @@ class OpBenchmark:
         tiling = self.workload.tiling.in_mode("grouped")
         order, op = ops.group_tokens(q, k), partial(video_sparse_attention, mode="grouped")
         kept = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
+
+        def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return attend(
+                Inputs(q=q, k=k, v=v, order=order[:, -1:], mode="grouped", top_k=kept, backend="torch")
+            )
+
         # Both sides take bf16, so that they round the mean queries alike and keep the same tiles.
-        plain = partial(
-            grouped_attention, order=order[:, -1:], text_mask=None, tiling=tiling, kept=kept, backend="torch"
-        )
         want = with_gradients(plain, [x[:, :, -1:] for x in (q, k, v)])
         got = [x[:, :, -1:] for x in with_gradients(partial(op, top_k=kept), (q, k, v))]
         notes = check("grouped", list(map(relative_error, got, want)), 2e-2)
         yield Case("grouped", op, (q, k, v), backward=self.full, notes=notes)
         yield Case("grouping alone", ops.group_tokens, (q, k))
 
-    def _in_eight_bits(self, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
+    def _in_int8(self, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
         """Checked against the same op in bf16."""
 
         def op(precision: str, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:

@@ -47,8 +47,10 @@ class MassRecorder:
         assert step is not None
         # The prompt's pass comes before the negative prompt's, or is the last sample of a joint pass.
         if np.isnan(self.mass_kept[0, layer, step]):
-            text_mask = None if view.text_mask is None else view.text_mask[-1:]
-            self._record(layer, step, replace(view, q=view.q[-1:], k=view.k[-1:], text_mask=text_mask))
+            x = view.inputs
+            last = x._replace(q=x.q[-1:], k=x.k[-1:], v=x.v[-1:])
+            last = last if x.text_mask is None else last._replace(text_mask=x.text_mask[-1:])
+            self._record(layer, step, replace(view, inputs=last))
 
     def _record(self, layer: int, step: int, view: LayerView) -> None:
         for number, sparsities in enumerate(self._sparsities):

@@ -24,8 +24,8 @@ def test_the_loss_and_its_gradient_are_those_of_kl_to_dense_attention():
 
     t, h, w = torch.meshgrid(*(torch.arange(size) // 4 for size in cases.GRID), indexing="ij")
     members = torch.nn.functional.one_hot((6 * t + 3 * h + w).flatten()).float()  # [video tokens, tiles]
-    logits = torch.einsum("bihd,bjhd->bhij", view.q, view.k) * view.q.shape[-1] ** -0.5
-    logits[..., len(members) :].masked_fill_(~view.text_mask[:, None, None], -torch.inf)
+    logits = torch.einsum("bihd,bjhd->bhij", view.inputs.q, view.inputs.k) * view.inputs.q.shape[-1] ** -0.5
+    logits[..., len(members) :].masked_fill_(~view.inputs.text_mask[:, None, None], -torch.inf)
     mass = members.T @ logits.softmax(-1)[..., : len(members), : len(members)] @ members
     mass = mass / mass.sum(-1, keepdim=True)
     rows = (mass * (mass.log() - indexer.scores(*view.means, cases.GRID).log_softmax(-1))).sum(-1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vsa_backend.kernels.addressing import (
     TILE,
+    Extent,
     Place,
     Strided,
     channels_at,
@@ -23,7 +24,6 @@ from vsa_backend.kernels.addressing import (
     strided,
 )
 from vsa_backend.kernels.attention.corrections import first_order_grads, sum_outer_products
-from vsa_backend.kernels.attention.forward import Extras, Gated, prepare, read_gated
 from vsa_backend.kernels.attention.loop import (
     Bundle,
     Keys,
@@ -37,12 +37,19 @@ from vsa_backend.kernels.attention.loop import (
     sweep_tokens,
     tokens_again,
 )
-from vsa_backend.kernels.attention.pooled import Pooled, bias_row, pooled_bias
-from vsa_backend.kernels.attention.reverse import kept_words
-from vsa_backend.kernels.attention.schedule import DenseSchedule, Plan, Schedule, SparseSchedule, WorkList
+from vsa_backend.kernels.attention.operands import (
+    SIZES,
+    Gated,
+    Operands,
+    read_gated,
+    shared_arguments,
+    sparse_operands,
+)
+from vsa_backend.kernels.attention.pooled import Pooled, pooled_bias, pooled_row
+from vsa_backend.kernels.attention.schedule import Plan, Schedule, WorkList, dense_schedule, sparse_schedule
 from vsa_backend.kernels.launch import launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
-from vsa_backend.problem import Corrections, SparseProblem
+from vsa_backend.problem import Attended, Gradients, SparseProblem
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 
 
@@ -55,20 +62,13 @@ class Saved(NamedTuple):
     grad: Strided  # of the output
     lse: Tensor  # fp32 [batch, heads, tokens], base 2
     lse_and_delta: Tensor  # [batch, heads, tokens, 2], from the query-major half; delta is grad . output
-    pooled_lse_and_delta: Tensor  # for the pooled keys: the same tensor, unless their values have a slope
+    pooled_lse_and_delta: Tensor  # for the pooled keys: the same tensor, unless they have a first-order term
 
 
-def saved_of(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, lse: Tensor, has_slope: bool = False) -> Saved:
-    pairs = lse.new_empty(*lse.shape, 2)
-    return Saved(
-        strided(q),
-        strided(k),
-        strided(v),
-        strided(grad),
-        lse.contiguous(),
-        pairs,
-        torch.empty_like(pairs) if has_slope else pairs,
-    )
+def saved_of(x: Operands, grad: Tensor, attended: Attended) -> Saved:
+    pairs = attended.lse.new_empty(*attended.lse.shape, 2)
+    pooled_pairs = pairs if attended.dropped_weight is None else torch.empty_like(pairs)
+    return Saved(x.q, x.k, x.v, strided(grad), attended.lse.contiguous(), pairs, pooled_pairs)
 
 
 @triton.jit
@@ -88,8 +88,8 @@ def _query_step(
 
 
 @triton.jit
-def _store_tile_sums(sums: Strided, bundle: Bundle, rows: tl.tensor, video_tiles: tl.tensor) -> None:
-    for member in range(bundle.size if bundle.tile < video_tiles else 0):
+def _store_tile_sums(sums: Strided, bundle: Bundle, rows: tl.tensor) -> None:
+    for member in range(bundle.size if bundle.tile < bundle.extent.video_tiles else 0):
         total = tl.sum(tl.where(bundle.members[:, None] == member, rows, 0.0), 0, keep_dims=True)
         tl.store(channels_at(sums, bundle.place, bundle.tile + member, rows.shape[1]), total)
 
@@ -100,78 +100,77 @@ def _store_pairs(pairs: tl.tensor, at: tl.tensor, lse: tl.tensor, delta: tl.tens
     tl.store(pairs + 2 * at + 1, delta, mask=mask)
 
 
-@triton.jit(do_not_specialize=["video_tiles", "length", "frame_pitch", "row_pitch"])
+@triton.jit(do_not_specialize=SIZES)
 def _query_grads(
+    x: Operands,
     saved: Saved,
-    k_desc: tl.tensor_descriptor,
-    v_desc: tl.tensor_descriptor,
     out: Strided,
     grad_q: Strided,
     grad_gated: Gated,
     grad_dropped_weight: tl.tensor,
-    gated: Gated,
-    pooled: Pooled,
+    k_desc: tl.tensor_descriptor,
+    v_desc: tl.tensor_descriptor,
     pooled_k_desc: tl.tensor_descriptor,
     pooled_v_desc: tl.tensor_descriptor,
-    video_tiles: tl.tensor,
-    corrections: Corrections,
-    queries: TileTable,
-    plan: Plan,
-    length: tl.tensor,
+    query_tokens: tl.tensor,
+    query_video_tiles: tl.tensor,
+    key_tokens: tl.tensor,
+    key_tiles: tl.tensor,
+    key_video_tiles: tl.tensor,
     frame_pitch: tl.tensor,
     row_pitch: tl.tensor,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
 ) -> None:
-    bundle = find_bundle(queries, length)
+    bundle = find_bundle(x.query_table, query_tokens, query_video_tiles)
     if bundle.size == 0:
         return
     place, tokens = bundle.place, bundle.tokens
     grad = gather(saved.grad, place, tokens, DIM)
     attended = gather(out, place, tokens, DIM).to(tl.float32)
-    if gated is not None:
-        gate, coarse = read_gated(gated, bundle, tokens, video_tiles, DIM)
+    if x.gated is not None:
+        gate, coarse = read_gated(x.gated, bundle, tokens, DIM)
         attended -= gate * coarse
         scatter(grad_gated.gate, place, tokens, grad * coarse)
-        _store_tile_sums(grad_gated.coarse, bundle, grad * gate, video_tiles)
+        _store_tile_sums(grad_gated.coarse, bundle, grad * gate)
     delta = tl.sum(grad * attended, 1)
-    at = head_start(place, tl.num_programs(1), length) + tokens
+    at = head_start(place, tl.num_programs(1), query_tokens) + tokens
     lse = tl.load(saved.lse + at, mask=tokens >= 0, other=float("inf"))
     _store_pairs(saved.lse_and_delta, at, lse, delta, tokens >= 0)
 
     pooled_delta = delta
-    if corrections is not None:
-        # The slope adds the same amount to grad . v of all a query's pooled keys, which is as if delta were less.
+    if grad_dropped_weight is not None:
+        # The first-order term adds one amount to grad . v of all a query's pooled keys, which is as if delta were less.
         pooled_delta -= tl.load(grad_dropped_weight + at, mask=tokens >= 0, other=0.0)
         _store_pairs(saved.pooled_lse_and_delta, at, lse, pooled_delta, tokens >= 0)
 
-    q, grad = in_registers(gather(saved.q, place, tokens, DIM)), in_registers(grad)
-    pair = Pair(saved.k, saved.v, k_desc, v_desc, frame_pitch, row_pitch, None)
-    keys = Keys(pair, plan, pooled, (pooled_k_desc, pooled_v_desc), corrections, video_tiles, length)
+    q, grad = in_registers(gather(x.q, place, tokens, DIM)), in_registers(grad)
+    pair = Pair(x.k, x.v, k_desc, v_desc, frame_pitch, row_pitch, None, None)
+    keys = Keys(
+        pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), Extent(key_tokens, key_tiles, key_video_tiles)
+    )
     total = sweep_tokens(
         _query_step, tl.zeros([TILE, DIM], tl.float32), (q, grad, lse, delta), keys, bundle, DIM, CAUSAL
     )
     total = sweep_pooled(_query_step, total, (q, grad, lse, pooled_delta), keys, bundle, DIM) * DIM**-0.5
-    tokens = tokens_again(bundle, queries)
-    if corrections is not None:
+    tokens = tokens_again(bundle, x.query_table)
+    if grad_dropped_weight is not None:  # `first_order_grads` has written its part
         total += gather(grad_q, place, tokens, DIM)
     scatter(grad_q, place, tokens, total)
 
 
-def query_grads(saved: Saved, out: Tensor, schedule: Schedule, extras: Extras) -> list[Tensor]:
-    """The gradient of q and then, if there is a gate, those of the gate and the coarse term."""
-    batch, length, heads, dim = out.shape
-    like = [out, *(part.base for part in extras.gated or ())]
-    grads = [x.new_empty(x.shape) for x in like]
-    grad_q, *grad_gated = map(strided, grads)
-    grad_dropped_weight = extras.corrections and first_order_grads(
-        saved.q, saved.grad, extras.corrections, grad_q
-    )
+def query_grads(x: Operands, saved: Saved, attended: Attended, schedule: Schedule) -> dict[str, Tensor]:
+    """The gradient of q and, if there is a gate, those of the gate and the coarse term."""
+    batch, _, heads, _ = attended.out.shape
+    given = {"q": x.q} | (x.gated._asdict() if x.gated else {})
+    grads = {name: part.base.new_empty(part.base.shape) for name, part in given.items()}
+    grad_q, grad_dropped_weight = strided(grads["q"]), None
+    if x.pooled is not None and attended.dropped_weight is not None:
+        grad_dropped_weight = first_order_grads(x.q, saved.grad, x.pooled, attended.dropped_weight, grad_q)
     launch(
-        _query_grads, (schedule.tiles(length), heads, batch), out.device,
-        saved, schedule.descriptor(saved.k), schedule.descriptor(saved.v), strided(out),
-        grad_q, Gated(*grad_gated) if grad_gated else None, grad_dropped_weight,
-        *extras, schedule.queries, schedule.by_query, length, *schedule.pitch, DIM=dim, CAUSAL=-schedule.causal,
+        _query_grads, (schedule.queries.tiles, heads, batch), attended.out.device, **shared_arguments(x, schedule),
+        saved=saved, out=strided(attended.out), grad_q=grad_q, grad_dropped_weight=grad_dropped_weight,
+        grad_gated=x.gated and Gated(strided(grads["gate"]), strided(grads["coarse"])),
     )  # fmt: skip
     return grads
 
@@ -218,7 +217,9 @@ def _split_at(splits: tl.tensor, split: tl.tensor, WHICH: tl.constexpr, DIM: tl.
     return first + tl.arange(0, TILE)[:, None] * DIM + tl.arange(0, DIM)[None, :]
 
 
-@triton.jit(do_not_specialize=["rows", "heads", "tiles", "length", "frame_pitch", "row_pitch"])
+@triton.jit(
+    do_not_specialize=["rows", "heads", "tiles", "query_tokens", "key_tokens", "frame_pitch", "row_pitch"]
+)
 def _key_grads(
     saved: Saved,
     q_desc: tl.tensor_descriptor,
@@ -232,7 +233,8 @@ def _key_grads(
     rows: tl.tensor,
     heads: tl.tensor,
     tiles: tl.tensor,
-    length: tl.tensor,
+    query_tokens: tl.tensor,
+    key_tokens: tl.tensor,
     frame_pitch: tl.tensor,
     row_pitch: tl.tensor,
     DIM: tl.constexpr,
@@ -243,13 +245,13 @@ def _key_grads(
     if row < 0:
         return
     place, tile = _locate(row, heads, tiles)
-    tokens = run_of_tokens(tile * TILE, length) if keys is None else tile_tokens(keys, place.batch, tile)
+    tokens = run_of_tokens(tile * TILE, key_tokens) if keys is None else tile_tokens(keys, place.batch, tile)
     k, v = gather(saved.k, place, tokens, DIM), gather(saved.v, place, tokens, DIM)
-    own = k, v, saved.lse_and_delta + 2 * head_start(place, heads, length)
-    pair = Pair(saved.q, saved.grad, q_desc, grad_desc, frame_pitch, row_pitch, None)
+    own = k, v, saved.lse_and_delta + 2 * head_start(place, heads, query_tokens)
+    pair = Pair(saved.q, saved.grad, q_desc, grad_desc, frame_pitch, row_pitch, None, None)
     state = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
     if plan is None:
-        total_k, total_v = sweep_dense(_key_step, state, own, pair, place, tile, length, DIM, CAUSAL)
+        total_k, total_v = sweep_dense(_key_step, state, own, pair, place, tile, query_tokens, DIM, CAUSAL)
     else:
         total_k, total_v = sweep(_key_step, state, own, pair, place, plan, program, None, DIM)
     total_k *= DIM**-0.5
@@ -283,63 +285,76 @@ def _add_splits(
             scatter(grads[which], place, tokens, total)
 
 
-def key_grads(saved: Saved, schedule: Schedule) -> list[Tensor]:
+def key_grads(saved: Saved, schedule: Schedule) -> dict[str, Tensor]:
     """The gradients of k and v. Rows of masked text are left unwritten."""
-    k = saved.k.base
-    batch, length, heads, dim = k.shape
+    k, tiles, (frame_pitch, row_pitch) = saved.k.base, schedule.keys.tiles, schedule.pitch
+    batch, _, heads, dim = k.shape
     plan, work = schedule.by_key()
-    tiles = schedule.tiles(length)
     rows = batch * heads * tiles
     programs = rows if work is None else work.rows.numel()
-    grads = [k.new_empty(k.shape), k.new_empty(k.shape)]
-    outputs = tuple(map(strided, grads))
+    grad_k, grad_v = strided(k.new_empty(k.shape)), strided(k.new_empty(k.shape))
     splits = k.new_empty((programs - rows, 2, TILE_TOKENS, dim), dtype=torch.float32)
+    shared = {
+        "splits": splits,
+        "keys": schedule.key_table,
+        "work": work,
+        "heads": heads,
+        "tiles": tiles,
+        "DIM": dim,
+    }
     launch(
-        _key_grads, (programs,), k.device,
-        saved, schedule.descriptor(saved.q), schedule.descriptor(saved.grad), *outputs, splits,
-        schedule.keys, plan, work, rows, heads, tiles, length, *schedule.pitch, dim, int(schedule.causal),
+        _key_grads, (programs,), k.device, **shared,
+        saved=saved, q_desc=schedule.descriptor(saved.q), grad_desc=schedule.descriptor(saved.grad),
+        grad_k=grad_k, grad_v=grad_v, plan=plan, rows=rows, query_tokens=schedule.queries.tokens,
+        key_tokens=schedule.keys.tokens, frame_pitch=frame_pitch, row_pitch=row_pitch, CAUSAL=int(schedule.causal),
     )  # fmt: skip
     if programs > rows:
-        launch(_add_splits, (rows,), k.device, outputs, splits, schedule.keys, work, heads, tiles, dim)
-    return grads
+        launch(_add_splits, (rows,), k.device, **shared, grads=(grad_k, grad_v))
+    return {"k": grad_k.base, "v": grad_v.base}
 
 
-@triton.jit(do_not_specialize=["video_tiles", "tiles", "length"])
+@triton.jit(do_not_specialize=["query_tiles", *SIZES])
 def _pooled_key_grads(
     saved: Saved,
     pooled: Pooled,
     grad_keys: Strided,
     grad_values: Strided,
     grad_bias: tl.tensor,
-    queries: TileTable,
-    video_tiles: tl.tensor,
-    tiles: tl.tensor,
-    length: tl.tensor,
+    query_table: TileTable,
+    query_tokens: tl.tensor,
+    query_tiles: tl.tensor,
+    query_video_tiles: tl.tensor,
+    key_tiles: tl.tensor,
+    key_video_tiles: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
     """One share of the gradients of 64 pooled keys. The outputs have a sample for each sample and share."""
-    first, heads = tl.program_id(0) * TILE, tl.num_programs(2)
-    share, place = (
-        tl.program_id(1) % POOLED_SHARES,
-        Place(tl.program_id(1) // POOLED_SHARES, tl.program_id(2)),
+    queries, keys = (
+        Extent(query_tokens, query_tiles, query_video_tiles),
+        Extent(None, key_tiles, key_video_tiles),
     )
-    head, block = head_start(place, heads, 1), run_of_tokens(first, video_tiles)
+    first, heads, share = tl.program_id(0) * TILE, tl.num_programs(2), tl.program_id(1) % POOLED_SHARES
+    place = Place(tl.program_id(1) // POOLED_SHARES, tl.program_id(2))
+    head, block = head_start(place, heads, 1), run_of_tokens(first, key_video_tiles)
     k, v = gather(pooled.k, place, block, DIM), gather(pooled.v, place, block, DIM)
-    own = k, v, saved.pooled_lse_and_delta + 2 * head_start(place, heads, length)
+    own = k, v, saved.pooled_lse_and_delta + 2 * head_start(place, heads, query_tokens)
     state = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
-    upcoming_tokens = tile_tokens(queries, place.batch, tl.minimum(share, tiles - 1))  # as in `sweep`
-    for tile in range(share, video_tiles, POOLED_SHARES):
+    upcoming_tokens = tile_tokens(
+        query_table, place.batch, tl.minimum(share, query_tiles - 1)
+    )  # as in `sweep`
+    for tile in range(share, query_video_tiles, POOLED_SHARES):
         tokens = upcoming_tokens
-        upcoming_tokens = tile_tokens(queries, place.batch, tl.minimum(tile + POOLED_SHARES, tiles - 1))
-        words = kept_words(pooled.kept, head * tiles + tile, tiles)
-        row = None if grad_bias is None else bias_row(head, tile, video_tiles)
-        bias = tl.broadcast_to(pooled_bias(pooled, words, row, first)[:, None], TILE, TILE)
+        upcoming_tokens = tile_tokens(
+            query_table, place.batch, tl.minimum(tile + POOLED_SHARES, query_tiles - 1)
+        )
+        row = pooled_row(pooled, head, tile, 0, queries, keys)
+        bias = tl.broadcast_to(pooled_bias(pooled, row, first, DIM)[:, None], TILE, TILE)
         if grad_bias is not None:  # this bias has no bound, so a padding query's weight could overflow
             bias = tl.where(tokens[None, :] >= 0, bias, -float("inf"))
         q, grad = gather(saved.q, place, tokens, DIM), gather(saved.grad, place, tokens, DIM)
         state, grad_logits = _key_sums(state, own, q, grad, tokens, bias)
         if grad_bias is not None:
-            at = (head * video_tiles + tile) * video_tiles + block
+            at = (head * query_video_tiles + tile) * key_video_tiles + block
             tl.store(grad_bias + at, tl.sum(grad_logits, 1), mask=block >= 0)
     output = Place(tl.program_id(1), place.head)
     scatter(grad_keys, output, block, state[0] * DIM**-0.5)
@@ -347,40 +362,47 @@ def _pooled_key_grads(
 
 
 def pooled_key_grads(
-    saved: Saved, pooled: Pooled, corrections: Corrections | None, schedule: SparseSchedule
-) -> list[Tensor]:
-    """The gradients of the pooled keys and values and then, if there are corrections, of the bias and the slope."""
-    k, tiling = pooled.k.base, schedule.tiling
-    batch, video_tiles, heads, dim = k.shape
-    shares = k.new_empty((2, batch * POOLED_SHARES.value, video_tiles, heads, dim), dtype=torch.float32)
-    grad_bias = corrections.bias.new_empty(corrections.bias.shape) if corrections else None
+    saved: Saved, pooled: Pooled, dropped_weight: Tensor | None, schedule: Schedule
+) -> dict[str, Tensor]:
+    """The gradients of the pooled keys and values, and of any corrections."""
+    k, queries = pooled.k.base, schedule.queries
+    batch, tiles, heads, dim = k.shape
+    grads = {}
+    if dropped_weight is not None:
+        grads["bias"] = pooled.bias.new_empty((batch, heads, queries.video_tiles, tiles))
+        grads["covariance"] = sum_outer_products(saved.q.base, saved.grad.base, weights=dropped_weight)
+    shares = k.new_empty((2, batch * POOLED_SHARES.value, tiles, heads, dim), dtype=torch.float32)
     launch(
-        _pooled_key_grads, (ceil_div(video_tiles, TILE_TOKENS), shares.shape[1], heads), k.device,
-        saved, pooled, *map(strided, shares), grad_bias,
-        schedule.queries, video_tiles, tiling.tiles, tiling.tokens, dim,
+        _pooled_key_grads, (ceil_div(tiles, TILE_TOKENS), shares.shape[1], heads), k.device,
+        saved=saved, pooled=pooled, grad_keys=strided(shares[0]), grad_values=strided(shares[1]),
+        grad_bias=grads.get("bias"), query_table=schedule.query_table, query_tokens=queries.tokens,
+        query_tiles=queries.tiles, query_video_tiles=queries.video_tiles, key_tiles=schedule.keys.tiles,
+        key_video_tiles=tiles, DIM=dim,
     )  # fmt: skip
-    grads = [x.to(k.dtype) for x in shares.unflatten(1, (batch, -1)).sum(2)]
-    if corrections and grad_bias is not None:
-        grad_slope = sum_outer_products(saved.q.base, saved.grad.base, weights=corrections.dropped_weight)
-        grads += [grad_bias, grad_slope]
+    grads["k_mean"], grads["v_mean"] = (x.to(k.dtype) for x in shares.unflatten(1, (batch, -1)).sum(2))
     return grads
 
 
-def sparse_backward(grad: Tensor, out: Tensor, lse: Tensor, problem: SparseProblem) -> list[Tensor]:
-    schedule, extras = prepare(problem)
-    saved = saved_of(problem.q, problem.k, problem.v, grad, lse, has_slope=problem.corrections is not None)
-    grad_q, *gated_grads = query_grads(saved, out, schedule, extras)
-    pooled = extras.pooled
-    pooled_grads = pooled_key_grads(saved, pooled, extras.corrections, schedule) if pooled else []
-    grad_k, grad_v = key_grads(saved, schedule)
+def _backward(grad: Tensor, attended: Attended, x: Operands, schedule: Schedule) -> Gradients:
+    saved = saved_of(x, grad, attended)
+    grads = query_grads(x, saved, attended, schedule)
+    if x.pooled is not None:
+        grads |= pooled_key_grads(saved, x.pooled, attended.dropped_weight, schedule)
+    return Gradients(**grads, **key_grads(saved, schedule))
+
+
+def sparse_backward(grad: Tensor, attended: Attended, problem: SparseProblem) -> Gradients:
+    schedule = sparse_schedule(problem)
+    grads = _backward(grad, attended, sparse_operands(problem, schedule), schedule)
     if problem.text_mask is not None:
-        for unwritten in grad_k, grad_v:
-            unwritten[:, problem.tiling.text].masked_fill_(~problem.text_mask[:, :, None, None], 0)
-    return [grad_q, grad_k, grad_v, *gated_grads, *pooled_grads]
+        for unwritten in grads.k, grads.v:
+            unwritten[:, problem.keys.text].masked_fill_(~problem.text_mask[:, :, None, None], 0)
+    return grads
 
 
 def dense_backward(
-    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool = False
-) -> list[Tensor]:
-    saved, schedule = saved_of(q, k, v, grad, lse), DenseSchedule(causal)
-    return [*query_grads(saved, out, schedule, Extras()), *key_grads(saved, schedule)]
+    grad: Tensor, attended: Attended, q: Tensor, k: Tensor, v: Tensor, causal: bool = False
+) -> Gradients:
+    return _backward(
+        grad, attended, Operands(strided(q), strided(k), strided(v)), dense_schedule(q, k, causal)
+    )

@@ -15,6 +15,7 @@ from vsa_backend.kernels.addressing import (
     EDGE,
     QUARTER,
     TILE,
+    Extent,
     Place,
     Strided,
     by_slot,
@@ -23,8 +24,7 @@ from vsa_backend.kernels.addressing import (
     read_whole,
     run_of_tokens,
 )
-from vsa_backend.kernels.attention.pooled import Pooled, bias_row, pooled_bias
-from vsa_backend.kernels.attention.reverse import kept_words
+from vsa_backend.kernels.attention.pooled import Pooled, pooled_bias, pooled_row
 from vsa_backend.kernels.attention.schedule import (
     MEMBER_BITS,
     Plan,
@@ -37,7 +37,6 @@ from vsa_backend.kernels.attention.schedule import (
 )
 from vsa_backend.kernels.tiling.quantise import Quantised, read_quantised_quarters, read_quantised_tile
 from vsa_backend.kernels.tiling.table import TileTable
-from vsa_backend.problem import Corrections
 
 
 class Pair(NamedTuple):
@@ -50,6 +49,7 @@ class Pair(NamedTuple):
     frame_pitch: tl.tensor
     row_pitch: tl.tensor
     quantised: Quantised | None  # is read in their place, and the descriptors are then its own
+    first_tile: tl.tensor | None  # the head's, in that copy
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def read_tile(pair: Pair, place: Place, origin: tl.tensor, tokens: tl.tensor, DI
         second = read_whole(pair.second, pair.second_desc, place, origin, tokens, DIM)
     else:
         first, second = read_quantised_tile(
-            pair.quantised, pair.first_desc, pair.second_desc, place, origin, DIM
+            pair.quantised, pair.first_desc, pair.second_desc, pair.first_tile, origin, DIM
         )
     return first, second
 
@@ -71,7 +71,9 @@ def read_quarters(
     if pair.quantised is None:
         first, second = gather(pair.first, place, tokens, DIM), gather(pair.second, place, tokens, DIM)
     else:
-        first, second = read_quantised_quarters(pair.quantised, place, packed_quarters(entries), DIM)
+        first, second = read_quantised_quarters(
+            pair.quantised, pair.first_tile, packed_quarters(entries), DIM
+        )
     return first, second
 
 
@@ -111,6 +113,7 @@ class Bundle(NamedTuple):
     """A tile of queries or, if tiles are small, up to four side by side, which then load their keys together."""
 
     place: Place
+    extent: Extent  # of all the queries
     tile: tl.tensor  # the first
     row: tl.tensor  # of that tile in [batch, heads, tiles]
     size: tl.tensor  # in tiles; 0 leaves the program idle
@@ -124,8 +127,8 @@ def _tokens_at(table: TileTable, tile: tl.tensor, members: tl.tensor, quarters_e
 
 
 @triton.jit
-def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
-    """For a program of a (tiles, heads, batch) grid. With no table, a tile is a run of 64 of the `length` tokens."""
+def find_bundle(table: TileTable, length: tl.tensor, video_tiles: tl.tensor) -> Bundle:
+    """For a program of a (query tiles, heads, batch) grid. With no table, a tile is a run of 64 tokens."""
     place = Place(tl.program_id(2), tl.program_id(1))
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # last tiles first: they take longest
     row = (place.batch * tl.num_programs(1) + place.head) * tl.num_programs(0) + tile
@@ -138,7 +141,7 @@ def find_bundle(table: TileTable, length: tl.tensor) -> Bundle:
         quarters_each = 4 // tl.maximum(size, 1)
         members = tl.minimum(slot // QUARTER // quarters_each, size - 1)  # -1 in an idle program
         tokens = tl.load(_tokens_at(table, tile, members, quarters_each), mask=members >= 0, other=-1)
-    return Bundle(place, tile, row, size, members, tokens)
+    return Bundle(place, Extent(length, tl.num_programs(0), video_tiles), tile, row, size, members, tokens)
 
 
 @triton.jit
@@ -152,15 +155,13 @@ def tokens_again(bundle: Bundle, table: TileTable) -> tl.tensor:
 
 
 class Keys(NamedTuple):
-    """All that a query-major kernel attends to. With no plan that is all `length` tokens."""
+    """All that a query-major kernel attends to. With no plan that is every token."""
 
     pair: Pair
     plan: Plan
     pooled: Pooled
     pooled_desc: tl.tuple
-    corrections: Corrections | None
-    video_tiles: tl.tensor
-    length: tl.tensor
+    extent: Extent
 
 
 @triton.jit
@@ -201,7 +202,7 @@ def sweep(
 ) -> tl.tuple:
     """Take the steps that the plan has for `program`. With no `members` nothing is hidden: padding reads as zeros."""
     slot = tl.arange(0, TILE)
-    box = slot // (EDGE * EDGE) * pair.frame_pitch + slot // EDGE % EDGE * pair.row_pitch + slot % EDGE
+    cube = slot // (EDGE * EDGE) * pair.frame_pitch + slot // EDGE % EDGE * pair.row_pitch + slot % EDGE
     entries, wholes = read_span(plan, program, 0)
     quarters = read_span(plan, program, 1)
     # Reading where they lie a step ahead leaves all of the pipeline's stages to the tiles themselves.
@@ -209,9 +210,9 @@ def sweep(
     for step in range(1, wholes + 1):
         entry, origin = upcoming, upcoming >> MEMBER_BITS
         upcoming = tl.load(entries + step, mask=step < wholes, other=0)
-        first, second = read_tile(pair, place, origin, origin + box, DIM)
+        first, second = read_tile(pair, place, origin, origin + cube, DIM)
         bias = None if members is None else hiding_bias(is_kept(entry, members))
-        state = STEP(state, own, first, second, origin + box, bias)
+        state = STEP(state, own, first, second, origin + cube, bias)
 
     table = plan.table.tokens + place.batch * plan.table.sample_stride
     upcoming_entries = packed_entries(quarters, 0)
@@ -240,7 +241,9 @@ def sweep_tokens(
 ) -> tl.tuple:
     """Take a bundle's steps over real keys."""
     if keys.plan is None:
-        state = sweep_dense(STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.length, DIM, CAUSAL)
+        state = sweep_dense(
+            STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.extent.tokens, DIM, CAUSAL
+        )
     else:
         state = sweep(STEP, state, own, keys.pair, bundle.place, keys.plan, bundle.row, bundle.members, DIM)
     return state
@@ -252,16 +255,16 @@ def sweep_pooled(
 ) -> tl.tuple:
     """Take a bundle's steps over the pooled keys, if there are any. Text drops no tile, so it has none."""
     if keys.pooled is not None:
-        words = kept_words(keys.pooled.kept, bundle.row + bundle.members[:, None], tl.num_programs(0))
-        head = head_start(bundle.place, tl.num_programs(1), 1)
-        row = None if keys.corrections is None else bias_row(head, bundle.tile, keys.video_tiles)
-        for start in range(0, keys.video_tiles if bundle.tile < keys.video_tiles else 0, TILE):
-            tiles = tl.minimum(start + tl.arange(0, TILE), keys.video_tiles - 1)
+        pooled, place, extent = keys.pooled, bundle.place, keys.extent
+        head = head_start(place, tl.num_programs(1), 1)
+        row = pooled_row(pooled, head, bundle.tile, bundle.members[:, None], bundle.extent, extent)
+        for start in range(0, extent.video_tiles if bundle.tile < bundle.extent.video_tiles else 0, TILE):
+            tiles = tl.minimum(start + tl.arange(0, TILE), extent.video_tiles - 1)
             if keys.pair.quantised is None:
-                k = read_whole(keys.pooled.k, keys.pooled_desc[0], bundle.place, start, tiles, DIM)
-                v = read_whole(keys.pooled.v, keys.pooled_desc[1], bundle.place, start, tiles, DIM)
+                k = read_whole(pooled.k, keys.pooled_desc[0], place, start, tiles, DIM)
+                v = read_whole(pooled.v, keys.pooled_desc[1], place, start, tiles, DIM)
             else:
-                k, v = read_tile(keys.pair, bundle.place, tl.num_programs(0) + start // TILE, tiles, DIM)
-            bias = pooled_bias(keys.pooled, words, row, start)
-            state = STEP(state, own, k, v, tiles, bias if row is None else bias[None, :])
+                k, v = read_tile(keys.pair, place, extent.tiles + start // TILE, tiles, DIM)
+            bias = pooled_bias(pooled, row, start, DIM)
+            state = STEP(state, own, k, v, tiles, bias[None, :] if pooled.kept is None else bias)
     return state

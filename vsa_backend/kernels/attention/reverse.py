@@ -32,15 +32,17 @@ def lists_of(selection: Selection) -> TileLists:
     return TileLists(selection.indices.contiguous(), None, selection.counts.contiguous())
 
 
-def lists_with_text(selection: Selection, tiling: Tiling) -> TileLists:
-    """A list for each tile of `tiling`: a video tile also keeps the text tiles, and a text tile keeps all."""
-    if not tiling.text_tokens:
+def lists_with_text(selection: Selection, queries: Tiling, keys: Tiling) -> TileLists:
+    """A list for each query tile: a video tile also keeps the text tiles, and a text tile keeps all."""
+    if not keys.text_tokens:
         return lists_of(selection)
     kept = kept_or(selection, -1).flatten(0, 1)  # [batch * heads, video tiles, width]
-    every = torch.arange(tiling.tiles, dtype=torch.int32, device=kept.device)
-    video_rows = torch.cat([kept, every[tiling.video_tiles :].expand(*kept.shape[:2], -1)], -1)
-    tiles = torch.cat([video_rows.flatten(1), every.repeat(len(kept), tiling.text_tiles)], -1)
-    counts = torch.where(every < tiling.video_tiles, video_rows.shape[-1], tiling.tiles)
+    every, rows = (
+        torch.arange(side.tiles, dtype=torch.int32, device=kept.device) for side in (keys, queries)
+    )
+    video_rows = torch.cat([kept, every[keys.video_tiles :].expand(*kept.shape[:2], -1)], -1)
+    tiles = torch.cat([video_rows.flatten(1), every.repeat(len(kept), queries.text_tiles)], -1)
+    counts = torch.where(rows < queries.video_tiles, video_rows.shape[-1], keys.tiles)
     counts = counts.int().repeat(len(kept))
     return TileLists(tiles, counts.cumsum(0) - counts, counts)
 

@@ -32,7 +32,8 @@ from vsa_backend.kernels.attention.reverse import (
 )
 from vsa_backend.kernels.launch import launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_sizes, tile_table
-from vsa_backend.selection import ReverseIndex, Selection
+from vsa_backend.problem import SparseProblem
+from vsa_backend.selection import ReverseIndex
 from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, ceil_div
 
 # An entry's fields, from its low bits up. First a bit for each tile of a bundle, set if that tile drops the entry.
@@ -98,7 +99,7 @@ def packed_tokens(table: tl.tensor, entries: tl.tensor) -> tl.tensor:
 # Programs that pass through the keys together find them in the cache, even on videos far too long for it. So each
 # list of keys is rotated to begin where the running programs will be when its own starts. They pass through all the
 # keys once while this many programs start (measured on an H100 at head_dim 128).
-LAP = tl.constexpr(240)
+STARTS_PER_PASS = tl.constexpr(240)
 
 
 @triton.jit
@@ -134,12 +135,13 @@ def _dropped_by(
     return dropped
 
 
-@triton.jit(do_not_specialize=["width", "tiles", "video_tiles", "room"])
+@triton.jit(do_not_specialize=["width", "query_tiles", "tiles", "video_tiles", "room"])
 def _pack(
     lists: TileLists,
     width: tl.tensor,
     kept: tl.tensor,
     plan: Plan,
+    query_tiles: tl.tensor,
     tiles: tl.tensor,
     video_tiles: tl.tensor,
     room: tl.tensor,
@@ -148,18 +150,18 @@ def _pack(
     """Lists own `room` entries a tile, filled with whole tiles from the front and quarters from the back."""
     batch = tl.program_id(1)
     row = batch * tl.num_programs(0) + tl.program_id(0)
-    if kept is None:
-        members, into_lap = 1, 0
-    else:
+    # A head's last tile starts first.
+    start_in_pass = 0 if query_tiles is None else (query_tiles - 1 - row % query_tiles) % STARTS_PER_PASS
+    members = 1
+    if kept is not None:
         members = tl.load(plan.table.bundles + row % tiles)
-        into_lap = (tiles - 1 - row % tiles) % LAP  # a head's last tile starts first
         _note_kept(lists, width, kept, row, members, tiles)
     last, last_count = find_list(lists, width, row + tl.maximum(members - 1, 0))
     front, back = find_list(lists, width, row)[0] * room, (last + last_count) * room
     wholes, quarters = 0, 0
     for member in range(members):
         start, count = find_list(lists, width, row + member)
-        wrap = into_lap * count // LAP
+        wrap = start_in_pass * count // STARTS_PER_PASS
         for first in range(0, count, BLOCK):
             tile, valid = read_list(lists.tiles + start, count, first, tiles, wrap)
             dropped = _dropped_by(kept, row, members, tile, valid, tiles)
@@ -191,22 +193,30 @@ def _most_quarters(tiling: Tiling) -> int:
     if tiling.text_tokens:
         return 4
     extents = [{min(size, tiling.edge), size % tiling.edge or tiling.edge} for size in tiling.grid]
-    return max(1, *(ceil_div(math.prod(box) % TILE_TOKENS, QUARTER.value) for box in product(*extents)))
+    return max(1, *(ceil_div(math.prod(cube) % TILE_TOKENS, QUARTER.value) for cube in product(*extents)))
 
 
 def pack(
-    lists: TileLists, table: TileTable, tiling: Tiling, kept: Tensor | None = None, quantised: bool = False
+    lists: TileLists,
+    table: TileTable,
+    tiling: Tiling,
+    *,
+    query_tiles: int | None = None,
+    kept: Tensor | None = None,
+    quantised: bool = False,
 ) -> Plan:
-    """One program for each list or, given `empty_bits` to note the kept tiles in, for each bundle of the table.
+    """The plan for lists of `tiling`'s tiles. With a table of several samples, the lists are grouped by sample.
 
-    With a table of several samples, the lists are grouped by sample.
+    Args:
+        query_tiles: of a head, if there is a list for each. The lists are then rotated.
+        kept: `empty_bits` to note the kept tiles in. There is then a program for each bundle, not for each list.
     """
     rows, samples, room = lists.counts.numel(), len(table.tokens), _most_quarters(tiling)
     spans = lists.tiles.new_empty((rows, 4), dtype=torch.int64)
     plan = Plan(spans, lists.tiles.new_empty(lists.tiles.numel() * room), table)
     launch(
         _pack, (rows // samples, samples), spans.device,
-        lists, lists.width, kept, plan, tiling.tiles, tiling.video_tiles, room, quantised,
+        lists, lists.width, kept, plan, query_tiles, tiling.tiles, tiling.video_tiles, room, quantised,
     )  # fmt: skip
     return plan
 
@@ -270,72 +280,67 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
-# Hopper's fp8 products truncate their running sum. Rows with more tiles than this, and dense ones, are summed in fp32.
+# Hopper's FP8 products truncate their running sum. Rows with more tiles than this, and dense ones, are summed in fp32.
 LONG_ROW = 256
 
 
-class SparseSchedule:
-    causal = False
+class Schedule(NamedTuple):
+    """With no tables and no plan, every run of 64 queries visits every run of 64 keys."""
 
-    def __init__(
-        self, tiling: Tiling, selection: Selection, text_mask: Tensor | None, quantised: bool = False
-    ) -> None:
-        self._lay_out(tiling, selection.indices.device, text_mask)
-        self.lists = lists_with_text(selection, tiling)
-        self.has_long_rows = selection.indices.shape[-1] + tiling.text_tiles > LONG_ROW
-        self.kept = empty_bits(self.lists, tiling.tiles)
-        self.by_query = pack(self.lists, self.keys, tiling, self.kept, quantised)
+    queries: Tiling
+    keys: Tiling
+    query_table: TileTable | None = None
+    key_table: TileTable | None = None
+    plan: Plan | None = None  # of the query-major kernels
+    lists: TileLists | None = None
+    kept: Tensor | None = None  # a row of bits for each query tile, set for the tiles that it keeps
+    has_long_rows: bool = True
+    causal: bool = False
 
-    def _lay_out(self, tiling: Tiling, device: torch.device, text_mask: Tensor | None) -> None:
-        # A run of 64 tokens is read as a 4x4x4 grid.
-        _, height, width = (0, TILE_EDGE, TILE_EDGE) if tiling.is_flat else tiling.grid
-        self.pitch = height * width, width  # tokens from a frame of a tile to the next, and from a row
-        self.tiling, self.queries = tiling, tile_table(tiling, device)
-        self.keys = self.queries if text_mask is None else tile_table(tiling, device, text_mask)
-
-    def tiles(self, tokens: int) -> int:
-        return self.tiling.tiles
+    @property
+    def pitch(self) -> tuple[int, int]:
+        """Tokens from a frame of a tile to the next, and from a row. A run of 64 tokens is read as a cube."""
+        _, height, width = (0, TILE_EDGE, TILE_EDGE) if self.keys.is_flat else self.keys.grid
+        return height * width, width
 
     def descriptor(self, x: Strided) -> TensorDescriptor | None:
-        return descriptor(x, None if self.tiling.is_flat else self.pitch)
+        return None if self.plan is None else descriptor(x, None if self.keys.is_flat else self.pitch)
 
-    def by_key(self) -> tuple[Plan, WorkList]:
-        work, pieces = work_list(reverse(self.lists, self.tiling.tiles, self.tiling.tiles))
-        return pack(pieces, self.queries, self.tiling), work
+    def by_key(self) -> tuple[Plan, WorkList] | tuple[None, None]:
+        """The plan and the programs of the key-major kernel."""
+        if self.lists is None or self.query_table is None:
+            return None, None
+        work, pieces = work_list(reverse(self.lists, self.queries.tiles, self.keys.tiles))
+        return pack(pieces, self.query_table, self.queries), work
 
 
-class FullSchedule(SparseSchedule):
+def _tables(
+    queries: Tiling, keys: Tiling, text_mask: Tensor | None, device: torch.device
+) -> tuple[TileTable, TileTable]:
+    table = tile_table(queries, device)
+    return table, table if keys == queries and text_mask is None else tile_table(keys, device, text_mask)
+
+
+def sparse_schedule(problem: SparseProblem) -> Schedule:
+    """Only bundles, and pooled keys whose bias does not hide the kept tiles, need the bits."""
+    queries, keys, selection = problem.queries, problem.keys, problem.selection
+    query_table, key_table = _tables(queries, keys, problem.text_mask, problem.q.device)
+    lists = lists_with_text(selection, queries, keys)
+    kept = empty_bits(lists, keys.tiles) if problem.bias is None else None
+    plan = pack(lists, key_table, keys, query_tiles=queries.tiles, kept=kept, quantised=problem.int8)
+    has_long_rows = selection.indices.shape[-1] + keys.text_tiles > LONG_ROW
+    return Schedule(queries, keys, query_table, key_table, plan, lists, kept, has_long_rows)
+
+
+def full_schedule(queries: Tiling, keys: Tiling, q: Tensor, text_mask: Tensor | None) -> Schedule:
     """Every tile of a flat sequence visits every tile of a quantised copy. A sample's programs share their steps."""
-
-    has_long_rows = True
-
-    def __init__(self, tiling: Tiling, q: Tensor, text_mask: Tensor | None) -> None:
-        batch, _, heads, _ = q.shape
-        self._lay_out(tiling, q.device, text_mask)
-        every = torch.arange(tiling.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
-        self.lists = TileLists(every, None, every.new_full((batch,), tiling.tiles))
-        plan = pack(self.lists, self.keys, tiling, quantised=True)
-        self.by_query = plan._replace(spans=plan.spans.repeat_interleave(heads * tiling.tiles, 0))
+    batch, _, heads, _ = q.shape
+    query_table, key_table = _tables(queries, keys, text_mask, q.device)
+    every = torch.arange(keys.tiles, dtype=torch.int32, device=q.device).repeat(batch, 1)
+    plan = pack(TileLists(every, None, every.new_full((batch,), keys.tiles)), key_table, keys, quantised=True)
+    plan = plan._replace(spans=plan.spans.repeat_interleave(heads * queries.tiles, 0))
+    return Schedule(queries, keys, query_table, key_table, plan)
 
 
-class DenseSchedule:
-    """Every run of 64 tokens visits every other, which takes no table, plan or descriptor."""
-
-    queries = keys = by_query = None
-    pitch = None, None
-    has_long_rows = True
-
-    def __init__(self, causal: bool) -> None:
-        self.causal = causal
-
-    def tiles(self, tokens: int) -> int:
-        return ceil_div(tokens, TILE_TOKENS)
-
-    def descriptor(self, x: Strided) -> None:
-        return None
-
-    def by_key(self) -> tuple[None, None]:
-        return None, None
-
-
-Schedule = SparseSchedule | DenseSchedule
+def dense_schedule(q: Tensor, k: Tensor, causal: bool) -> Schedule:
+    return Schedule(Tiling((q.shape[1],)), Tiling((k.shape[1],)), causal=causal)

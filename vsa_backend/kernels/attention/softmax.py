@@ -1,4 +1,4 @@
-"""The forward's sums over a bundle's keys: a direct, an online and an eight-bit softmax.
+"""The forward's sums over a bundle's keys: a direct, an online and an INT8 softmax.
 
 Subtracting each row's maximum, and rescaling the sums whenever it rises, is a third of a step's instructions. It only
 keeps the weights in range, and bf16 has the range of fp32. So a program with moderate logits runs a *direct* softmax,
@@ -22,8 +22,8 @@ from vsa_backend.kernels.attention.loop import (
 )
 from vsa_backend.kernels.tiling.quantise import Quantised, as_int8, head_channels, operand_order, rotated
 
-# Direct sums are trusted from 2^-reach to 2^reach, which leaves room to multiply by v. fp16 has too little.
-REACH = {torch.bfloat16: 96, torch.float16: 0}
+# Direct sums are trusted from 2^-limit to 2^limit, which leaves room to multiply by v. fp16 has too little range.
+DIRECT_LIMIT = {torch.bfloat16: 96, torch.float16: 0}
 SAMPLES = tl.constexpr(8)
 HEADROOM = tl.constexpr(precision.HEADROOM)
 ONES = tl.constexpr(16)  # columns of ones that sum the weights: the fewest that a product takes
@@ -71,7 +71,7 @@ def online_step(
 
 
 @triton.jit
-def _eight_bit_weights(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, bias: tl.tensor) -> tl.tuple:
+def _int8_weights(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, bias: tl.tensor) -> tl.tuple:
     """`queries` and `keys` are integers and their scales. Quarters of several tiles have a row of scales."""
     products = tl.dot(queries[0], keys[0].T)
     scale, shift = queries[1] * keys[1], bias * (LOG2_E * keys[0].shape[1] ** -0.5)
@@ -84,22 +84,22 @@ def _eight_bit_weights(state: tl.tuple, queries: tl.tuple, keys: tl.tuple, bias:
 def _truncating_step(
     state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
-    """Sums the steps in the tensor cores, which takes fewer registers. For fp8 they keep about 14 bits."""
-    row_max, row_sum, weights, decay = _eight_bit_weights(state, queries, keys, bias)
+    """Sums the steps in the tensor cores, which takes fewer registers. For FP8 they keep about 14 bits."""
+    row_max, row_sum, weights, decay = _int8_weights(state, queries, keys, bias)
     return row_max, row_sum, tl.dot(operand_order(weights, v.dtype), v, state[2] * decay)
 
 
 @triton.jit
-def _eight_bit_step(
+def _int8_step(
     state: tl.tuple, queries: tl.tuple, keys: tl.tuple, v: tl.tensor, tokens: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
     """Sums the steps in fp32. The compiler would move a plain + into the tensor cores."""
-    row_max, row_sum, weights, decay = _eight_bit_weights(state, queries, keys, bias)
+    row_max, row_sum, weights, decay = _int8_weights(state, queries, keys, bias)
     return row_max, row_sum, tl.fma(state[2], decay, tl.dot(operand_order(weights, v.dtype), v))
 
 
 @triton.jit
-def eight_bit_sums(
+def int8_sums(
     q: Strided,
     order: tl.tensor,
     keys: Keys,
@@ -109,9 +109,11 @@ def eight_bit_sums(
     TRUNCATES: tl.constexpr,
 ) -> tl.tuple:
     """As `softmax_sums`. Keys are centred, so the row max and the log of the denominator are shifted by q.k_centre."""
-    STEP: tl.constexpr = _truncating_step if TRUNCATES else _eight_bit_step
+    STEP: tl.constexpr = _truncating_step if TRUNCATES else _int8_step
     place = bundle.place
-    rotated_q = rotated(gather(q, place, through_order(order, place, bundle.tokens, keys.length), DIM), copy)
+    rotated_q = rotated(
+        gather(q, place, through_order(order, place, bundle.tokens, bundle.extent.tokens), DIM), copy
+    )
     integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
     state = sweep_tokens(STEP, online_start(DIM), queries, keys, bundle, DIM, 0)
@@ -129,29 +131,34 @@ def softmax_sums(
     bundle: Bundle,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
-    REACH: tl.constexpr,
+    DIRECT_LIMIT: tl.constexpr,
 ) -> tl.tuple:
     """For each query: the row max (0 in the direct softmax), the row sum and the accumulator.
 
     Last comes the base-2 log of the denominator without the pooled keys.
     """
     # A few of the head's queries, each with its own key, predict most extreme logits, so few programs run both forms.
-    sampled = tl.arange(0, SAMPLES) * (keys.length // SAMPLES)
-    sample_q = gather(q, bundle.place, through_order(order, bundle.place, sampled, keys.length), DIM)
-    sample_k = gather(keys.pair.first, bundle.place, sampled, DIM)
-    tokens = through_order(order, bundle.place, bundle.tokens, keys.length)
+    sampled, length = tl.arange(0, SAMPLES), bundle.extent.tokens
+    sample_q = gather(
+        q, bundle.place, through_order(order, bundle.place, sampled * (length // SAMPLES), length), DIM
+    )
+    sample_k = gather(keys.pair.first, bundle.place, sampled * (keys.extent.tokens // SAMPLES), DIM)
+    tokens = through_order(order, bundle.place, bundle.tokens, bundle.extent.tokens)
     own = in_registers(gather(q, bundle.place, tokens, DIM))
     sample = tl.sum(sample_q.to(tl.float32) * sample_k, 1) * (LOG2_E * DIM**-0.5)
 
     row_max, row_sum = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, 1], tl.float32)
     acc, kept_lse = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, 1], tl.float32)
-    if REACH > 0 and tl.max(tl.abs(sample)) < REACH / 3:
+    if DIRECT_LIMIT > 0 and tl.max(tl.abs(sample)) < DIRECT_LIMIT / 3:
         state = tl.zeros([TILE, ONES], tl.float32), acc
         state = sweep_tokens(_direct_step, state, own, keys, bundle, DIM, CAUSAL)
         kept_lse = tl.log2(tl.max(state[0], 1, keep_dims=True))
         row_sums, acc = sweep_pooled(_direct_step, state, own, keys, bundle, DIM)
         row_sum = tl.max(row_sums, 1, keep_dims=True)
-    if REACH == 0 or tl.min(((row_sum > 2.0**-REACH) & (row_sum < 2.0**REACH)).to(tl.int32)) == 0:
+    if (
+        DIRECT_LIMIT == 0
+        or tl.min(((row_sum > 2.0**-DIRECT_LIMIT) & (row_sum < 2.0**DIRECT_LIMIT)).to(tl.int32)) == 0
+    ):
         online = sweep_tokens(online_step, online_start(DIM), own, keys, bundle, DIM, CAUSAL)
         kept_lse = online[0] + tl.log2(online[1])
         row_max, row_sum, acc = sweep_pooled(online_step, online, own, keys, bundle, DIM)

@@ -1,8 +1,5 @@
-"""One kernel on the tile means: the scores that choose the tiles and, for a gate, the coarse term."""
+"""The scores of cubes, from their means."""
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,30 +11,13 @@ from vsa_backend.kernels.addressing import (
     gather,
     head_start,
     run_of_tokens,
-    scatter,
     strided,
 )
-from vsa_backend.kernels.attention.loop import Pair, sweep_dense
-from vsa_backend.kernels.attention.softmax import online_start, online_step
 from vsa_backend.kernels.launch import launch
 from vsa_backend.kernels.tiling.table import axes, video_tile_size
-from vsa_backend.tiles import TILE_TOKENS, Shape, Tiling, ceil_div
+from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
 SLICE = tl.constexpr(32)  # channels of one product in fp32; more would not fit the registers
-
-
-class CoarseTerm(NamedTuple):
-    """Attention between the means, rounded to the dtype of `out`, as `attention.dense` would give it."""
-
-    v_mean: Strided
-    out: Strided
-    lse: Tensor
-
-
-def empty_term(v_mean: Tensor, dtype: torch.dtype) -> CoarseTerm:
-    batch, tiles, heads, _ = v_mean.shape
-    out = v_mean.new_empty(v_mean.shape, dtype=dtype)
-    return CoarseTerm(strided(v_mean), strided(out), v_mean.new_empty(batch, heads, tiles))
 
 
 @triton.jit
@@ -58,72 +38,40 @@ def _products(
     return products
 
 
-@triton.jit
-def _rounded_step(
-    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, tiles: tl.tensor, bias: tl.tensor
-) -> tl.tuple:
-    return online_step(state, q, k.to(q.dtype), v.to(q.dtype), tiles, bias)
-
-
-@triton.jit
-def _write_term(
-    q_mean: Strided,
-    k_mean: Strided,
-    term: tl.tuple,
-    place: Place,
-    own: tl.tensor,
-    tiles: tl.tensor,
-    DIM: tl.constexpr,
-) -> None:
-    q = gather(q_mean, place, own, DIM).to(term.out.base.dtype.element_ty)
-    pair = Pair(k_mean, term.v_mean, None, None, None, None, None)
-    row_max, row_sum, acc = sweep_dense(_rounded_step, online_start(DIM), q, pair, place, 0, tiles, DIM, 0)
-    scatter(term.out, place, own, acc * (1 / row_sum))
-    lse = term.lse + head_start(place, tl.num_programs(1), tiles) + own[:, None]
-    tl.store(lse, row_max + tl.log2(row_sum), mask=own[:, None] >= 0)
-
-
-@triton.jit(do_not_specialize=["first", "rows", "tiles", "frames", "height", "width"])
+@triton.jit(do_not_specialize=["query_tiles", "key_tiles", "frames", "height", "width"])
 def _score(
     q_mean: Strided,
     k_mean: Strided,
     scores: tl.tensor,
-    term: CoarseTerm,
-    first: tl.tensor,
-    rows: tl.tensor,
-    tiles: tl.tensor,
+    query_tiles: tl.tensor,
+    key_tiles: tl.tensor,
     frames: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     DIM: tl.constexpr,
     BY_SIZE: tl.constexpr,
 ) -> None:
-    """A program has 64 query tiles, and scores them against 64 key tiles. Before those come any for the term."""
-    place, row_blocks = Place(tl.program_id(2), tl.program_id(1)), tl.cdiv(rows, TILE)
-    own = run_of_tokens(first + tl.program_id(0) % row_blocks * TILE, first + rows)
-    start = (tl.program_id(0) // row_blocks - (0 if term is None else 1)) * TILE
-    if start >= 0:
-        block = run_of_tokens(start, tiles)
-        score = _products(q_mean, k_mean, place, own, block, DIM) * DIM**-0.5
-        if BY_SIZE:
-            score += tl.log(video_tile_size(block, frames, height, width).to(tl.float32))[None, :]
-        scores += (head_start(place, tl.num_programs(1), rows) - first) * tiles + start
-        at = own[:, None].to(tl.int64) * tiles + tl.arange(0, TILE)
-        tl.store(scores + at, score, mask=(own[:, None] >= 0) & (block >= 0))
-    elif term is not None:
-        _write_term(q_mean, k_mean, term, place, own, tiles, DIM)
+    """A program scores 64 query tiles against 64 key tiles."""
+    place, row_blocks = Place(tl.program_id(2), tl.program_id(1)), tl.cdiv(query_tiles, TILE)
+    start = tl.program_id(0) // row_blocks * TILE
+    own, block = (
+        run_of_tokens(tl.program_id(0) % row_blocks * TILE, query_tiles),
+        run_of_tokens(start, key_tiles),
+    )
+    score = _products(q_mean, k_mean, place, own, block, DIM) * DIM**-0.5
+    if BY_SIZE:
+        score += tl.log(video_tile_size(block, frames, height, width).to(tl.float32))[None, :]
+    scores += head_start(place, tl.num_programs(1), query_tiles) * key_tiles + start
+    at = own[:, None].to(tl.int64) * key_tiles + tl.arange(0, TILE)
+    tl.store(scores + at, score, mask=(own[:, None] >= 0) & (block >= 0))
 
 
-def tile_scores(
-    q_mean: Tensor, k_mean: Tensor, grid: Shape, by_size: bool, rows: range, term: CoarseTerm | None = None
-) -> Tensor:
-    """fp32 [batch, heads, rows, tiles]. Also writes the same query tiles' rows of `term`."""
-    batch, tiles, heads, dim = q_mean.shape
-    scores = q_mean.new_empty(batch, heads, len(rows), tiles)
-    programs = ceil_div(len(rows), TILE_TOKENS) * (ceil_div(tiles, TILE_TOKENS) + (term is not None))
+def tile_scores(q_mean: Tensor, k_mean: Tensor, keys: Tiling, by_size: bool) -> Tensor:
+    batch, query_tiles, heads, dim = q_mean.shape
+    scores = q_mean.new_empty(batch, heads, query_tiles, keys.video_tiles)
+    programs = ceil_div(query_tiles, TILE_TOKENS) * ceil_div(keys.video_tiles, TILE_TOKENS)
     launch(
         _score, (programs, heads, batch), q_mean.device,
-        strided(q_mean), strided(k_mean), scores, term, rows.start, len(rows), tiles,
-        *axes(Tiling(grid)), dim, by_size,
+        strided(q_mean), strided(k_mean), scores, query_tiles, keys.video_tiles, *axes(keys), dim, by_size,
     )  # fmt: skip
     return scores

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vsa_backend import tiles as sizes
+from vsa_backend import grouping as sizes
 from vsa_backend.kernels.addressing import TILE, Place, Strided, gather, head_start, run_of_tokens, strided
 from vsa_backend.kernels.launch import LARGE, LARGE_GROUP, SMALL, launch
 from vsa_backend.kernels.topk import find_threshold, pass_threshold

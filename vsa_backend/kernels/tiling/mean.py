@@ -48,13 +48,12 @@ def _run(xs: Sequence[Tensor], means: Tensor, tiling: Tiling, backward: bool) ->
 
 
 def block_means(xs: Sequence[Tensor], tiling: Tiling) -> Tensor:
-    """The means of like tensors, joined along the batch."""
     batch, _, heads, dim = xs[0].shape
     means = xs[0].new_empty((len(xs) * batch, tiling.video_tiles, heads, dim), dtype=torch.float32)
     _run(xs, means, tiling, backward=False)
     return means
 
 
-def add_gradients(grads: Sequence[Tensor], mean_grads: Tensor, tiling: Tiling) -> None:
-    """Add to the contiguous `grads`, in place, what reaches each tensor through its means."""
+def add_mean_grads(grads: Sequence[Tensor], mean_grads: Tensor, tiling: Tiling) -> None:
+    """`grads` must be contiguous."""
     _run(grads, mean_grads, tiling, backward=True)

@@ -1,5 +1,6 @@
-"""Copying k and v tile by tile into eight bits, and reading that copy. ops/quantise.py states the rounding."""
+"""Copying k and v tile by tile into INT8 and FP8, and reading that copy."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,10 +32,7 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # added in fp32, it leaves the nearest inte
 
 
 class Quantised(NamedTuple):
-    """All are dense. Kernels that use it have a (tiles, heads, batch) grid.
-
-    After a head's tiles of tokens there is room for its pooled keys, 64 to a tile.
-    """
+    """All are dense. After a head's tiles of tokens there is room for its pooled keys, 64 to a tile."""
 
     k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its centre and rotated, with channels in `operand_order`
     v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its centre, with slots in `operand_order`
@@ -62,7 +60,7 @@ def as_int8(x: tl.tensor, largest: tl.tensor) -> tl.tuple:
 def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`x` as an operand of `dtype`, for a product that sums over its columns.
 
-    A thread holds columns 0, 1, 8 and 9 of a product's result, and four adjacent columns of an eight-bit operand. So
+    A thread holds columns 0, 1, 8 and 9 of a product's result, and four adjacent columns of an 8-bit operand. So
     each 16 columns are reordered, in both operands alike, and nothing moves between threads.
     """
     if dtype.primitive_bitwidth == 8:
@@ -82,14 +80,15 @@ def head_channels(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _first_tile(place: Place) -> tl.tensor:
-    return head_start(place, tl.num_programs(1), tl.num_programs(0) + tl.cdiv(tl.num_programs(0), TILE))
+def first_tile(place: Place, key_tiles: tl.tensor) -> tl.tensor:
+    """The number of a head's first tile in the copy. The functions below take it as `head`."""
+    return head_start(place, tl.num_programs(1), key_tiles + tl.cdiv(key_tiles, TILE))
 
 
 @triton.jit
-def _slot_pointers(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+def _slot_pointers(copy: Quantised, head: tl.tensor, slots: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
     """To k [64, DIM] and v [DIM, 64]. Slot s is slot s % 64 of tile s // 64."""
-    start, channel = _first_tile(place) * (TILE * DIM), tl.arange(0, DIM)
+    start, channel = head * (TILE * DIM), tl.arange(0, DIM)
     columns = tl.max_contiguous(tl.multiple_of(slots // TILE * (TILE * DIM) + slots % TILE, 16), 16)
     k = copy.k + start + slots[:, None] * DIM + channel[None, :]
     return k, copy.v + start + channel[:, None] * TILE + columns[None, :]
@@ -97,11 +96,11 @@ def _slot_pointers(copy: Quantised, place: Place, slots: tl.tensor, DIM: tl.cons
 
 @triton.jit
 def read_quantised_quarters(
-    copy: Quantised, place: Place, quarters: tl.tensor, DIM: tl.constexpr
+    copy: Quantised, head: tl.tensor, quarters: tl.tensor, DIM: tl.constexpr
 ) -> tl.tuple:
     """(k, its scales as a row), and v, both [64, DIM]. Quarter q lies in tile q // 4."""
-    k, v = _slot_pointers(copy, place, by_slot(quarters) * QUARTER + tl.arange(0, TILE) % QUARTER, DIM)
-    scales = tl.load(copy.k_scale + _first_tile(place) + (quarters >> 2))
+    k, v = _slot_pointers(copy, head, by_slot(quarters) * QUARTER + tl.arange(0, TILE) % QUARTER, DIM)
+    scales = tl.load(copy.k_scale + head + (quarters >> 2))
     return (tl.load(k), by_slot(scales)[None, :]), tl.load(v).T
 
 
@@ -110,14 +109,14 @@ def read_quantised_tile(
     copy: Quantised,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
-    place: Place,
+    head: tl.tensor,
     tile: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tuple:
     """As `read_quantised_quarters`, with one scale."""
-    index = _first_tile(place) + tile
+    index = head + tile
     if k_desc is None:
-        k_at, v_at = _slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)
+        k_at, v_at = _slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)
         k, v = tl.load(k_at), tl.load(v_at)
     else:
         k, v = k_desc.load([index.to(tl.int32) * TILE, 0]), v_desc.load([index.to(tl.int32) * DIM, 0])
@@ -150,19 +149,21 @@ def _begin_copy(
 @triton.jit
 def _write_keys(k: Strided, tokens: tl.tensor, copy: Quantised, tile: tl.tensor, DIM: tl.constexpr) -> None:
     place = Place(tl.program_id(2), tl.program_id(1))
+    head = first_tile(place, tl.num_programs(0))
     keys = gather(k, place, tokens, DIM) - head_channels(copy.k_centre, place, DIM)
     keys = rotated(tl.where(tokens[:, None] >= 0, keys, 0.0), copy)
     integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
-    tl.store(_slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[0], integers)
-    tl.store(copy.k_scale + _first_tile(place) + tile, scale)
+    tl.store(_slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)[0], integers)
+    tl.store(copy.k_scale + head + tile, scale)
 
 
 @triton.jit
 def _write_values(v: Strided, tokens: tl.tensor, copy: Quantised, tile: tl.tensor, DIM: tl.constexpr) -> None:
     place = Place(tl.program_id(2), tl.program_id(1))
+    head = first_tile(place, tl.num_programs(0))
     values = gather(v, place, tokens, DIM).to(tl.float32) - head_channels(copy.v_centre, place, DIM)
     values *= 1 / head_channels(copy.v_scale, place, DIM)
-    pointers = _slot_pointers(copy, place, tile * TILE + tl.arange(0, TILE), DIM)[1]
+    pointers = _slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)[1]
     tl.store(pointers, operand_order(values.T, pointers.dtype.element_ty))
 
 
@@ -199,9 +200,8 @@ def _quantise_values(
         _write_values(pooled, run_of_tokens(tile * TILE, video_tiles), copy, tl.num_programs(0) + tile, DIM)
 
 
-def quantise(
-    k: Tensor, v: Tensor, pooled: tuple[Strided, Strided] | None, table: TileTable, tiling: Tiling
-) -> Quantised:
+def quantise(k: Tensor, v: Tensor, pooled: Sequence[Strided], table: TileTable, tiling: Tiling) -> Quantised:
+    """`pooled` is empty, or holds the pooled keys and values."""
     batch, _, heads, dim = k.shape
     tiles = batch, heads, tiling.tiles + ceil_div(tiling.tiles, TILE_TOKENS)
     copy = Quantised(

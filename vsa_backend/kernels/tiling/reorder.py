@@ -1,4 +1,4 @@
-"""Copying each head's tokens into its grouped order, and their gradients back. ops/reorder.py states what each does."""
+"""Copying each head's tokens into its grouped order, and their gradients back."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def _reorder(
     DIM: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """One tile. `copies` are of the last tensors of `xs`, and `means` has the samples of each in turn.
+    """One tile. `means` has the samples of each of `xs` in turn. Either that or `copies` may be None.
 
     When BACKWARD, all are gradients, and `means` is read.
     """
@@ -58,8 +58,8 @@ def _reorder(
                 rows = rows + tl.load(mean, mask=is_video, other=0.0).to(tl.float32) / size
             else:
                 tl.store(mean, tl.div_rn(tl.sum(rows.to(tl.float32), 0, keep_dims=True), size), mask=is_video)
-        if which >= len(xs) - len(copies):
-            scatter(copies[which + len(copies) - len(xs)], place, tokens if BACKWARD else positions, rows)
+        if copies is not None:
+            scatter(copies[which], place, tokens if BACKWARD else positions, rows)
 
 
 def _run(
@@ -73,7 +73,7 @@ def _run(
     batch, _, heads, dim = xs[0].shape
     launch(
         _reorder, (tiling.tiles, heads, batch), order.device,
-        tuple(map(strided, xs)), tuple(map(strided, copies)), None if means is None else strided(means), order,
+        tuple(map(strided, xs)), tuple(map(strided, copies)) or None, None if means is None else strided(means), order,
         tiling.video_tokens, tiling.video.start, tiling.text_tokens, tiling.text.start, dim, backward,
     )  # fmt: skip
 
@@ -84,14 +84,14 @@ def _empty_copy(x: Tensor) -> Tensor:
     return x.new_empty((batch, heads, tokens, dim)).transpose(1, 2)
 
 
-def keys_in_order(
-    q: Tensor, k: Tensor, v: Tensor, order: Tensor, tiling: Tiling
-) -> tuple[Tensor, Tensor, Tensor]:
-    batch, _, heads, dim = q.shape
-    copies = _empty_copy(k), _empty_copy(v)
-    means = q.new_empty((3 * batch, tiling.video_tiles, heads, dim))
-    _run((q, k, v), copies, means, order, tiling, backward=False)
-    return *copies, means
+def means_in_order(
+    xs: Sequence[Tensor], order: Tensor, tiling: Tiling, copy: bool
+) -> tuple[Sequence[Tensor], list[Tensor]]:
+    batch, _, heads, dim = xs[0].shape
+    means = xs[0].new_empty((len(xs) * batch, tiling.video_tiles, heads, dim))
+    copies = list(map(_empty_copy, xs)) if copy else []
+    _run(xs, copies, means, order, tiling, backward=False)
+    return means.chunk(len(xs)), copies
 
 
 def in_order(xs: Sequence[Tensor], order: Tensor, tiling: Tiling) -> list[Tensor]:
@@ -100,7 +100,7 @@ def in_order(xs: Sequence[Tensor], order: Tensor, tiling: Tiling) -> list[Tensor
     return copies
 
 
-def backward(
+def grads_from_order(
     grads: Sequence[Tensor], mean_grads: Tensor, order: Tensor, tiling: Tiling, outs: Sequence[Tensor]
 ) -> None:
     _run(grads, outs, mean_grads, order, tiling, backward=True)

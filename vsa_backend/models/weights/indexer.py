@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vsa_backend.attention import Selector
 from vsa_backend.models.weights.modules import LayerModules, compute_dtype, head_shape
 from vsa_backend.ops.backend import without_autocast
 from vsa_backend.ops.indexer import indexer_scores, indexer_topk
-from vsa_backend.ops.mean import tile_sizes
-from vsa_backend.ops.stages import Selector
 from vsa_backend.selection import Selection
 from vsa_backend.tiles import TILE_TOKENS, Shape, Tiling
+from vsa_backend.torch_backend.mean import tile_sizes
 
 # Both are part of the stored format.
 _LEARNED_HEADS = 2

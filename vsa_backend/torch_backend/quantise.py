@@ -6,11 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vsa_backend.ops.backend import working_dtype
-from vsa_backend.ops.table import tile_table
-from vsa_backend.precision import FP8_MAX, HEADROOM, INT8_MAX, MEAN_SAMPLES, SMALLEST_RANGE, V_SCALED_MAX
+from vsa_backend.precision import (
+    FP8_MAX,
+    HEADROOM,
+    INT8_MAX,
+    MEAN_SAMPLES,
+    SMALLEST_RANGE,
+    V_SCALED_MAX,
+    working_dtype,
+)
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import Tiling
+from vsa_backend.torch_backend.table import tile_table
 
 
 def hadamard(dim: int, like: Tensor) -> Tensor:
@@ -58,8 +65,8 @@ def _rounded_pair(
 
 
 def rounded_inputs(problem: SparseProblem) -> SparseProblem:
-    """With q, k, v and the pooled keys as eight bits hold them, in fp32. Masked text sets no scale."""
-    tiling, device, dtype = problem.tiling, problem.q.device, working_dtype(problem.q.dtype)
+    """With q, k, v and the pooled keys as INT8 and FP8 hold them, in fp32. Masked text sets no scale."""
+    tiling, device, dtype = problem.keys, problem.q.device, working_dtype(problem.q.dtype)
     table = tile_table(tiling, device, problem.text_mask)
     centres = [sample_mean(x, tiling)[:, None, None].to(dtype) for x in (problem.k, problem.v)]
     samples = torch.arange(len(problem.v), device=device)[:, None, None]

@@ -1,4 +1,4 @@
-"""The tile table, which lists the tokens of each tile, in plain PyTorch."""
+"""The tile table, which lists the tokens of each tile."""
 
 import torch
 import torch.nn.functional as F

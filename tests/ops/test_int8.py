@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.ops.compare import attention_pair, by_stages
+from tests.ops.compare import attention_pair, with_selector
 from tests.oracle import relative_error
 from vsa_backend import video_sparse_attention
-from vsa_backend.ops.quantise import hadamard
+from vsa_backend.torch_backend.quantise import hadamard
 
 # On noise, fp8's three bits of mantissa cost about 0.035, and int8 alone about 0.012.
 WITH_FP8, WITHOUT_FP8 = 0.05, 0.02
@@ -108,8 +108,9 @@ def test_equal_keys_give_the_mean_of_v_and_zeros_stay_finite(run, mode):
 
 def test_the_separate_stages_round_too(triton):
     q, k, v = triton.randn(1, TOKENS, 1, 64, count=3)
-    options = {"grid": GRID, "top_k": 3, "mode": "vsa", "backend": "triton", "precision": "int8"}
-    assert torch.equal(by_stages(q, k, v, **options), video_sparse_attention(q, k, v, **options))
+    options = {"grid": GRID, "top_k": 3, "mode": "vsa", "backend": "triton"}
+    want = video_sparse_attention(q, k, v, precision="int8", **options)
+    assert torch.equal(with_selector(q, k, v, int8=True, **options), want)
 
 
 @given(

@@ -1,8 +1,8 @@
-"""The two corrections of the pooled keys in `grouped` mode, in plain PyTorch. All tensors are in the grouped order.
+"""The two corrections of the pooled keys in `grouped` mode. All tensors are in the grouped order.
 
 A tile's mean key gets less weight than its tokens would, and its mean value ignores which of them a query prefers.
-The *bias* restores the weight, exactly for the query tile's mean query. The *slope* moves the value with the query,
-to first order.
+The *bias* restores the weight, exactly for the query tile's mean query. The *first-order term*, q @ covariance,
+moves the value with the query.
 """
 
 import math
@@ -11,9 +11,10 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.ops.backend import working_dtype
-from vsa_backend.ops.mean import tile_sizes
+from vsa_backend.precision import working_dtype
+from vsa_backend.problem import Gradients, SparseProblem
 from vsa_backend.tiles import TILE_TOKENS, Tiling
+from vsa_backend.torch_backend.mean import tile_sizes
 
 
 def _by_tile(x: Tensor, tiling: Tiling) -> Tensor:
@@ -36,7 +37,7 @@ def _centred(x: Tensor, tiling: Tiling) -> Tensor:
 def _logits(q_mean: Tensor, keys: Tensor, tiling: Tiling) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """A few query tiles at a time: their scaled mean queries, and the logits [batch, heads, rows, tiles, 64]."""
     dim = q_mean.shape[-1]
-    for first in range(0, tiling.video_tiles, dim):  # so the logits take as much memory as the keys
+    for first in range(0, q_mean.shape[1], dim):  # so the logits take as much memory as the keys
         rows = slice(first, first + dim)
         queries = q_mean[:, rows].transpose(1, 2).to(keys.dtype) * dim**-0.5
         logits = queries @ keys.flatten(2, 3).mT
@@ -45,45 +46,37 @@ def _logits(q_mean: Tensor, keys: Tensor, tiling: Tiling) -> Iterator[tuple[slic
 
 
 def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
-    """Both are [batch, heads, query tiles, key tiles].
+    """Both are [batch, heads, query tiles, key tiles], and the bias is padded as a `SparseProblem` takes it.
 
     The score is the log-sum-exp of the mean query's logits on a tile's keys. The bias is that less their mean.
     """
     keys = _by_tile(k, tiling)
-    scores, bias = (keys.new_empty(*keys.shape[:3], tiling.video_tiles) for _ in range(2))
+    scores, bias = (keys.new_empty(*keys.shape[:2], q_mean.shape[1], tiling.video_tiles) for _ in range(2))
     for rows, queries, logits in _logits(q_mean, keys, tiling):
         scores[:, :, rows] = logits.logsumexp(4)
         bias[:, :, rows] = scores[:, :, rows] - queries @ k_mean.permute(0, 2, 3, 1).to(keys.dtype)
-    return scores, bias
+    return scores, F.pad(bias, (0, -tiling.video_tiles % TILE_TOKENS), value=-math.inf)
 
 
-def slope(k: Tensor, v: Tensor, k_mean: Tensor, tiling: Tiling) -> Tensor:
+def covariance(k: Tensor, v: Tensor, k_mean: Tensor, tiling: Tiling) -> Tensor:
     """[batch, heads, dim, dim]: the covariance of keys and values within tiles, times the softmax scale."""
     keys = _by_tile(k, tiling) - k_mean.transpose(1, 2)[:, :, :, None]
     total = keys.flatten(2, 3).mT @ _by_tile(v, tiling).flatten(2, 3)
     return total.mul_(k.shape[-1] ** -0.5 / tiling.video_tokens).to(k.dtype)
 
 
-def backward(
-    grad_bias: Tensor,
-    grad_slope: Tensor,
-    scores: Tensor,
-    q_mean: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    tiling: Tiling,
-) -> Tensor:
-    """Add what the corrections pass on to `grad_k` and `grad_v`, in place, and return the gradient of `q_mean`."""
+def add_correction_grads(grads: Gradients, problem: SparseProblem, q_mean: Tensor, scores: Tensor) -> Tensor:
+    """Add what the corrections pass on to `grads.k` and `grads.v`, and return the gradient of `q_mean`."""
+    assert grads.bias is not None and grads.covariance is not None
+    k, v, tiling = problem.k, problem.v, problem.keys
     keys, scale, sizes = _by_tile(k, tiling), k.shape[-1] ** -0.5, tile_sizes(tiling, k.device)
-    grad_covariance = grad_slope[:, :, None] * (scale / tiling.video_tokens)
+    grad_covariance = grads.covariance[:, :, None] * (scale / tiling.video_tokens)
     grad_keys, grad_q_mean = _centred(v, tiling) @ grad_covariance.mT, q_mean.new_empty(q_mean.shape)
     for rows, queries, logits in _logits(q_mean, keys, tiling):
         softmax, uniform = (logits - scores[:, :, rows, :, None]).exp(), 1 / sizes[:, None].to(logits.dtype)
-        grad_logits = ((softmax - uniform) * grad_bias[:, :, rows, :, None]).flatten(3)
+        grad_logits = ((softmax - uniform) * grads.bias[:, :, rows, :, None]).flatten(3)
         grad_q_mean[:, rows] = (grad_logits @ keys.flatten(2, 3) * scale).transpose(1, 2)
         grad_keys += (grad_logits.mT @ queries).view_as(grad_keys)
-    grad_k[:, tiling.video] += _by_token(grad_keys, tiling)
-    grad_v[:, tiling.video] += _by_token(_centred(k, tiling) @ grad_covariance, tiling)
+    grads.k[:, tiling.video] += _by_token(grad_keys, tiling)
+    grads.v[:, tiling.video] += _by_token(_centred(k, tiling) @ grad_covariance, tiling)
     return grad_q_mean
