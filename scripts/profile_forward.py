@@ -93,8 +93,8 @@ def _load(
     if bundle.size > 0:
         pair = Pair(x.k, x.v, k_desc, v_desc, frame_pitch, row_pitch, None, None)
         extent = Extent(key_tokens, key_tiles, key_video_tiles)
-        keys = Keys(pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), extent)
-        ones = tl.full([DIM, COLUMNS], 1, x.k.base.dtype.element_ty)
+        keys = Keys(pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), x.kept, extent)
+        ones = tl.full([DIM, COLUMNS], 1, tl.load(x.k.base).dtype)
         totals = sweep_tokens(
             _sum_step, tl.zeros([TILE, COLUMNS], tl.float32), ones, keys, bundle, DIM, CAUSAL
         )

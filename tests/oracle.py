@@ -77,11 +77,11 @@ def attention(
     return out
 
 
-def segmented_coarse_term(q, k, v, boxes, segments, text_first):
+def segmented_coarse_term(q, k, v, cubes, segments, text_first):
     runs = [
-        torch.ones(1, min(64, length - at)).to(boxes) for length in segments for at in range(0, length, 64)
+        torch.ones(1, min(64, length - at)).to(cubes) for length in segments for at in range(0, length, 64)
     ]
-    member = torch.block_diag(*([*runs, boxes] if text_first else [boxes, *runs])).to(q.dtype)
+    member = torch.block_diag(*([*runs, cubes] if text_first else [cubes, *runs])).to(q.dtype)
     q, k, v = (member / member.sum(1, keepdim=True) @ x.transpose(1, 2) for x in (q, k, v))
     return (member.T @ (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v).transpose(1, 2)
 

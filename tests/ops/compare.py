@@ -34,12 +34,30 @@ def with_selector(q, k, v, gate=None, **fields):
     return attend(Inputs(q=q, k=k, v=v, gate=gate, **fields), selector=select_tiles)
 
 
-def kept_mask(q, k, v, grid, top_k, mode, backend):
+def kept_mask(q, k, v, grid, top_k, mode, backend, order=None):
     """The library's own selection: near-tied tiles may swap with rounding, so selection is tested apart."""
-    grid = () if mode == "grouped" else grid
-    return selection_of(
-        prepared(Inputs(q=q, k=k, v=v, grid=grid, mode=mode, top_k=top_k, backend=backend))
-    ).to_mask()
+    inputs = Inputs(
+        q=q,
+        k=k,
+        v=v,
+        order=order,
+        grid=() if mode == "grouped" else grid,
+        mode=mode,
+        top_k=top_k,
+        backend=backend,
+    )
+    return selection_of(prepared(inputs)).to_mask()
+
+
+def direct_and_online(function, inputs, monkeypatch):
+    """The result where the kernel may take the direct softmax, and where it may not. They round differently."""
+    from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT
+
+    monkeypatch.setitem(DIRECT_LIMIT, torch.float16, 14)  # the interpreter has no bf16
+    direct = function(*inputs)
+    with monkeypatch.context() as patch:
+        patch.setitem(DIRECT_LIMIT, inputs[0].dtype, 0)
+        return direct, function(*inputs)
 
 
 def attention_pair(inputs, grid, top_k, mode, backend, text_tokens=0, **text):
@@ -48,7 +66,7 @@ def attention_pair(inputs, grid, top_k, mode, backend, text_tokens=0, **text):
     video = slice(first, first + inputs[0].shape[1] - text_tokens)
     q, k, v = (x[:, video] for x in inputs[:3])
     order = group_tokens(q, k, backend=backend) if mode == "grouped" else None
-    kept = kept_mask(q, k, v, grid, top_k, mode, backend)
+    kept = kept_mask(q, k, v, grid, top_k, mode, backend, order)
 
     def ours(q, k, v, gate=None):
         return video_sparse_attention(

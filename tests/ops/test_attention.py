@@ -15,6 +15,7 @@ from tests.ops.compare import (
     assert_within,
     attention_errors,
     attention_pair,
+    direct_and_online,
     errors,
     with_grads,
     with_selector,
@@ -72,7 +73,7 @@ def test_awkward_grids_in_one_process(run, mode):
 @modes
 @pytest.mark.slow
 def test_one_frame_with_more_tiles_than_a_step_holds(run, mode):
-    grid = (1, 30, 52)
+    grid = (1, 18, 50)  # 65 tiles
     inputs = inputs_for(run, grid, mode)
     ours, reference = attention_pair(inputs, grid, 4, mode, run.backend)
     if run.backend == "triton" and run.device == "cpu" and mode == "vsa":  # the interpreter is slow
@@ -144,21 +145,27 @@ def test_big_logits(run, mode):
 
 @modes
 @pytest.mark.parametrize(
-    ("queries", "keys", "size"),
-    [(0, 0, 0), (slice(None), slice(None), 64), (slice(None), 1, 64), (1, slice(None), -64)],
+    ("queries", "keys", "size", "all_online"),
+    [
+        (0, 0, 0, False),
+        (slice(None), slice(None), 64, True),
+        (slice(None), 1, 64, True),
+        (1, slice(None), -64, False),
+    ],
     ids=["moderate", "all high", "one high key", "one low query"],
 )
-def test_logits_within_and_beyond_the_reach_of_direct_powers(triton, monkeypatch, mode, queries, keys, size):
+def test_logits_within_and_beyond_the_direct_softmax(
+    triton, monkeypatch, mode, queries, keys, size, all_online
+):
     """Token 1 is not among those sampled, so the programs that meet it have to start again."""
-    from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT
-
-    monkeypatch.setitem(DIRECT_LIMIT, torch.float16, 14)  # the interpreter has no bf16
     grid = (4, 5, 9)
     q, k, *_ = inputs = inputs_for(triton, grid, mode)
     q[..., 0] = k[..., 0] = 0
     q[:, queries, :, 0], k[:, keys, :, 0] = size, 16
     ours, reference = attention_pair(inputs, grid, 3, mode, "triton")
-    assert oracle.relative_error(ours(*inputs), reference(*(x.double() for x in inputs))) < triton.tolerance
+    got, online = direct_and_online(ours, inputs, monkeypatch)
+    assert oracle.relative_error(got, reference(*(x.double() for x in inputs))) < triton.tolerance
+    assert torch.equal(got, online) == all_online
 
 
 @pytest.mark.parametrize("layout", ["fused", "heads first", "sliced channels", "shared by the batch"])
@@ -238,7 +245,7 @@ def test_checkpointing_with_two_grids_before_one_backward(run):
 
 
 @pytest.mark.parametrize(("mode", "tensors"), [("vsa", 3), ("vsa", 4), ("pooled", 3)])
-def test_one_op_and_an_op_for_each_stage_agree(triton, mode, tensors):
+def test_a_selection_made_outside_the_op_gives_the_same(triton, mode, tensors):
     *inputs, grad = triton.randn(2, 5 * 4 * 6 + 9, 1, 64, count=tensors + 1)
     options = {
         "grid": (5, 4, 6),
@@ -259,5 +266,5 @@ def test_one_op_and_an_op_for_each_stage_agree(triton, mode, tensors):
 @pytest.mark.parametrize(("mode", "tensors"), [("vsa", 4), ("pooled", 3)])
 def test_small_tiles_share_a_program_in_twos_threes_and_fours(triton, mode, tensors):
     grid = (2, 6, 27)  # seven tiles of 32 tokens in a row, and seven of 16
-    inputs = triton.randn(1, math.prod(grid), 2, 64, count=tensors)
+    inputs = triton.randn(1, math.prod(grid), 1 if triton.device == "cpu" else 2, 64, count=tensors)
     assert_within(attention_errors(inputs, grid, 5, mode, "triton"), triton.tolerance)

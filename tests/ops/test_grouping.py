@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests import oracle
-from tests.ops.compare import assert_within, attention_errors, attention_pair, errors, kept_mask, with_grads
+from tests.ops.compare import (
+    assert_within,
+    attention_errors,
+    attention_pair,
+    direct_and_online,
+    errors,
+    kept_mask,
+    with_grads,
+)
 from vsa_backend import video_sparse_attention
 from vsa_backend.ops import group_tokens
 from vsa_backend.torch_backend.attention import sdpa
@@ -57,7 +65,7 @@ def test_a_channel_that_no_query_reads_does_not_count(run):
     assert (tiles == tiles[:, :1]).all()
 
 
-def test_it_is_far_closer_to_dense_than_boxes_on_scattered_content(run):
+def test_it_is_far_closer_to_dense_than_cubes_on_scattered_content(run):
     x = 3 * run.randn(8, 64)[torch.randperm(512) // 64][None, :, None] / 4 + run.randn(1, 512, 1, 64) / 8
     v = run.randn(*x.shape)
     dense = sdpa(x.double(), x.double(), v.double())
@@ -108,7 +116,7 @@ def test_a_grid_is_checked_and_changes_nothing(run):
 
 @pytest.mark.parametrize("fault", ["equal keys", "zero queries", "rank one", "one large channel", "near 200"])
 def test_degenerate_inputs(run, fault):
-    q, k, v = run.randn(1, 200, 1, 64, count=3)
+    q, k, v = run.randn(1, 130, 1, 64, count=3)
     if fault == "equal keys":
         k = k[:, :1].expand_as(k)
     elif fault == "zero queries":
@@ -130,19 +138,19 @@ def test_degenerate_inputs(run, fault):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("token", [0, 3], ids=["sampled", "another"])
-def test_a_nan_stays_in_its_head_and_sample(run, token):
+def test_a_nan_stays_in_its_head_and_sample(run):
+    """Token 0 is among those that the grouping samples, and token 3 is not."""
     q, k, v = run.randn(2, 300, 2, 64, count=3)
     want = grouped(run)(q, k, v)
-    k[0, token, 1, 7] = torch.nan
+    k[0, 0, 1, 7] = k[1, 3, 0, 7] = torch.nan
     assert is_permutation(group_tokens(q, k, backend=run.backend))
     got = grouped(run)(q, k, v)
-    assert torch.equal(got[1], want[1])
     assert torch.equal(got[0, :, 0], want[0, :, 0])
+    assert torch.equal(got[1, :, 1], want[1, :, 1])
 
 
 def test_each_sample_and_head_is_as_alone_and_no_random_numbers_are_drawn(run):
-    q, k, v = run.randn(2, 200, 2, 64, count=3)
+    q, k, v = run.randn(2, 100, 2, 64, count=3)
     state = torch.get_rng_state()
     order, out = group_tokens(q, k, backend=run.backend), grouped(run)(q, k, v)
     assert torch.equal(torch.get_rng_state(), state)
@@ -152,17 +160,17 @@ def test_each_sample_and_head_is_as_alone_and_no_random_numbers_are_drawn(run):
 
 
 def test_checkpointing_gives_the_same_bits(run):
-    *inputs, grad = run.randn(1, 200, 1, 64, count=4)
+    *inputs, grad = run.randn(1, 100, 1, 64, count=4)
     again = with_grads(partial(checkpoint, grouped(run), use_reentrant=False), inputs, grad)
     assert all(map(torch.equal, with_grads(grouped(run), inputs, grad), again))
 
 
 @pytest.mark.slow
 def test_a_few_heads_at_a_time_give_the_same_bits(triton, monkeypatch):
-    *inputs, grad = triton.randn(2, 75, 3, 64, count=4)
+    *inputs, grad = triton.randn(1 if triton.device == "cpu" else 2, 75, 3, 64, count=4)
     attention = grouped(triton, text_tokens=5, text_first=True)
     want = with_grads(attention, inputs, grad)
-    monkeypatch.setattr("vsa_backend.ops.stages.TILES_A_PASS", 9)
+    monkeypatch.setattr("vsa_backend.ops.stages.TILES_A_PASS", 4 * len(grad))
     assert all(map(torch.equal, with_grads(attention, inputs, grad), want))
 
 
@@ -189,28 +197,12 @@ def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run)
 
 
 def test_the_direct_softmax(triton, monkeypatch):
-    from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT
-
-    monkeypatch.setitem(DIRECT_LIMIT, torch.float16, 14)  # the interpreter has no bf16
     q, k, v = triton.randn(1, 150, 1, 64, count=3)
-    assert_within(attention_errors([q / 2, k, v + k], None, 1, "grouped", "triton"), triton.tolerance)
+    inputs = [q / 2, k, v + k]
+    assert not torch.equal(*direct_and_online(grouped(triton), inputs, monkeypatch))
+    assert_within(attention_errors(inputs, None, 1, "grouped", "triton"), triton.tolerance)
 
 
 def test_pointer_path_on_views(triton, pointer_path):
     inputs = triton.randn(1, 150, 3, 2, 64).unbind(2)
     assert_within(attention_errors(inputs, None, 2, "grouped", "triton"), triton.tolerance)
-
-
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_compiles_to_one_graph(run, dynamic):
-    def layer(x):
-        return video_sparse_attention(
-            x, x, x, sparsity=0.7, mode="grouped", text_tokens=3, backend=run.backend
-        )
-
-    torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for tokens in 80, 140:
-        x = run.randn(1, tokens, 1, 64)
-        got, want = (with_grads(f, [x], x) for f in (compiled, layer))
-        assert_within(list(map(oracle.relative_error, got, want)), run.tolerance)

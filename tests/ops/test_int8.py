@@ -84,7 +84,7 @@ def test_fp8_without_tma(triton, monkeypatch):
 
 
 def test_offsets_and_a_large_channel_cost_little(run):
-    """Without the means removed or the rotation, each would take most of the eight bits."""
+    """Without the means removed or the rotation, each would take most of INT8's range."""
     q, k, v = run.randn(1, TOKENS, 1, 64, count=3)
     k[..., 5] *= 8
     q[..., 5] /= 8
@@ -153,7 +153,7 @@ def test_it_compiles_whole(sparsity):
 def test_pooled_keys_fill_more_than_one_step(run, mode):
     if run.backend == "triton" and run.device == "cpu" and mode == "grouped":
         pytest.skip("too slow for the interpreter")
-    grid = (1, 1, 4 * 70) if mode == "pooled" else (1, 70, 64)  # 70 tiles
+    grid = (1, 1, 4 * 65) if mode == "pooled" else (1, 65, 64)  # 65 tiles
     assert error(run.randn(1, torch.Size(grid).numel(), 1, 64, count=3), mode, run.backend, grid) < WITH_FP8
 
 

@@ -35,6 +35,10 @@ X = torch.zeros(1, 80, 2, 8)
         ({"mode": "grouped", "gate": X}, "takes no gate"),
         ({"grid": None}, "mode='vsa' needs grid="),
         ({"grid": None, "mode": "grouped", "text_tokens": 80}, "leaves no video"),
+        (
+            dict.fromkeys("qkv", torch.zeros(1, 12, 2048, 8)) | {"grid": None, "mode": "grouped"},
+            r"transpose\(1, 2\)",
+        ),
         ({"backend": "cuda"}, "'auto', 'triton' or 'torch'"),
         ({"q": X[0]}, r"\[batch, tokens, heads, head_dim\]"),
         ({"v": X.half()}, "v must be like q"),
@@ -135,7 +139,8 @@ def test_opcheck_on_every_call_of_a_training_step(run):
         gated = video_sparse_attention(q, x, x, (1, 2, 5), top_k=1, gate=x, backend=run.backend)
         dropped = video_sparse_attention(gated, x, x, (1, 2, 5), top_k=1, backend=run.backend)
         pooled = video_sparse_attention(dropped, x, x, (1, 2, 5), top_k=1, mode="pooled", backend=run.backend)
-        return with_selector(pooled, x, x, x, grid=(1, 2, 5), top_k=1, mode="vsa", backend=run.backend)
+        dense = video_sparse_attention(pooled, x, x, (1, 2, 5), top_k=2, gate=x, backend=run.backend)
+        return with_selector(dense, x, x, x, grid=(1, 2, 5), top_k=1, mode="vsa", backend=run.backend)
 
     x, cos = run.randn(1, 10, 1, 64), run.randn(10, 64)
     with Calls() as recorded:
@@ -145,19 +150,26 @@ def test_opcheck_on_every_call_of_a_training_step(run):
         ops.token_table(selection, 100, backend=run.backend)
         ops.indexer_topk(x[:, :2], x[:, :, 0], x[:, :2, :, 0], 2, backend=run.backend)
         tile_mass(x, x, (1, 2, 5), backend=run.backend)
+        video_sparse_attention(x, x, x, mode="grouped", precision="int8", backend=run.backend)
         long = run.randn(1, 70, 1, 64)
         with_grads(
             partial(video_sparse_attention, top_k=1, mode="grouped", backend=run.backend), [long] * 3, long
         )
 
-    assert len({op for op, _ in recorded.calls}) == (19 if run.backend == "triton" else 15)
+    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("vsa::")}
+    only_kernels = {name for name in names if "flash" in name and run.backend == "torch"}
+    assert {op.name() for op, _ in recorded.calls} == names - only_kernels
     distinct = {
         (op, tuple(arg if isinstance(arg, bool) else arg is None for arg in args)): args
         for op, args in recorded.calls
     }
+    # Both backends share an op's registration, so the slow interpreter need only show that its results have the
+    # shapes of the fake ones, and change no input.
+    is_interpreted = (run.backend, run.device) == ("triton", "cpu")
+    checks = {"test_utils": ("test_schema", "test_faketensor")} if is_interpreted else {}
     for (op, _), args in distinct.items():
         differentiable = not any(
-            word in op.name() for word in ("backward", "select", "top", "mass", "group_")
+            word in op.name() for word in ("backward", "select", "top", "mass", "group_", "eight")
         )
 
         def leaf(tensor, differentiable=differentiable):
@@ -168,18 +180,23 @@ def test_opcheck_on_every_call_of_a_training_step(run):
                 .requires_grad_(differentiable and tensor.is_floating_point() and not is_table)
             )
 
-        torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args))
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, leaf, args), **checks)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_compiles_to_one_graph(run, dynamic):
+@pytest.mark.parametrize("mode", ["vsa", "grouped"])
+def test_compiles_to_one_graph(run, mode, dynamic):
+    if (run.backend, run.device) == ("triton", "cpu") and not dynamic:
+        pytest.skip("both backends trace alike, so one form is enough for the interpreter")
+
     def layer(x, sparsity):
         grid, q = x.shape[1:4], x.flatten(1, 3)
-        return video_sparse_attention(q, q, q, grid, sparsity=sparsity, gate=q, backend=run.backend)
+        options = {"grid": grid, "gate": q} if mode == "vsa" else {"text_tokens": 3}
+        return video_sparse_attention(q, q, q, sparsity=sparsity, mode=mode, backend=run.backend, **options)
 
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for grid, sparsity in ((5, 6, 7), 0.7), ((5, 9, 6), 0.5):
+    for grid, sparsity in ((3, 4, 7), 0.7), ((4, 3, 11), 0.5):
         x = run.randn(1, *grid, 1, 64)
         got, want = (
             with_grads(partial(f, sparsity=sparsity), [x], x.flatten(1, 3)) for f in (compiled, layer)
@@ -193,16 +210,17 @@ def test_compiles_to_one_graph(run, dynamic):
     ("machine", "advice"),
     [("whole", None), ("no compiler", "needs a C compiler"), ("no Python.h", "python3-dev")],
 )
-def test_whether_triton_can_build_is_decided_by_building(machine, advice, tmp_path):
+def test_whether_triton_can_build_is_decided_by_building(machine, advice, tmp_path, monkeypatch):
     """There is no gcc on the PATH. Any compiler that Triton uses counts, as triton-windows' own would."""
-    pytest.importorskip("triton")
+    build = pytest.importorskip("triton.runtime.build")
     compiler = tmp_path / "cc"
     script = "exit 1" if machine == "no Python.h" else f'PATH="{os.environ["PATH"]}" exec cc "$@"'
     compiler.write_text(f"#!/bin/sh\n{script}\n")
     compiler.chmod(0o755)
-    environment = os.environ | {"PATH": "", "TRITON_CACHE_DIR": str(tmp_path / "cache"), "CC": str(compiler)}
+    for name, value in {"PATH": "", "TRITON_CACHE_DIR": tmp_path / "cache", "CC": compiler}.items():
+        monkeypatch.setenv(name, str(value))
     if machine == "no compiler":
-        del environment["CC"]
-    program = "from vsa_backend.ops.backend import build_obstacle; print(build_obstacle())"
-    said = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment, text=True)
-    assert str(advice) in said
+        monkeypatch.delenv("CC")
+    if hasattr(build, "_find_compiler"):  # newer Tritons remember the compiler
+        monkeypatch.setattr(build, "_find_compiler", build._find_compiler.__wrapped__)
+    assert str(advice) in str(backend.build_obstacle())

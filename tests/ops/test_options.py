@@ -14,7 +14,7 @@ from tests import FIXTURES, oracle
 from tests.ops.compare import assert_within, errors
 from vsa_backend import ops, video_sparse_attention
 
-GRID, TOKENS = (4, 5, 6), 120  # 4 boxes
+GRID, TOKENS = (4, 5, 6), 120  # 4 cubes
 
 
 def test_matches_fastvideos_h3_backend(run):

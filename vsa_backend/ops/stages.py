@@ -133,7 +133,7 @@ class _Outputs(NamedTuple):
     out: Tensor
     lse: Tensor
     dropped_weight: Tensor
-    indices: Tensor
+    selected: Tensor
 
 
 def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
@@ -154,7 +154,9 @@ def _backward_pass(grad: Tensor, saved: _Outputs, x: Inputs, into: Sequence[Tens
     stages, tiles = implementation(x.backend), _tile(x)
     summary = _summarise(x, tiles)
     selection = (
-        equal_rows(saved.indices, tiles.keys.video_tiles) if x.indices is None else _select(x, tiles, summary)
+        equal_rows(saved.selected, tiles.keys.video_tiles)
+        if x.indices is None
+        else _select(x, tiles, summary)
     )
     problem, attended = _problem(x, tiles, summary, selection), Attended(saved.out, saved.lse)
     if x.mode == "grouped":

@@ -146,9 +146,8 @@ def _query_grads(
 
     q, grad = in_registers(gather(x.q, place, tokens, DIM)), in_registers(grad)
     pair = Pair(x.k, x.v, k_desc, v_desc, frame_pitch, row_pitch, None, None)
-    keys = Keys(
-        pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), Extent(key_tokens, key_tiles, key_video_tiles)
-    )
+    extent = Extent(key_tokens, key_tiles, key_video_tiles)
+    keys = Keys(pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), x.kept, extent)
     total = sweep_tokens(
         _query_step, tl.zeros([TILE, DIM], tl.float32), (q, grad, lse, delta), keys, bundle, DIM, CAUSAL
     )
@@ -165,8 +164,10 @@ def query_grads(x: Operands, saved: Saved, attended: Attended, schedule: Schedul
     given = {"q": x.q} | (x.gated._asdict() if x.gated else {})
     grads = {name: part.base.new_empty(part.base.shape) for name, part in given.items()}
     grad_q, grad_dropped_weight = strided(grads["q"]), None
-    if x.pooled is not None and attended.dropped_weight is not None:
-        grad_dropped_weight = first_order_grads(x.q, saved.grad, x.pooled, attended.dropped_weight, grad_q)
+    if x.covariance is not None and attended.dropped_weight is not None:
+        grad_dropped_weight = first_order_grads(
+            x.q, saved.grad, x.covariance, attended.dropped_weight, grad_q
+        )
     launch(
         _query_grads, (schedule.queries.tiles, heads, batch), attended.out.device, **shared_arguments(x, schedule),
         saved=saved, out=strided(attended.out), grad_q=grad_q, grad_dropped_weight=grad_dropped_weight,
@@ -317,6 +318,7 @@ def key_grads(saved: Saved, schedule: Schedule) -> dict[str, Tensor]:
 def _pooled_key_grads(
     saved: Saved,
     pooled: Pooled,
+    kept: tl.tensor,
     grad_keys: Strided,
     grad_values: Strided,
     grad_bias: tl.tensor,
@@ -347,8 +349,8 @@ def _pooled_key_grads(
         upcoming_tokens = tile_tokens(
             query_table, place.batch, tl.minimum(tile + POOLED_SHARES, query_tiles - 1)
         )
-        row = pooled_row(pooled, head, tile, 0, queries, keys)
-        bias = tl.broadcast_to(pooled_bias(pooled, row, first, DIM)[:, None], TILE, TILE)
+        row = pooled_row(pooled, kept, head, tile, 0, queries, keys)
+        bias = tl.broadcast_to(pooled_bias(pooled, kept, row, first, DIM)[:, None], TILE, TILE)
         if grad_bias is not None:  # this bias has no bound, so a padding query's weight could overflow
             bias = tl.where(tokens[None, :] >= 0, bias, -float("inf"))
         q, grad = gather(saved.q, place, tokens, DIM), gather(saved.grad, place, tokens, DIM)
@@ -374,7 +376,8 @@ def pooled_key_grads(
     shares = k.new_empty((2, batch * POOLED_SHARES.value, tiles, heads, dim), dtype=torch.float32)
     launch(
         _pooled_key_grads, (ceil_div(tiles, TILE_TOKENS), shares.shape[1], heads), k.device,
-        saved=saved, pooled=pooled, grad_keys=strided(shares[0]), grad_values=strided(shares[1]),
+        saved=saved, pooled=pooled, kept=schedule.kept,
+        grad_keys=strided(shares[0]), grad_values=strided(shares[1]),
         grad_bias=grads.get("bias"), query_table=schedule.query_table, query_tokens=queries.tokens,
         query_tiles=queries.tiles, query_video_tiles=queries.video_tiles, key_tiles=schedule.keys.tiles,
         key_video_tiles=tiles, DIM=dim,

@@ -21,13 +21,13 @@ from vsa_backend.kernels.addressing import (
     strided,
 )
 from vsa_backend.kernels.attention.loop import LOG2_E, hiding_bias
-from vsa_backend.kernels.attention.pooled import Pooled, bias_row
+from vsa_backend.kernels.attention.pooled import bias_row
 from vsa_backend.kernels.launch import launch
 from vsa_backend.problem import Gradients, SparseProblem
 from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
 QUERY_TILES, KEY_TILES = tl.constexpr(128), tl.constexpr(16)  # that one program scores
-SHARES = tl.constexpr(32)  # programs that a head's sum over its tokens is split among
+MOST_SHARES = 32  # programs that a head's sum over its tokens is split among
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def _sum_outer_products(
     """One share of x^T y over the tokens, where x is less its tile's mean, or else times each token's weight."""
     place = Place(tl.program_id(2), tl.program_id(1))
     total = tl.zeros([DIM, DIM], tl.float32)
-    for tile in range(tl.program_id(0), tl.cdiv(length, TILE), SHARES):
+    for tile in range(tl.program_id(0), tl.cdiv(length, TILE), tl.num_programs(0)):
         tokens = run_of_tokens(tile * TILE, length)
         rows = gather(x, place, tokens, DIM)
         if x_mean is not None:
@@ -117,7 +117,10 @@ def _sum_outer_products(
             at = head_start(place, tl.num_programs(1), length) + tokens
             rows = (rows * tl.load(weights + at, mask=tokens >= 0, other=0.0)[:, None]).to(rows.dtype)
         total = tl.dot(rows.T, gather(y, place, tokens, DIM), total)
-    tl.store(square_at(shares, head_start(place, tl.num_programs(1), SHARES) + tl.program_id(0), DIM), total)
+    tl.store(
+        square_at(shares, head_start(place, tl.num_programs(1), tl.num_programs(0)) + tl.program_id(0), DIM),
+        total,
+    )
 
 
 def sum_outer_products(
@@ -125,9 +128,10 @@ def sum_outer_products(
 ) -> Tensor:
     """fp32 [batch, heads, dim, dim]."""
     batch, length, heads, dim = x.shape
-    shares = x.new_empty((batch, heads, SHARES.value, dim, dim), dtype=torch.float32)
+    count = min(ceil_div(length, TILE_TOKENS), MOST_SHARES)
+    shares = x.new_empty((batch, heads, count, dim, dim), dtype=torch.float32)
     launch(
-        _sum_outer_products, (SHARES.value, heads, batch), x.device,
+        _sum_outer_products, (count, heads, batch), x.device,
         strided(x), strided(y), None if x_mean is None else strided(x_mean), weights, shares, length, dim,
     )  # fmt: skip
     return shares.sum(2)
@@ -164,7 +168,7 @@ def _first_order_grads(
 
 
 def first_order_grads(
-    q: Strided, grad: Strided, pooled: Pooled, dropped_weight: Tensor, grad_q: Strided
+    q: Strided, grad: Strided, covariance: Tensor, dropped_weight: Tensor, grad_q: Strided
 ) -> Tensor:
     """The gradients of the output's term dropped_weight * (q @ covariance).
 
@@ -175,7 +179,7 @@ def first_order_grads(
     grad_dropped_weight = torch.empty_like(dropped_weight)
     launch(
         _first_order_grads, (ceil_div(length, TILE_TOKENS), heads, batch), grad_dropped_weight.device,
-        q, grad, pooled.covariance, dropped_weight, grad_q, grad_dropped_weight, length, dim,
+        q, grad, covariance, dropped_weight, grad_q, grad_dropped_weight, length, dim,
     )  # fmt: skip
     return grad_dropped_weight
 

@@ -58,9 +58,8 @@ def _forward(
         return
     place = bundle.place
     pair = Pair(x.k, x.v, k_desc, v_desc, frame_pitch, row_pitch, x.quantised, first_tile(place, key_tiles))
-    keys = Keys(
-        pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), Extent(key_tokens, key_tiles, key_video_tiles)
-    )
+    extent = Extent(key_tokens, key_tiles, key_video_tiles)
+    keys = Keys(pair, x.plan, x.pooled, (pooled_k_desc, pooled_v_desc), x.kept, extent)
     if x.quantised is None:
         row_max, row_sum, acc, kept_lse = softmax_sums(x.q, x.order, keys, bundle, DIM, CAUSAL, DIRECT_LIMIT)
     else:
@@ -78,9 +77,7 @@ def _forward(
         weight = 1 - tl.exp2(kept_lse - row_lse)
         tl.store(dropped_weight + at, weight, mask=tokens[:, None] >= 0)
         own = gather(x.q, place, sources, DIM)
-        result = tl.dot(
-            (own * weight).to(own.dtype), read_covariance(x.pooled.covariance, place, DIM), result
-        )
+        result = tl.dot((own * weight).to(own.dtype), read_covariance(x.covariance, place, DIM), result)
     scatter(out, place, sources, result)
     tl.store(lse + at, row_lse, mask=tokens[:, None] >= 0)
 
@@ -90,7 +87,7 @@ def launch_forward(x: Operands, schedule: Schedule, out: Tensor | None = None) -
     batch, tokens, heads, _ = q.shape
     out = q.new_empty(q.shape) if out is None else out
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
-    dropped_weight = None if x.pooled is None or x.pooled.covariance is None else torch.empty_like(lse)
+    dropped_weight = None if x.covariance is None else torch.empty_like(lse)
     truncates = x.quantised is not None and is_hopper(q.device) and not schedule.has_long_rows
     # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
     limit = 0 if x.plan is None else DIRECT_LIMIT[q.dtype]

@@ -158,9 +158,10 @@ class Keys(NamedTuple):
     """All that a query-major kernel attends to. With no plan that is every token."""
 
     pair: Pair
-    plan: Plan
-    pooled: Pooled
+    plan: Plan | None
+    pooled: Pooled | None
     pooled_desc: tl.tuple
+    kept: tl.tensor
     extent: Extent
 
 
@@ -257,7 +258,7 @@ def sweep_pooled(
     if keys.pooled is not None:
         pooled, place, extent = keys.pooled, bundle.place, keys.extent
         head = head_start(place, tl.num_programs(1), 1)
-        row = pooled_row(pooled, head, bundle.tile, bundle.members[:, None], bundle.extent, extent)
+        row = pooled_row(pooled, keys.kept, head, bundle.tile, bundle.members[:, None], bundle.extent, extent)
         for start in range(0, extent.video_tiles if bundle.tile < bundle.extent.video_tiles else 0, TILE):
             tiles = tl.minimum(start + tl.arange(0, TILE), extent.video_tiles - 1)
             if keys.pair.quantised is None:
@@ -265,6 +266,6 @@ def sweep_pooled(
                 v = read_whole(pooled.v, keys.pooled_desc[1], place, start, tiles, DIM)
             else:
                 k, v = read_tile(keys.pair, place, extent.tiles + start // TILE, tiles, DIM)
-            bias = pooled_bias(pooled, row, start, DIM)
-            state = STEP(state, own, k, v, tiles, bias[None, :] if pooled.kept is None else bias)
+            bias = pooled_bias(pooled, keys.kept, row, start, DIM)
+            state = STEP(state, own, k, v, tiles, bias[None, :] if keys.kept is None else bias)
     return state

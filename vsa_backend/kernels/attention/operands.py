@@ -28,9 +28,11 @@ class Operands(NamedTuple):
     v: Strided
     query_table: TileTable | None = None
     plan: Plan | None = None
+    kept: Tensor | None = None
     order: Tensor | None = None
     gated: Gated | None = None
     pooled: Pooled | None = None
+    covariance: Tensor | None = None
     quantised: Quantised | None = None
 
 
@@ -44,7 +46,8 @@ def sparse_operands(problem: SparseProblem, schedule: Schedule) -> Operands:
         )
     return Operands(
         q=strided(problem.q), k=strided(problem.k), v=strided(problem.v), query_table=schedule.query_table,
-        plan=schedule.plan, order=problem.order, gated=gated, pooled=pooled, quantised=quantised,
+        plan=schedule.plan, kept=schedule.kept, order=problem.order, gated=gated, pooled=pooled,
+        covariance=problem.covariance, quantised=quantised,
     )  # fmt: skip
 
 

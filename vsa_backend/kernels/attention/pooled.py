@@ -18,9 +18,7 @@ class Pooled(NamedTuple):
 
     k: Strided
     v: Strided
-    bias: Tensor  # that of the corrections or, with `kept`, one row of the tiles' log sizes, padded likewise
-    kept: Tensor | None  # the schedule's
-    covariance: Tensor | None
+    bias: Tensor  # that of the corrections, or else one row of the tiles' log sizes, padded likewise
 
 
 def pooled_keys(schedule: Schedule, problem: SparseProblem) -> Pooled | None:
@@ -31,7 +29,7 @@ def pooled_keys(schedule: Schedule, problem: SparseProblem) -> Pooled | None:
         sizes = problem.k_mean.new_zeros(tiles + -tiles % TILE.value, dtype=torch.float32)
         sizes[:tiles] = schedule.key_table.sizes[0, :tiles]
         bias = sizes.log_()
-    return Pooled(strided(problem.k_mean), strided(problem.v_mean), bias, schedule.kept, problem.covariance)
+    return Pooled(strided(problem.k_mean), strided(problem.v_mean), bias)
 
 
 @triton.jit
@@ -42,21 +40,29 @@ def bias_row(head: tl.tensor, tile: tl.tensor, query_tiles: tl.tensor, key_tiles
 
 @triton.jit
 def pooled_row(
-    pooled: Pooled, head: tl.tensor, tile: tl.tensor, members: tl.tensor, queries: Extent, keys: Extent
+    pooled: Pooled,
+    kept: tl.tensor,
+    head: tl.tensor,
+    tile: tl.tensor,
+    members: tl.tensor,
+    queries: Extent,
+    keys: Extent,
 ) -> tl.tensor:
-    """A pointer to a query tile's row of bias or of bits. For bits, `members` may be a column of a bundle's."""
-    if pooled.kept is None:
+    """A pointer to a query tile's row of bias or, if there are `kept` bits, to those of each of its `members`."""
+    if kept is None:
         row = pooled.bias + bias_row(head, tile, queries.video_tiles, keys.video_tiles)
     else:
-        row = kept_words(pooled.kept, head * queries.tiles + tile + members, keys.tiles)
+        row = kept_words(kept, head * queries.tiles + tile + members, keys.tiles)
     return row
 
 
 @triton.jit
-def pooled_bias(pooled: Pooled, row: tl.tensor, start: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def pooled_bias(
+    pooled: Pooled, kept: tl.tensor, row: tl.tensor, start: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
     """For 64 tiles from `start`, in units of q.k. A tile that is kept gets -inf."""
     slot = tl.arange(0, TILE)
-    if pooled.kept is None:
+    if kept is None:
         bias = tl.load(row + start + slot) * DIM**0.5
     else:
         word = tl.where(slot < WORD, tl.load(row + start // WORD), tl.load(row + start // WORD + 1))
