@@ -17,9 +17,12 @@ from torch.utils.benchmark import Timer
 from demo.clips import Painter, write_clips
 from demo.evaluation import HELD_OUT, SPARSITY, TRAINING, load_model, measure_indexers
 from vsa_backend import load_vsa
-from vsa_backend._internal import Inputs, attend, choose_backend, select_tiles
-from vsa_backend.models._internal import Indexer
+from vsa_backend.attention import attend
+from vsa_backend.models.weights.indexer import Indexer
 from vsa_backend.ops import block_mean
+from vsa_backend.ops.backend import choose_backend
+from vsa_backend.ops.scores import select_tiles
+from vsa_backend.ops.stages import Inputs
 from vsa_pipelines import cli
 from vsa_pipelines.bench.workloads import WAN_480P
 from vsa_pipelines.demo import MODEL
@@ -68,12 +71,12 @@ def time_layer(device: torch.device) -> dict[str, dict[str, float]]:
     backend = choose_backend("auto", device)
     indexer = Indexer(layer.heads, layer.dim).to(device, q.dtype)
     torch.nn.init.normal_(indexer.to_weights, std=0.1)
-    attention = partial(attend, Inputs(q=q, k=k, v=v, grid=layer.grid, mode="pooled", top_k=layer.kept))
+    attention = partial(attend, Inputs(q=q, k=k, v=v, grid=layer.grid, mode="pooled", top_k=layer.top_k))
     times = {}
     selectors: dict[str, Any] = {"tile_means": select_tiles, "indexer": indexer}
     for name, select in selectors.items():
         calls: dict[str, object] = {
-            "selection": partial(select, *means, layer.grid, layer.kept, True, backend)
+            "selection": partial(select, *means, layer.grid, layer.top_k, True, backend)
         }
         if device.type == "cuda":
             calls["attention"] = partial(attention, selector=indexer if name == "indexer" else None)

@@ -27,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModel
 
 from vsa_backend import video_sparse_attention
-from vsa_backend._internal import sdpa
+from vsa_backend.torch_backend.attention import sdpa
 from vsa_pipelines.bench.peers import spark, spark_runs_on
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import atomic_path, check_writable

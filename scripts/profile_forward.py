@@ -35,7 +35,7 @@ COLUMNS = tl.constexpr(8)  # of the products that use up the loads: an eighth of
 def problem_of(workload: Workload, pooled: bool, device: torch.device) -> SparseProblem:
     q, k, v, gate = workload.inputs(device)
     q_mean, k_mean, v_mean = (block_mean(x, workload.grid) for x in (q, k, v))
-    selection = select_tiles(q_mean, k_mean, workload.grid, workload.kept, pooled, "torch")
+    selection = select_tiles(q_mean, k_mean, workload.grid, workload.top_k, pooled, "torch")
     k_mean, v_mean = k_mean.to(q.dtype), v_mean.to(q.dtype)
     problem = SparseProblem(q=q, k=k, v=v, queries=workload.tiling, keys=workload.tiling, selection=selection)
     # Any coarse term costs the same, so the means of v stand in for it.

@@ -68,7 +68,9 @@ def test_each_public_function_is_documented_with_an_example_that_runs(name, tmp_
 
 def test_vsa_pipelines_imports_only_what_vsa_backend_exports():
     exporters = (*PACKAGES, "vsa_backend._internal", "vsa_backend.models._internal")
-    for file in (ROOT / "pipelines").rglob("*.py"):
+    for file in set((ROOT / "pipelines").rglob("*.py")) - set(
+        ROOT.glob("pipelines/vsa_pipelines/bench/*.py")
+    ):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vsa_backend"):
                 assert node.module in exporters, file

@@ -1,47 +1,31 @@
-"""What `vsa_pipelines` and the scripts use of the op. Not public: any release may change these names."""
+"""What the commands use of the op. Not public: any release may change these names."""
 
-from vsa_backend.attention import DENSE_WINS_BELOW, attend
-from vsa_backend.config import FASTWAN_SPARSITIES, Settings, release_sparsity
-from vsa_backend.ops.backend import (
-    KERNEL_HEAD_DIMS,
-    choose_backend,
-    device_obstacle,
-    has_fp8,
-    has_tma,
-    quantises_dense,
-)
-from vsa_backend.ops.mass import tile_mass
-from vsa_backend.ops.scores import select_tiles
-from vsa_backend.ops.stages import Inputs
+import torch
+
+from vsa_backend import releases
+from vsa_backend.attention import DENSE_WINS_BELOW
+from vsa_backend.config import Settings, Step
+from vsa_backend.ops.backend import choose_backend, device_obstacle, has_fp8, has_tma, quantises_dense
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
-from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Grid, Tiling, ceil_div
-from vsa_backend.torch_backend.attention import sdpa
-from vsa_backend.torch_backend.mean import tile_sizes
-from vsa_backend.torch_backend.table import tile_table
+from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
-    "DEFAULT_SPARSITY",
-    "DENSE_WINS_BELOW",
-    "FASTWAN_SPARSITIES",
-    "KERNEL_HEAD_DIMS",
-    "TILE_EDGE",
-    "TILE_TOKENS",
-    "Grid",
-    "Inputs",
-    "Settings",
-    "Tiling",
-    "attend",
-    "ceil_div",
-    "choose_backend",
-    "device_obstacle",
-    "has_fp8",
-    "has_tma",
-    "kept_tiles",
-    "quantises_dense",
-    "release_sparsity",
-    "sdpa",
-    "select_tiles",
-    "tile_mass",
-    "tile_sizes",
-    "tile_table",
+    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "Grid", "Settings", "Step", "Tiling", "choose_backend", "describe_gpu",
+    "kept_tiles", "releases",
 ]  # fmt: skip
+
+
+def describe_gpu(device: torch.device) -> str:
+    """Which backend this GPU gets, and what the kernels do on it."""
+    gpu = torch.cuda.get_device_properties(device)
+    name = f"{device}, {gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
+    if obstacle := device_obstacle(device):
+        return f"{name}: torch backend. The Triton kernels cannot run: {obstacle}."
+    path = "TMA" if has_tma(device) else "pointers"
+    values = "FP8" if has_fp8(device) else "16 bits"
+    dense = "take it too" if quantises_dense(device) else "stay on SDPA"
+    return (
+        f"{name}: triton backend, reading tiles through {path}. It covers float16 and bfloat16 at head_dim 64 "
+        "and 128; other inputs get the torch backend and a warning. "
+        f"Precision int8 has q and k in INT8, and weights and v in {values}; dense steps and layers {dense}."
+    )

@@ -1,25 +1,31 @@
-"""The settings of a patched model: what was asked for, and what that comes to."""
+"""A model's settings, and what they make each layer do at each step. Nothing here needs diffusers."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from vsa_backend.attention import MODES
 from vsa_backend.precision import read_precision
-from vsa_backend.selection import DEFAULT_SPARSITY, check_sparsity
+from vsa_backend.selection import DEFAULT_SPARSITY, DENSE, Budget, budget_of, check_sparsity
 
 # Weights that never saw sparse attention need the first steps and the first layer dense.
 STOCK_DENSE_FRACTION = 0.2
 STOCK_DENSE_LAYERS = 1
 
 
+class Step(NamedTuple):
+    """A place in a denoising loop."""
+
+    number: int  # from 0
+    total: int
+
+
 @dataclass(frozen=True)
 class Settings:
-    """What a patched transformer runs with."""
+    """What the user asked for, with the defaults filled in."""
 
     sparsity: float | tuple[float, ...]
     mode: str
@@ -32,15 +38,22 @@ class Settings:
         """ceil(dense_fraction * steps), exact on the decimal as written."""
         return math.ceil(Fraction(str(self.dense_fraction)) * steps)
 
-    def layer_sparsities(self, layers: int) -> tuple[float, ...]:
-        """One sparsity for each layer, 0 for the dense ones."""
-        values = self.sparsity if isinstance(self.sparsity, tuple) else (self.sparsity,) * layers
-        if len(values) != layers:
+    def is_dense_step(self, step: Step | None) -> bool:
+        return step is not None and step.number < self.dense_steps(step.total)
+
+    def check_layers(self, layers: int) -> None:
+        if isinstance(self.sparsity, tuple) and len(self.sparsity) != layers:
             raise ValueError(
-                f"sparsity has {len(values)} values, but the transformer has {layers} video attention "
+                f"sparsity has {len(self.sparsity)} values, but the transformer has {layers} video attention "
                 "layers: give one number, or one for each layer"
             )
-        return tuple(0.0 if layer < self.dense_layers else value for layer, value in enumerate(values))
+
+
+def budget_for(settings: Settings, layer: int, step: Step | None) -> Budget:
+    """What a layer, counted from 0, does at a step. There is no step in training, or outside a pipeline's loop."""
+    if layer < settings.dense_layers or settings.is_dense_step(step):
+        return DENSE
+    return budget_of(settings.sparsity[layer] if isinstance(settings.sparsity, tuple) else settings.sparsity)
 
 
 def checked_settings(**values: Any) -> dict[str, Any]:
@@ -64,7 +77,7 @@ def resolve_settings(given: Mapping[str, Any], *, gated: bool, indexed: bool, st
 def resolve_mode(mode: str, *, gated: bool, indexed: bool) -> str:
     if mode != "auto":
         return mode
-    return "vsa" if gated else "pooled" if indexed else "grouped"  # an indexer was trained on boxes
+    return "vsa" if gated else "pooled" if indexed else "grouped"  # an indexer was trained on cubes
 
 
 def read_mode(value: Any) -> str:
@@ -109,20 +122,3 @@ _READERS: dict[str, Any] = {
     "backend": str,
     "precision": read_precision,
 }
-
-
-# FastVideo's checkpoints do not record the sparsity that they were trained with. These are what it runs them at.
-FASTWAN_SPARSITIES = {"1.3B": 0.8, "5B": 0.0, "14B": 0.9}
-
-# The first pattern found counts.
-_RELEASES = {
-    r"FastWan[^/]*-(FullAttn|QAD)": 0.0,
-    **{rf"FastWan[^/]*-{re.escape(size)}": sparsity for size, sparsity in FASTWAN_SPARSITIES.items()},
-    r"Wan2\.1-VSA": 0.9,
-}
-
-
-def release_sparsity(name: str) -> float | None:
-    """From a Hub id or a path. 0 is a release that runs with dense attention; None is no known release."""
-    found = (sparsity for pattern, sparsity in _RELEASES.items() if re.search(pattern, name, re.IGNORECASE))
-    return next(found, None)

@@ -22,6 +22,23 @@ def check_sparsity(sparsity: float) -> None:
         )
 
 
+class Budget(NamedTuple):
+    """What one layer may spend in one forward: the share of the key tiles that it keeps, as an exact fraction.
+
+    It holds integers because compiled code can follow a changing integer, but is compiled again for each float.
+    """
+
+    numerator: int
+    denominator: int
+
+    def top_k(self, tiles: int) -> int:
+        """How many of this many tiles are kept, rounded up."""
+        return ceil_div(self.numerator * tiles, self.denominator)
+
+
+DENSE = Budget(1, 1)
+
+
 @lru_cache
 def _one_minus(decimal: str) -> tuple[int, int]:
     return (1 - Fraction(decimal)).as_integer_ratio()
@@ -33,12 +50,15 @@ def _kept_share(sparsity: float) -> tuple[int, int]:
     return _one_minus(str(sparsity))
 
 
-def kept_tiles(sparsity: float, tiles: int) -> int:
-    """ceil((1 - sparsity) * tiles), exact on the decimal as written: 0.95 of 1,440 keeps 72, not floats' 73."""
+def budget_of(sparsity: float) -> Budget:
+    """Exact on the decimal as written: 0.95 of 1,440 keeps 72, not floats' 73."""
     if torch.compiler.is_compiling():
         sparsity = guard_scalar(sparsity)  # a float that changes between calls arrives as a symbol
-    numerator, denominator = _kept_share(sparsity)
-    return ceil_div(numerator * tiles, denominator)
+    return Budget(*_kept_share(sparsity))
+
+
+def kept_tiles(sparsity: float, tiles: int) -> int:
+    return budget_of(sparsity).top_k(tiles)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vsa_backend import apply_vsa
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import GATES, INDEXERS, Components, Lora, forget_settings, patch_of
+from vsa_backend.models._internal import GATES, INDEXERS, Components, adapters, forget_settings, patch_of
 from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import atomic_path, check_free_space, check_writable
 from vsa_pipelines.model.adapters import (
@@ -86,7 +86,7 @@ def _export_loras(model: Model, adapter: Path, form: str, output: Path) -> None:
         report(f"Wrote {path}")
 
 
-def _factors(lora: Lora) -> dict[str, tuple[Tensor, Tensor]]:
+def _factors(lora: adapters.Lora) -> dict[str, tuple[Tensor, Tensor]]:
     """Each module's A and B. Its alpha is folded into B, since most programs then need no settings."""
     return {
         name: (

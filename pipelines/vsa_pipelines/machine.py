@@ -10,7 +10,7 @@ from importlib import metadata
 
 import torch
 
-from vsa_backend._internal import device_obstacle, has_fp8, has_tma, quantises_dense
+from vsa_backend._internal import describe_gpu
 
 TORCH_INSTALL = "https://pytorch.org/get-started/locally/"
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel", "comfy-kitchen")
@@ -35,32 +35,12 @@ def release_memory() -> None:
 def describe_backends() -> list[str]:
     """A line for each GPU, or one that says why there is none."""
     if torch.cuda.is_available():
-        return [_describe_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+        return [describe_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
     if torch.backends.mps.is_available():
         return ["mps: torch backend. The Triton kernels need an NVIDIA GPU."]
     return [
         "cpu: torch backend. The Triton kernels need an NVIDIA GPU, and PyTorch finds none. int8 is simulated."
     ]
-
-
-def _describe_gpu(device: torch.device) -> str:
-    gpu = torch.cuda.get_device_properties(device)
-    name = f"{device}, {gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
-    if obstacle := device_obstacle(device):
-        return f"{name}: torch backend. The Triton kernels cannot run: {obstacle}."
-    path = "TMA" if has_tma(device) else "pointers"
-    return (
-        f"{name}: triton backend, reading tiles through {path}. It covers float16 and bfloat16 at head_dim 64 "
-        f"and 128; other inputs get the torch backend and a warning. {_describe_eight_bits(device)}"
-    )
-
-
-def _describe_eight_bits(device: torch.device) -> str:
-    values = "fp8" if has_fp8(device) else "16 bits"
-    dense = "take it too" if quantises_dense(device) else "stay on SDPA"
-    return (
-        f"Precision int8 has q and k in int8, and weights and v in {values}; dense steps and layers {dense}."
-    )
 
 
 def installation_advice(device: torch.device) -> str | None:

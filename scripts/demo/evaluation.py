@@ -14,15 +14,16 @@ from torch import Tensor
 import vsa_backend
 from demo.judge import accuracy, psnr, read_clip, write_sheet
 from vsa_backend import apply_vsa
-from vsa_backend._internal import kept_tiles, select_tiles
+from vsa_backend._internal import kept_tiles
 from vsa_backend.models import dense_baseline, settings_of
 from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
 from vsa_backend.ops import topk_mask
+from vsa_backend.ops.scores import select_tiles
 from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.model.defaults import Defaults
 
 SPARSITY = 0.875
-# The demo's video has 48 boxes and 36 grouped tiles. All keep 6 but "as timed", the video benchmark's setting.
+# The demo's video has 48 cubes and 36 grouped tiles. All keep 6 but "as timed", the video benchmark's setting.
 VARIANTS: dict[str, dict[str, Any]] = {
     "dropped": {"mode": "vsa", "sparsity": SPARSITY},
     "pooled": {"mode": "pooled", "sparsity": SPARSITY},
@@ -127,12 +128,12 @@ def _mass_kept(pipe: Any, settings: Defaults) -> dict[str, Any]:
 
 
 def _selections(view: LayerView) -> dict[str, Tensor]:
-    kept, grid = kept_tiles(SPARSITY, view.tiling.video_tiles), view.tiling.grid
+    top_k, grid = kept_tiles(SPARSITY, view.tiling.video_tiles), view.tiling.grid
     return {
-        "tile_means": select_tiles(*view.means, grid, kept, False, "torch").to_mask(),
-        "tile_means_and_sizes": select_tiles(*view.means, grid, kept, True, "torch").to_mask(),
-        "indexer": view.selection(kept).to_mask(),
-        "true_mass": topk_mask(view.mass, kept, backend="torch"),
+        "tile_means": select_tiles(*view.means, grid, top_k, False, "torch").to_mask(),
+        "tile_means_and_sizes": select_tiles(*view.means, grid, top_k, True, "torch").to_mask(),
+        "indexer": view.selection(top_k).to_mask(),
+        "true_mass": topk_mask(view.mass, top_k, backend="torch"),
     }
 
 

@@ -125,6 +125,11 @@ def make(case="wan", *, grid=GRID, batch=1, device="cpu", dtype=torch.float32, *
     return torch.nn.Module.to(model, device, dtype), moved(inputs, device, dtype)
 
 
+def batch_for(case, mode):
+    """Two samples where that can matter: with gates, which are cut by sample, or with texts of unequal length."""
+    return 2 if mode == "vsa" or case in ("hunyuan", "hunyuan-1.5", "framepack", "motif", "mochi") else 1
+
+
 def inputs_for(case, model, grid=GRID, batch=1):
     with seeded(2):
         return {"timestep": torch.full((batch,), 500.0)} | CASES[case][1](model.config, grid, batch)
@@ -148,6 +153,13 @@ def run(model, inputs):
 
 def loss(model, inputs):
     return model(**inputs, return_dict=False)[0].float().sin().sum()
+
+
+def output_after_backward(model, inputs):
+    """The video and any audio as one vector, from the forward that leaves the gradients of `loss`."""
+    out = torch.cat([x.flatten() for x in model(**inputs, return_dict=False) if x is not None])
+    out.float().sin().sum().backward()
+    return out.detach()
 
 
 def gradients(model):

@@ -1,10 +1,13 @@
 import re
 import warnings
+from unittest import mock
 
 import diffusers
 import pytest
+import torch
 from packaging.version import Version
 
+from vsa_backend import attention, torch_backend
 from vsa_backend.models import ShortSequenceWarning
 
 
@@ -17,25 +20,37 @@ def no_unexpected_warnings():
         yield
 
 
+@pytest.fixture(scope="package", autouse=True)
+def each_grouping_once():
+    """Grouping is slow on a CPU, and most tests repeat one. tests/ops checks that a head's order is its own."""
+    orders, group_tokens = {}, torch_backend.group_tokens
+
+    def of_head(q, k):
+        key = q.shape, q.dtype, q.device, hash(torch.cat([q, k]).detach().double().cpu().numpy().tobytes())
+        if key not in orders:
+            orders[key] = group_tokens(q, k)
+        return orders[key]
+
+    def remembered(q, k):
+        samples = [map(of_head, q[i, None].split(1, 2), k[i, None].split(1, 2)) for i in range(len(q))]
+        return torch.cat([torch.cat(list(heads), 1) for heads in samples])
+
+    with mock.patch.object(torch_backend, "group_tokens", remembered):
+        yield
+
+
 @pytest.fixture
 def sparse_calls(monkeypatch):
-    """The tiles kept in each call that the processors make to the sparse op."""
-    from vsa_backend.models import processor
-
-    calls, attention = [], processor.attend
-
-    def recording(*args, **kwargs):
-        calls.append(kwargs["top_k"])
-        return attention(*args, **kwargs)
-
-    monkeypatch.setattr(processor, "attend", recording)
+    """The `top_k` of each call of attention that drops tiles."""
+    calls, run_stages = [], attention.run_stages
+    monkeypatch.setattr(attention, "run_stages", lambda x: calls.append(x.top_k) or run_stages(x))
     return calls
 
 
 # The library also runs on a diffusers older than the commands need. These tests need something that it lacks.
 NOT_IN_OLD_DIFFUSERS = {
     r"h3|pan2|kandinsky-6|anyflow|motif|gated heads|tiny_ltx2_pipeline|every_video_transformer": "the model",
-    r"compiled_blocks_train": "H3",
+    r"compiled_blocks_train_with_stock": "H3",
     r"ltx2_may_skip|ltx-2-config1": "this argument of LTX-2",
     r"lora_and_settings_come_back\[cosmos": "LoRAs for Cosmos",
     r"offload.*(block|lea[fv])": "group offloading with no GPU",

@@ -1,18 +1,19 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
-from tests.models import cases
+from tests.models import cases, intercepted_cases
 from tests.models.cases import GRID, flat, gradients, inputs_for, loss, make, run
 from tests.models.reference import oracle_attention
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, remove_vsa
-from vsa_backend.config import Settings
+from vsa_backend.config import Settings, Step, budget_for
 from vsa_backend.models import dense_baseline, gate_parameters, settings_of
 
 
@@ -25,6 +26,16 @@ def test_defaults_follow_the_mode_and_earlier_choices_stay():
     apply_vsa(pipe, dense_fraction=0.5)
     apply_vsa(pipe.transformer, sparsity=np.float32(0.9), mode="pooled")
     assert settings_of(pipe) == Settings(0.9, "pooled", 0.5, 1, "torch")
+
+
+@pytest.mark.parametrize(
+    ("step", "top_ks"),
+    [(Step(6, 25), [1440, 1440, 1440]), (Step(7, 25), [1440, 72, 720]), (None, [1440, 72, 720])],
+)
+def test_what_each_layer_keeps_at_a_step(step, top_ks):
+    """In floats, 0.28 of 25 steps would be 8, and 0.95 of 1,440 tiles would leave 73."""
+    settings = Settings((0.9, 0.95, 0.5), "pooled", 0.28, 1, "auto")
+    assert [budget_for(settings, layer, step).top_k(1440) for layer in range(3)] == top_ks
 
 
 def test_a_bare_transformer_has_no_steps():
@@ -150,6 +161,15 @@ def test_processors_set_by_hand_before_and_after():
     assert torch.equal(run(model, inputs), run(applied, inputs))
 
 
+def test_a_layer_stays_sparse_when_another_gets_its_stock_processor_back():
+    model, inputs = make()
+    apply_vsa(model, sparsity=0.7)
+    want = run(model, inputs)
+    model.blocks[0].attn1.set_processor(WanAttnProcessor())
+    with pytest.warns(UserWarning, match="on its own"):
+        assert relative_error(run(model, inputs), want) < 1e-5
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda pipe: pickle.loads(pickle.dumps(pipe))])
 def test_a_copy_is_independent(clone):
     pipe = tiny_wan_pipeline()
@@ -193,6 +213,20 @@ def test_the_dense_baseline_has_no_gates_and_no_lora_and_ends_on_an_error():
         raise KeyError
     assert torch.equal(run(model, inputs), tuned)
     assert [parameter.requires_grad for parameter in model.parameters()] == trainable
+
+
+@pytest.mark.parametrize(
+    "build", [make, lambda: intercepted_cases.make("chronoedit")], ids=["fused", "stock"]
+)
+def test_the_dense_baseline_leaves_other_threads_sparse(build):
+    model, inputs = build()
+    stock = run(model, inputs)
+    apply_vsa(model, sparsity=0.7)
+    sparse = run(model, inputs)
+    with dense_baseline(model), ThreadPoolExecutor(1) as another_thread:
+        assert torch.equal(run(model, inputs), stock)
+        assert torch.equal(another_thread.submit(run, model, inputs).result(), sparse)
+    assert not torch.equal(sparse, stock)
 
 
 def test_the_dense_baseline_refuses_a_bare_processor():

@@ -196,7 +196,8 @@ def test_the_settings_in_a_config_carry_a_version(tmp_path):
         apply_vsa(model)
         return settings_of(model)
 
-    assert load({"format_version": 1, "sparsity": 0.6, "dense_layers": 2}).layer_sparsities(3) == (0, 0, 0.6)
+    settings = load({"format_version": 1, "sparsity": 0.6, "dense_layers": 2})
+    assert (settings.sparsity, settings.dense_layers) == (0.6, 2)
     with pytest.raises(ValueError, match="format version 2"):
         load({"format_version": 2})
 

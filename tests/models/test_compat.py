@@ -1,16 +1,22 @@
 """The private names of other libraries: each is used in models/compat.py alone, and is still where we expect it."""
 
+import ast
 import inspect
 import re
-import subprocess
-import sys
 from importlib import import_module
 
 import pytest
 
 from tests import ROOT
+from tests.tiny import tiny_wan_transformer
+from vsa_backend import apply_vsa
 
 COMPAT = ROOT / "vsa_backend" / "models" / "compat.py"
+SOURCES = {
+    file: file.read_text(encoding="utf-8")
+    for folder in ("vsa_backend", "pipelines", "scripts")
+    for file in (ROOT / folder).rglob("*.py")
+}
 # Each name, and the module whose source uses it.
 PRIVATE_NAMES = {
     "_attention_backend": "diffusers.models.modeling_utils",
@@ -39,25 +45,24 @@ def uses(source, name):
 @pytest.mark.parametrize(("name", "module"), PRIVATE_NAMES.items())
 def test_a_private_name_has_not_moved_and_is_used_in_one_module(name, module):
     assert uses(inspect.getsource(import_module(module)), name), f"{module} has no {name}: update {COMPAT}"
-    files = [
-        file for folder in ("vsa_backend", "pipelines", "scripts") for file in (ROOT / folder).rglob("*.py")
-    ]
-    assert [file for file in files if uses(file.read_text(encoding="utf-8"), name)] == [COMPAT]
+    assert [file for file, text in SOURCES.items() if name in text and uses(text, name)] == [COMPAT]
 
 
 def test_every_private_name_in_compat_is_checked():
     assert set(re.findall(r"(?<!\w)_[a-z]\w+", COMPAT.read_text(encoding="utf-8"))) <= PRIVATE_NAMES.keys()
 
 
-def test_a_family_is_imported_only_when_its_model_is_met():
-    program = """
-import sys
-from diffusers import WanTransformer3DModel
-from vsa_backend import apply_vsa
-apply_vsa(WanTransformer3DModel(num_layers=1, num_attention_heads=1, ffn_dim=8, text_dim=8))
-print(*sorted(name.rpartition(".")[2] for name in sys.modules if name.startswith("vsa_backend.models.families.")))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split() == [
-        "family",
-        "wan",
-    ]
+def test_a_family_is_imported_only_when_its_model_is_met(monkeypatch):
+    """No import statement names a family's file, and `apply_vsa` loads only the one that it needs."""
+    package = "vsa_backend.models.families"
+    files = {file.stem for file in (COMPAT.parent / "families").glob("*.py")} - {"__init__", "family"}
+    for file in (ROOT / "vsa_backend").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}." for alias in node.names]
+                assert not any(f"families.{stem}." in name for stem in files for name in names), file
+
+    imported = []
+    monkeypatch.setattr(f"{package}.import_module", lambda name: imported.append(name) or import_module(name))
+    apply_vsa(tiny_wan_transformer())
+    assert set(imported) == {f"{package}.wan"}

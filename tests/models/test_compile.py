@@ -1,12 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 
-from tests.models import cases
+from tests.models import cases, intercepted_cases
 from tests.models.cases import flat, generate, gradients, loss, make, run
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa
+from vsa_backend.models import dense_baseline
 
 
 @pytest.fixture(autouse=True)
@@ -16,37 +19,30 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def compile_whole(pipe, **options):
-    pipe.transformer = torch.compile(pipe.transformer, fullgraph=True, **options)
-
-
-def compile_blocks(pipe, **options):
-    pipe.transformer.compile_repeated_blocks(fullgraph=True, **options)
-
-
-# One graph for dense steps and one for sparse ones. Blocks: that pair for the first layer, and for the rest.
-@pytest.mark.parametrize(
-    ("compile_model", "layers", "graphs"), [(compile_whole, 1, 2), (compile_blocks, 6, 4)]
-)
-def test_no_graph_breaks_and_no_recompile_per_step_or_layer(compile_model, layers, graphs):
-    pipe, counter = tiny_wan_pipeline(num_layers=layers), CompileCounterWithBackend("eager")
-    apply_vsa(pipe, sparsity=0.7, dense_fraction=0.4, dense_layers=min(1, layers - 1))
-    want = generate(pipe)
-    compile_model(pipe, backend=counter)
-    for _ in range(2):
-        assert relative_error(generate(pipe), want) < 1e-5
-    assert counter.frame_count <= graphs
-
-
-def test_settings_and_sizes_can_change_after_compiling():
+def test_a_whole_model_has_a_graph_for_dense_steps_and_one_for_sparse_and_follows_changes():
     pipe, eager = tiny_wan_pipeline(num_layers=1), tiny_wan_pipeline(num_layers=1)
-    compile_whole(pipe, backend="eager")
-    for sparsity, width in [(0.7, 96), (0.5, 144)]:
+    counter = CompileCounter()
+    pipe.transformer = torch.compile(pipe.transformer, fullgraph=True, backend=counter)
+
+    def check(size, **settings):
         for either in (pipe, eager):
-            apply_vsa(either, mode="vsa", sparsity=sparsity)
-        assert (
-            relative_error(generate(pipe, steps=1, width=width), generate(eager, steps=1, width=width)) < 1e-5
-        )
+            apply_vsa(either, dense_layers=0, **settings)
+        assert relative_error(generate(pipe, **size), generate(eager, **size)) < 1e-5
+
+    for _ in range(2):
+        check({"guidance_scale": 1}, sparsity=0.7, dense_fraction=0.4, mode="pooled")
+    assert counter.frame_count == 2
+    check({"steps": 1, "width": 144}, sparsity=0.5, dense_fraction=0, mode="vsa")
+
+
+def test_blocks_are_not_compiled_again_for_each_step_or_layer():
+    pipe, counter = tiny_wan_pipeline(num_layers=4), CompileCounter()
+    apply_vsa(pipe, sparsity=0.7, dense_fraction=0.5)
+    want = generate(pipe, steps=4, guidance_scale=1)
+    pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=counter)
+    for _ in range(2):
+        assert relative_error(generate(pipe, steps=4, guidance_scale=1), want) < 1e-5
+    assert counter.frame_count <= 4  # dense and sparse steps, for the first layer and for the rest
 
 
 @pytest.mark.parametrize("case", ["hunyuan", "cogvideox-2b", "cogvideox-5b", "ltx", "cosmos"])
@@ -57,12 +53,21 @@ def test_the_other_families_compile_whole(case):
     assert relative_error(run(compiled, inputs), run(model, inputs)) < 1e-5
 
 
-@pytest.mark.parametrize(("mode", "fullgraph"), [("auto", True), ("pooled", False)])
-def test_the_one_liner_compiles_whole_unless_it_reads_a_grid(mode, fullgraph):
+def test_the_one_liner_compiles_whole_unless_it_reads_a_grid():
     model, inputs = make(num_layers=1)
-    cases.set_bare_processor(model, sparsity=0.7, mode=mode)
-    compiled = torch.compile(model, backend="eager", fullgraph=fullgraph)
-    assert relative_error(run(compiled, inputs), run(model, inputs)) < 1e-5
+    attn, arguments = (
+        model.blocks[0].attn1,
+        (torch.randn(1, 270, 32), None, None, model.rope(inputs["hidden_states"])),
+    )
+    whole, in_parts = (torch.compile(attn, backend="eager", fullgraph=whole) for whole in (True, False))
+    with torch.no_grad():
+        cases.set_bare_processor(model, sparsity=0.7)
+        assert relative_error(whole(*arguments), attn(*arguments)) < 1e-5
+        cases.set_bare_processor(model, sparsity=0.7, mode="pooled")
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="the grid is read from tensor values"):
+            whole(*arguments)
+        torch.compiler.reset()
+        assert relative_error(in_parts(*arguments), attn(*arguments)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -75,7 +80,7 @@ def test_the_one_liner_compiles_whole_unless_it_reads_a_grid(mode, fullgraph):
 def test_compiled_blocks_train_with_checkpointing_and_a_sparsity_ramp(device, backend, dtype, tolerance):
     def train():
         total = 0
-        for sparsity in (0.3, 0.5, 0.7):
+        for sparsity in (0.3, 0.5, 0.75):
             apply_vsa(model, sparsity=sparsity)
             total += loss(model, inputs)
         total.backward()
@@ -92,10 +97,59 @@ def test_compiled_blocks_train_with_checkpointing_and_a_sparsity_ramp(device, ba
     assert counter.frame_count == 2  # the first sparsity, then any
 
 
+def test_compiled_indexers_share_one_graph_for_any_sparsity_and_a_dense_layer_keeps_its_own():
+    (model, inputs), (eager, _), counter = make(), make(), CompileCounter()
+    for block in model.blocks:
+        block.attn1.compile(fullgraph=True, backend=counter)
+    for sparsity in (0.7, 0.5, 0.3):
+        for either in (model, eager):
+            cases.train_indexers(either)
+            apply_vsa(either, sparsity=sparsity)
+        assert relative_error(run(model, inputs), run(eager, inputs)) < 1e-5
+    assert counter.frame_count == 3  # the dense layer, the first sparsity, then any
+
+
+@pytest.mark.parametrize(("case", "mode"), [("h3", "vsa"), ("ltx-2", "grouped")])
+def test_blocks_with_stock_layers_are_one_whole_graph_in_every_layer_and_thread(case, mode):
+    (model, inputs), run, graphs = intercepted_cases.make(case, num_layers=3), intercepted_cases.run, []
+    stock = run(model, inputs)
+    apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0)
+    cases.train_gates(model)
+    want = run(model, inputs)
+    model.compile_repeated_blocks(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        assert relative_error(run(model, inputs), want) < 1e-5
+
+    if case == "h3":  # the baseline costs another graph, and is the same for every family
+        with dense_baseline(model), ThreadPoolExecutor(1) as another_thread:
+            assert relative_error(run(model, inputs), stock) < 1e-5
+            assert relative_error(another_thread.submit(run, model, inputs).result(), want) < 1e-5
+    assert sum("ops.vsa" in graph.code for graph in graphs) == 1
+
+
+def test_compiled_blocks_train_with_stock_layers_under_checkpointing():
+    model, inputs = intercepted_cases.make("h3", num_layers=1)
+    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    intercepted_cases.loss(model, inputs).backward()
+    want = flat(gradients(model))
+    model.enable_gradient_checkpointing()
+    model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    intercepted_cases.loss(model, inputs).backward()
+    assert relative_error(flat(gradients(model)), want) < 1e-5
+
+
+@pytest.mark.parametrize("case", ["ltx-2", "helios"])
+def test_a_model_with_stock_layers_compiles_whole(case):
+    (model, inputs), run = intercepted_cases.make(case, num_layers=1), intercepted_cases.run
+    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    want = run(model, inputs)
+    assert relative_error(run(torch.compile(model, fullgraph=True, backend="eager"), inputs), want) < 1e-5
+
+
 @pytest.mark.gpu
 def test_a_compiled_pipeline_runs_on_the_kernels():
     pipe = tiny_wan_pipeline(attention_head_dim=64, num_layers=1).to("cuda", torch.bfloat16)
     apply_vsa(pipe, sparsity=0.7, dense_layers=0, backend="triton")
     want = generate(pipe)
-    compile_whole(pipe)
+    pipe.transformer = torch.compile(pipe.transformer, fullgraph=True)
     assert relative_error(generate(pipe), want) < 3e-2

@@ -3,13 +3,13 @@ import torch
 
 from tests import tiny
 from tests.models import cases
-from tests.models.cases import CASES, FAMILIES, GRID, flat, gradients, loss, make, run
+from tests.models.cases import CASES, FAMILIES, GRID, flat, gradients, make, output_after_backward, run
 from tests.models.reference import oracle_attention
 from tests.oracle import relative_error
 from vsa_backend import apply_vsa, remove_vsa
 from vsa_backend.models import dense_baseline, gate_parameters
 
-KEPT = {"grouped": 2, "pooled": 4, "vsa": 4}  # at sparsity 0.7, of 5 grouped tiles or 12 boxes
+TOP_K = {"grouped": 2, "pooled": 4, "vsa": 4}  # at sparsity 0.7, of 5 grouped tiles or 12 cubes
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -28,20 +28,22 @@ def test_sparsity_zero_is_stock_and_removal_restores_it(case):
     assert torch.equal(run(model, inputs), stock)
 
 
-@pytest.mark.parametrize("mode", KEPT)
-@pytest.mark.parametrize("case", CASES)
+# `pooled` reads the same grid as `vsa`, so one case for each place of the text is enough for it.
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [(case, mode) for case in CASES for mode in ("grouped", "vsa")]
+    + [(case, "pooled") for case in ("wan", "hunyuan", "cogvideox-5b")],
+)
 def test_output_and_gradients_match_the_oracle(case, mode):
-    (model, inputs), (stock, _) = make(case, batch=2), make(case)
+    (model, inputs), (stock, _) = make(case, batch=cases.batch_for(case, mode)), make(case)
     apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0)
     cases.train_gates(model)
     model.enable_gradient_checkpointing()
-    loss(model, inputs).backward()
+    out = output_after_backward(model, inputs)
 
     gates = {name: gate.detach().requires_grad_() for name, gate in gate_parameters(model).items()}
-    with oracle_attention(stock, GRID, KEPT[mode], mode, gates):
-        want = run(stock, inputs)
-        loss(stock, inputs).backward()
-    assert relative_error(run(model, inputs), want) < 1e-5
+    with oracle_attention(stock, GRID, TOP_K[mode], mode, gates):
+        assert relative_error(out, output_after_backward(stock, inputs)) < 1e-5
 
     got, want = gradients(model), gradients(stock) | {name: gate.grad for name, gate in gates.items()}
     assert got.keys() == want.keys()
@@ -57,7 +59,7 @@ def test_output_and_gradients_match_the_oracle(case, mode):
     + [(case, "pooled") for case in CASES if case not in ("cogvideox-2b", "cosmos")],
 )
 def test_the_one_liner_equals_apply_vsa(case, mode):
-    (model, inputs), (applied, _) = make(case, batch=2), make(case)
+    (model, inputs), (applied, _) = make(case), make(case)
     stock = run(model, inputs)
     cases.set_bare_processor(model, sparsity=0.7, mode=mode)
     apply_vsa(applied, sparsity=0.7, mode=mode, dense_layers=0)
@@ -101,7 +103,7 @@ def test_ltx_positions_given_token_by_token():
 
     (stock, _), inputs = make("ltx"), inputs | {"video_coords": coords.roll(54 * 2 + 7, -1)}
     apply_vsa(model, mode="grouped")  # which needs no grid
-    with oracle_attention(stock, GRID, KEPT["grouped"], "grouped"):
+    with oracle_attention(stock, GRID, TOP_K["grouped"], "grouped"):
         assert relative_error(run(model, inputs), run(stock, inputs)) < 1e-5
 
 
@@ -130,7 +132,7 @@ def test_every_pipeline_keeps_its_first_steps_dense(build, forwards, options, sp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", KEPT)
+@pytest.mark.parametrize("mode", TOP_K)
 @pytest.mark.parametrize("case", FAMILIES)
 def test_each_family_runs_on_the_kernels(case, mode):
     check_against_float32(case, mode, "cuda", "triton")
@@ -143,11 +145,10 @@ def test_a_model_runs_through_the_processor_and_the_kernels_in_the_interpreter()
 
     def results(dtype, backend):
         config = {"attention_head_dim": 64, "num_attention_heads": 1, "num_layers": 1}
-        model, inputs = make("wan", grid=(2, 5, 9), device=device, dtype=dtype, **config)
+        model, inputs = make("wan", grid=(2, 3, 7), device=device, dtype=dtype, **config)
         apply_vsa(model, sparsity=0.5, mode="vsa", backend=backend)
         cases.train_gates(model)
-        loss(model, inputs).backward()
-        return run(model, inputs), flat(gradients(model))
+        return output_after_backward(model, inputs), flat(gradients(model))
 
     assert max(map(relative_error, results(torch.float16, "triton"), results(torch.float32, "torch"))) < 5e-3
 
@@ -164,8 +165,7 @@ def check_against_float32(case, mode, device, backend):
         if backend is not None:
             apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0, backend=backend)
             cases.train_gates(model)
-        loss(model, inputs).backward()
-        return run(model, inputs), flat(gradients(model))
+        return output_after_backward(model, inputs), flat(gradients(model))
 
     stock_errors = map(relative_error, results(torch.bfloat16, None), results(torch.float32, None))
     errors = map(relative_error, results(torch.bfloat16, backend), results(torch.float32, "torch"))
@@ -175,7 +175,7 @@ def check_against_float32(case, mode, device, backend):
 
 @pytest.mark.parametrize("case", ["wan", "hunyuan", "cogvideox-5b"])
 @pytest.mark.parametrize("sparsity", [0, 0.7])
-def test_eight_bits_reach_sparse_and_dense_layers_until_turned_off(case, sparsity):
+def test_int8_reaches_sparse_and_dense_layers_until_turned_off(case, sparsity):
     model, inputs = make(case, batch=2)
     apply_vsa(model, sparsity=sparsity, dense_layers=0, mode="pooled")
     want = run(model, inputs)

@@ -40,7 +40,7 @@ def test_the_gates_sparsity_and_schedule_are_found(release, sparse_calls):
     assert all(torch.equal(found[name], gate) for name, gate in gates.items())
 
     pipe(prompt="a cat", height=32, width=64, num_inference_steps=9, output_type="np")
-    assert sparse_calls == [2] * 16  # of 10 boxes, in both layers and all 8 forwards
+    assert sparse_calls == [2] * 16  # of 10 cubes, in both layers and all 8 forwards
     rungs = torch.tensor([*FASTH3_RECIPE["dmd_denoising_steps"], 0]) / 1000
     for scheduler, shift in (pipe.scheduler, 10), (pipe.audio_scheduler, 3):
         torch.testing.assert_close(scheduler.sigmas, shift * rungs / (1 + (shift - 1) * rungs))

@@ -182,8 +182,13 @@ def test_fusing_does_not_drop_a_lora_in_silence():
         run(model, inputs)
 
 
-@pytest.mark.parametrize("backend_first", [False, True])
-def test_the_attention_backend_serves_dense_layers_and_cross_attention(backend_first, monkeypatch):
+@pytest.mark.parametrize(("backend_first", "precision"), [(False, None), (True, None), (True, "int8")])
+def test_the_attention_backend_serves_dense_layers_and_cross_attention(backend_first, precision, monkeypatch):
+    """In INT8 too, on a GPU such as the A100, where dense attention is not quantised."""
+
+    def patch(model):
+        apply_vsa(model, precision=precision)
+
     def set_backend(model):
         model.set_attention_backend("_native_math")
 
@@ -193,9 +198,10 @@ def test_the_attention_backend_serves_dense_layers_and_cross_attention(backend_f
 
     backends, key_tokens = _AttentionBackendRegistry._backends, []
     math_attention = backends["_native_math"]
+    monkeypatch.setattr("vsa_backend.attention.quantises_dense", lambda device: False)
     monkeypatch.setitem(backends, "_native_math", recording)
     model, inputs = make()
-    for step in (set_backend, apply_vsa) if backend_first else (apply_vsa, set_backend):
+    for step in (set_backend, patch) if backend_first else (patch, set_backend):
         step(model)
     run(model, inputs)
     remove_vsa(model)

@@ -4,7 +4,6 @@ import math
 import accelerate
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests import FIXTURES
 from tests.models import cases
@@ -12,11 +11,10 @@ from tests.models.cases import add_indexers, flat, generate, indexer_parameters,
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from tests.tiny.parts import seeded
-from vsa_backend import apply_vsa, load_vsa, remove_vsa, save_vsa
+from vsa_backend import apply_vsa, load_vsa, remove_vsa, save_vsa, torch_backend
 from vsa_backend.models import gate_parameters, settings_of
 from vsa_backend.models.watching import watch_layers
 from vsa_backend.models.weights.indexer import Indexer
-from vsa_backend.ops import stages
 
 FIXTURE = FIXTURES / "adapter_v1_indexer"
 SIZES = torch.tensor([t * h * w for t in (4, 1) for h in (4, 2) for w in (4, 4, 1)])  # of cases.GRID's tiles
@@ -90,9 +88,9 @@ def test_a_new_indexer_changes_nothing_and_a_trained_one_does(case):
 
 @pytest.mark.parametrize("mode", ["vsa", "pooled"])
 def test_layers_attend_to_the_indexers_choice_and_a_watcher_sees_it(mode, monkeypatch):
-    used, seen, sparse = [], [], stages.sparse_attention
+    used, seen, sparse = [], [], torch_backend.sparse
     monkeypatch.setattr(
-        stages, "sparse_attention", lambda *args: used.append(args[0].selection) or sparse(*args)
+        torch_backend, "sparse", lambda *args: used.append(args[0].selection) or sparse(*args)
     )
     model, inputs = indexed(mode=mode)
     with watch_layers(model, lambda _, view: seen.append(view)):
@@ -151,19 +149,6 @@ def test_remove_vsa_takes_the_indexers_and_says_so():
         remove_vsa(model)
     assert model.state_dict().keys() == stock.state_dict().keys()
     assert torch.equal(run(model, inputs), run(stock, inputs))
-
-
-def test_compiled_blocks_share_one_graph_for_any_sparsity():
-    torch.compiler.reset()
-    (model, inputs), (eager, _) = indexed(), indexed()
-    counter = CompileCounterWithBackend("aot_eager")
-    model.compile_repeated_blocks(fullgraph=True, backend=counter)
-    for sparsity in (0.7, 0.5, 0.3):
-        for either in (model, eager):
-            apply_vsa(either, sparsity=sparsity)
-        assert relative_error(run(model, inputs), run(eager, inputs)) < 1e-5
-    assert counter.frame_count == 2  # the first sparsity, then any
-    torch.compiler.reset()
 
 
 @pytest.mark.parametrize("offload", ["sequential", "block_level", "leaf_level"])

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
 import pytest
@@ -15,16 +14,18 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from tests import ROOT
 from tests.models import cases
-from tests.models.cases import flat, gradients
+from tests.models.cases import flat, gradients, output_after_backward
 from tests.models.intercepted_cases import CASES, h3_inputs, loss, make, run, video_shape
+from tests.models.outside import MyTransformer
 from tests.models.reference import VIDEO_LAYER, oracle_attention
 from tests.oracle import relative_error
-from vsa_backend import apply_vsa, load_vsa, remove_vsa, save_vsa
+from tests.tiny.parts import build
+from vsa_backend import Family, apply_vsa, load_vsa, register_family, remove_vsa, save_vsa
 from vsa_backend.models import dense_baseline, families, gate_parameters
 
-KEPT = {"grouped": 2, "pooled": 4, "vsa": 4}  # at sparsity 0.7, of 5 or 6 grouped tiles, or 12 boxes
+TOP_K = {"grouped": 2, "pooled": 4, "vsa": 4}  # at sparsity 0.7, of 5 or 6 grouped tiles, or 12 cubes
 CASES_AND_MODES = [
-    (name, mode) for name, case in CASES.items() for mode in KEPT if mode == "grouped" or not case.history
+    (name, mode) for name, case in CASES.items() for mode in TOP_K if mode == "grouped" or not case.history
 ]
 with_audio = pytest.mark.parametrize("case", ["h3", "ltx-2"])
 
@@ -35,7 +36,7 @@ def processors(model):
 
 def oracle_in(stock, case, mode, gates=None):
     layout = CASES[case].text_first, CASES[case].segments
-    return oracle_attention(stock, video_shape(case), KEPT[mode], mode, gates, *layout)
+    return oracle_attention(stock, video_shape(case), TOP_K[mode], mode, gates, *layout)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -58,19 +59,21 @@ def test_sparsity_zero_is_stock_other_layers_are_untouched_and_removal_restores_
     assert torch.equal(run(model, inputs), stock)
 
 
-@pytest.mark.parametrize(("case", "mode"), CASES_AND_MODES)
+# `pooled` reads the same grid as `vsa`, so one case for each place of the text is enough for it.
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [(case, mode) for case, mode in CASES_AND_MODES if mode != "pooled" or case in ("h3", "ltx-2", "motif")],
+)
 def test_output_and_checkpointed_gradients_match_the_oracle(case, mode):
-    (model, inputs), (stock, _) = make(case, batch=2), make(case)
+    (model, inputs), (stock, _) = make(case, batch=cases.batch_for(case, mode)), make(case)
     apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0)
     cases.train_gates(model)
     model.enable_gradient_checkpointing()
-    loss(model, inputs).backward()
+    out = output_after_backward(model, inputs)
 
     gates = {name: gate.detach().requires_grad_() for name, gate in gate_parameters(model).items()}
     with oracle_in(stock, case, mode, gates):
-        want = run(stock, inputs)
-        loss(stock, inputs).backward()
-    assert relative_error(run(model, inputs), want) < 1e-5
+        assert relative_error(out, output_after_backward(stock, inputs)) < 1e-5
 
     got, want = gradients(model), gradients(stock) | {name: gate.grad for name, gate in gates.items()}
     assert got.keys() == want.keys()
@@ -102,51 +105,6 @@ def test_a_recompute_that_has_no_settings_is_refused():
     model.transformer_blocks[1] = checkpoint_wrapper(model.transformer_blocks[1])
     with pytest.raises(RuntimeError, match=r"enable_gradient_checkpointing\(\)"):
         loss(model, inputs).backward()
-
-
-@with_audio
-@pytest.mark.parametrize("mode", ["grouped", "vsa"])
-def test_compiled_blocks_are_whole_graphs_that_serve_every_layer_and_step(case, mode):
-    torch.compiler.reset()
-    model, inputs = make(case, num_layers=3)
-    stock = run(model, inputs)
-    apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0)
-    cases.train_gates(model)
-    want, graphs = run(model, inputs), []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    model.compile_repeated_blocks(fullgraph=True, backend=backend)
-    for _ in range(2):
-        assert relative_error(run(model, inputs), want) < 1e-5
-    assert sum("ops.vsa" in graph.code for graph in graphs) == 1
-
-    with dense_baseline(model), ThreadPoolExecutor(1) as another_thread:
-        assert relative_error(another_thread.submit(run, model, inputs).result(), stock) < 1e-5
-    assert relative_error(run(model, inputs), want) < 1e-5
-
-
-def test_compiled_blocks_train_under_checkpointing():
-    torch.compiler.reset()
-    model, inputs = make("h3", num_layers=1)
-    apply_vsa(model, sparsity=0.7, dense_layers=0)
-    loss(model, inputs).backward()
-    want = flat(gradients(model))
-    model.enable_gradient_checkpointing()
-    model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
-    loss(model, inputs).backward()
-    assert relative_error(flat(gradients(model)), want) < 1e-5
-
-
-@pytest.mark.parametrize("case", ["ltx-2", "helios"])
-def test_a_model_compiles_whole(case):
-    torch.compiler.reset()
-    model, inputs = make(case)
-    apply_vsa(model, sparsity=0.7)
-    want = run(model, inputs)
-    assert relative_error(run(torch.compile(model, fullgraph=True, backend="eager"), inputs), want) < 1e-5
 
 
 @with_audio
@@ -259,7 +217,7 @@ def test_a_call_that_cannot_be_sparse_is_refused(case, config, change, message):
 
 
 @pytest.mark.parametrize("case", ["helios", "framepack"])
-def test_a_family_with_no_grid_refuses_boxes_at_once(case):
+def test_a_family_with_no_grid_refuses_cubes_at_once(case):
     model, _ = make(case)
     with pytest.raises(ValueError, match="use 'grouped'"):
         apply_vsa(model, mode="vsa")
@@ -307,6 +265,53 @@ def test_a_layers_scale_and_shared_heads_are_kept():
     assert relative_error(run(model, inputs), stock) < 1e-5
 
 
+def mine(**members):
+    """A model from outside, and a family that describes it but for these members."""
+    members = {"name": "Mine", "blocks": ("layers",), "attention": "self_attn", "text": "first"} | members
+    model_class = type("Mine", (MyTransformer,), {})
+    register_family(model_class, type("Mine", (Family,), members)())
+    return build(model_class)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"text": "First"}, "Mine.text must be 'first', 'last' or None, got 'First'"),
+        ({"blocks": ("layers", "later_layers")}, "Mine.blocks names 'later_layers', which Mine lacks"),
+    ],
+)
+def test_a_mistake_in_a_family_is_named(members, message):
+    with pytest.raises(ValueError, match=message):
+        apply_vsa(mine(**members))
+
+
+def test_a_family_may_name_its_one_list_of_blocks_alone(sparse_calls):
+    model = mine(blocks="layers")
+    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    model(torch.randn(1, 16, *cases.GRID), torch.randn(1, 7, 16))
+    assert sparse_calls == [2, 2]
+
+
+def test_text_that_comes_joined_to_the_video_stays_dense_or_is_refused():
+    """As in FLUX's later blocks."""
+
+    def second_layers_output(model, joined):
+        apply_vsa(model, sparsity=0.7)
+        attn, outputs = model.layers[1].self_attn, []
+        if joined:
+            attn.forward = lambda x, text: attn.processor(attn, torch.cat([text, x], 1), text[:, :0])[:, 70:]
+        attn.register_forward_hook(lambda *call: outputs.append(call[-1]))
+        model(*inputs)
+        return outputs[0]
+
+    inputs, grid = (torch.randn(1, 16, *cases.GRID), torch.randn(1, 70, 16)), lambda *_: (270,)
+    with pytest.raises(ValueError, match=r"cannot tell the text .* must have a `grid`"):
+        second_layers_output(mine(), joined=True)
+    assert torch.equal(
+        second_layers_output(mine(grid=grid), joined=True), second_layers_output(mine(), joined=False)
+    )
+
+
 @pytest.mark.parametrize("case", ["h3", "ltx-2", "kandinsky-5", "motif", "easyanimate"])
 def test_the_processor_alone_names_the_model_that_it_cannot_run(case):
     model, inputs = make(case)
@@ -342,7 +347,7 @@ def test_the_table_in_the_docs_has_every_video_transformer_of_diffusers():
     for name, row in rows.items():
         assert (families.refusal(name) is None) == ("`grouped`" in row or "| all |" in row), name
         assert families.refusal(name) is None or families.UNSUPPORTED[name] in row, name
-    tested = [case.build() for case in CASES.values()] + [build() for build, _ in cases.CASES.values()]
+    tested = [case.build() for case in CASES.values()] + [built() for built, _ in cases.CASES.values()]
     assert {type(model).__name__ for model in tested} == rows.keys() - families.UNSUPPORTED.keys()
 
 

@@ -3,6 +3,7 @@
 import datetime
 import multiprocessing
 import os
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -14,32 +15,24 @@ from diffusers import ContextParallelConfig
 from torch.distributed.fsdp import fully_shard
 
 from tests.models import cases, intercepted_cases
-from tests.models.cases import flat, gradients, inputs_for, loss, make, run
+from tests.models.cases import flat, gradients, inputs_for, make, output_after_backward, run
 from tests.oracle import relative_error
 from vsa_backend import apply_vsa, load_vsa, save_vsa
 
 RANKS = 2
 ODD_GRID = (5, 5, 9)
+ODD = {"grid": ODD_GRID, "ulysses_anything": True}
 SCENARIOS = {
     "wan": {"case": "wan", "mode": "vsa"},
     "wan, pooled, parallel first": {"case": "wan", "mode": "pooled", "parallel_first": True},
     "wan, a timestep per token": {"case": "wan-ti2v", "mode": "vsa"},
-    "wan, odd tokens": {"case": "wan", "mode": "vsa", "grid": ODD_GRID, "ulysses_anything": True},
+    "wan, odd tokens": {"case": "wan", "mode": "vsa", **ODD},
     "wan, indexers": {"case": "wan", "mode": "pooled", "indexers": True},
     "wan, grouped": {"case": "wan", "mode": "grouped"},
-    "wan, grouped, odd tokens": {
-        "case": "wan",
-        "mode": "grouped",
-        "grid": ODD_GRID,
-        "ulysses_anything": True,
-    },
+    "wan, grouped, odd tokens": {"case": "wan", "mode": "grouped", **ODD},
     "ltx, grouped, parallel first": {"case": "ltx", "mode": "grouped", "parallel_first": True},
     "ltx": {"case": "ltx", "mode": "vsa"},
     "ltx, pooled, parallel first": {"case": "ltx", "mode": "pooled", "parallel_first": True},
-}
-
-ODD = {"grid": ODD_GRID, "ulysses_anything": True}
-INTERCEPTED_SCENARIOS = {
     "h3, grouped": {"case": "h3", "mode": "grouped"},
     "h3, parallel first, odd tokens": {
         "case": "h3",
@@ -68,50 +61,31 @@ def gather_uneven(outputs, tensor, group):
         dist.broadcast(output, group=group, group_src=rank)
 
 
-def errors_against_one_process(case, mode, grid=cases.GRID, parallel_first=False, indexers=False, **config):
-    def results(parallel):
-        model, inputs = make(case, grid=grid, batch=2, num_attention_heads=4)
-        if parallel and parallel_first:
-            parallelise(model, ulysses_degree=RANKS, **config)
-        apply_vsa(model, mode=mode, sparsity=0.7)
-        cases.train_gates(model)
-        if indexers:
-            cases.train_indexers(model)
-        if parallel and not parallel_first:
-            parallelise(model, ulysses_degree=RANKS, **config)
-        model.enable_gradient_checkpointing()
-        loss(model, inputs).backward()
-        grads = flat(gradients(model))
-        if parallel:
-            dist.all_reduce(grads)
-        return run(model, inputs), grads
-
-    return list(map(relative_error, results(parallel=True), results(parallel=False)))
-
-
-def intercepted_errors(case, mode, grid=cases.GRID, parallel_first=False, **config):
-    """The error of the output, and that of the gradients or the reason why there are none."""
-
-    def results(parallel):
-        model, inputs = intercepted_cases.make(case, grid=grid, batch=2, num_attention_heads=4)
-        steps = [lambda: apply_vsa(model, mode=mode, sparsity=0.7)]
-        steps += [lambda: parallelise(model, ulysses_degree=RANKS, **config)] * parallel
-        for step in reversed(steps) if parallel_first else steps:
-            step()
-        cases.train_gates(model)
-        model.enable_gradient_checkpointing()
-        out = [intercepted_cases.run(model, inputs) for _ in range(2)][-1]
-        try:
-            intercepted_cases.loss(model, inputs).backward()
-        except ValueError as error:
-            return out, str(error)
-        grads = flat(gradients(model))
-        if parallel:
-            dist.all_reduce(grads)
-        return out, grads
-
-    (out, grads), (want, want_grads) = results(parallel=True), results(parallel=False)
-    return relative_error(out, want), grads if isinstance(grads, str) else relative_error(grads, want_grads)
+def results(parallel, case, mode, grid=cases.GRID, parallel_first=False, indexers=False, **config):
+    """The output, and the gradients or the reason why there are none."""
+    source = cases if case in cases.CASES else intercepted_cases
+    model, inputs = source.make(case, grid=grid, batch=cases.batch_for(case, mode), num_attention_heads=4)
+    if parallel and parallel_first:
+        parallelise(model, ulysses_degree=RANKS, **config)
+    apply_vsa(model, mode=mode, sparsity=0.7)
+    cases.train_gates(model)
+    if indexers:
+        cases.train_indexers(model)
+    if parallel and not parallel_first:
+        parallelise(model, ulysses_degree=RANKS, **config)
+    model.enable_gradient_checkpointing()
+    if (
+        source is intercepted_cases
+    ):  # these families mend diffusers' plan in each forward, so look at the second
+        source.run(model, inputs)
+    try:
+        out = output_after_backward(model, inputs)
+    except ValueError as error:
+        return source.run(model, inputs), str(error)
+    grads = flat(gradients(model))
+    if parallel:
+        dist.all_reduce(grads)
+    return out, grads
 
 
 def refusal_of_pan2():
@@ -144,7 +118,7 @@ def save_sharded(folder):
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
     save_vsa(model, folder)
-    return run(model, inputs).tolist()
+    return run(model, inputs)
 
 
 def one_rank(rank, folder):
@@ -156,8 +130,7 @@ def one_rank(rank, folder):
         "cpu:gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60)
     )
     with mock.patch.object(dist, "all_gather", gather_uneven):
-        found = {name: errors_against_one_process(**scenario) for name, scenario in SCENARIOS.items()}
-        found |= {name: intercepted_errors(**scenario) for name, scenario in INTERCEPTED_SCENARIOS.items()}
+        found = {name: results(True, **scenario) for name, scenario in SCENARIOS.items()}
     found["pan2"] = refusal_of_pan2()
     found["ring"] = refusal(ring_degree=RANKS)
     found["heads"] = refusal(heads=3)
@@ -165,7 +138,7 @@ def one_rank(rank, folder):
     found["bare"] = refusal(cases.set_bare_processor, grid=(4, 6, 9))
     found["sharded"] = save_sharded(folder / "adapter")
     dist.destroy_process_group()
-    return found
+    torch.save(found, folder / f"{rank}.pt")
 
 
 @pytest.fixture(scope="module")
@@ -175,27 +148,22 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(RANKS, mp_context=context) as pool:
-        return list(pool.map(one_rank, range(RANKS), [folder] * RANKS))
+    """A fork saves each rank its imports, but is safe only on Linux, and before CUDA has started."""
+    can_fork = sys.platform == "linux" and not torch.cuda.is_available()
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("fork" if can_fork else "spawn")) as pool:
+        list(pool.map(one_rank, range(RANKS), [folder] * RANKS))
+    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_two_ranks_give_the_one_process_output_and_gradients(scenario, ranks):
-    for found in ranks:
-        output_error, gradient_error = found[scenario]
-        assert output_error < 1e-5
-        assert gradient_error < 1e-4
-
-
-@pytest.mark.parametrize("scenario", INTERCEPTED_SCENARIOS)
-def test_two_ranks_give_h3s_output_and_gradients_and_ltx2s_output(scenario, ranks):
-    for found in ranks:
-        output_error, gradients_found = found[scenario]
-        assert output_error < 1e-5
-        assert (
-            gradients_found < 1e-4 if scenario.startswith("h3") else "for inference only" in gradients_found
-        )
+    want, want_grads = results(False, **SCENARIOS[scenario])
+    for out, grads in (found[scenario] for found in ranks):
+        assert relative_error(out, want) < 1e-5
+        if scenario.startswith("ltx-2"):
+            assert "for inference only" in grads
+        else:
+            assert relative_error(grads, want_grads) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -215,4 +183,4 @@ def test_what_cannot_work_is_refused_on_every_rank(name, message, ranks):
 def test_an_adapter_is_gathered_from_fsdp_shards(ranks, folder):
     model, _ = make()
     load_vsa(model, folder / "adapter")
-    assert relative_error(run(model, inputs_for("wan", model)), torch.tensor(ranks[0]["sharded"])) < 1e-5
+    assert relative_error(run(model, inputs_for("wan", model)), ranks[0]["sharded"]) < 1e-5

@@ -127,7 +127,7 @@ def test_sparsity_is_the_share_dropped(sparsity):
 def test_a_short_sequence_is_pointed_out_once(monkeypatch):
     model, inputs = make()
     apply_vsa(model, dense_layers=0)
-    monkeypatch.setattr("vsa_backend.models.processor.DENSE_WINS_BELOW", {"grouped": 270})
+    monkeypatch.setattr("vsa_backend.models.layer.DENSE_WINS_BELOW", {"grouped": 270})
     with warnings.catch_warnings(record=True, action="always") as caught:
         run(model, inputs)
         assert not caught

@@ -18,8 +18,7 @@ from tqdm import tqdm
 from tests.models.cases import generate, inputs_for, loss, run
 from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline, tiny_wan_pipeline
 from tests.tiny.parts import quiet
-from vsa_backend import apply_vsa, load_vsa, remove_vsa, save_vsa
-from vsa_backend.config import Settings
+from vsa_backend import VSAAttnProcessor, apply_vsa, load_vsa, remove_vsa, save_vsa
 
 
 @pytest.fixture
@@ -55,8 +54,13 @@ def test_guidance_repeated_calls_and_a_new_scheduler(watch):
     assert pattern() == "Dssss"
 
 
-def test_the_number_of_dense_steps_is_exact():
-    assert Settings(0.875, "pooled", 0.28, 1, "auto").dense_steps(25) == 7  # floats give 8
+def test_a_processor_set_by_hand_afterwards_keeps_the_dense_steps_and_its_own_sparsity(watch):
+    pipe = tiny_wan_pipeline()
+    apply_vsa(pipe, sparsity=0, dense_fraction=0.5)
+    pipe.transformer.set_attn_processor(VSAAttnProcessor())
+    pattern = watch(pipe)
+    generate(pipe, steps=2, guidance_scale=1)
+    assert pattern() == "Ds"
 
 
 def test_steps_are_counted_across_both_transformers(watch):

@@ -3,8 +3,9 @@
 from vsa_backend.models.apply import apply_vsa, load_vsa, remove_vsa, save_vsa, settings_of
 from vsa_backend.models.families import register_family
 from vsa_backend.models.families.family import Family
-from vsa_backend.models.hooks import dense_baseline
-from vsa_backend.models.processor import ShortSequenceWarning, VSAAttnProcessor
+from vsa_backend.models.layer import ShortSequenceWarning
+from vsa_backend.models.patch import dense_baseline
+from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.weights.gates import gate_parameters
 
 __all__ = [

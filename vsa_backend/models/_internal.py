@@ -1,37 +1,34 @@
-"""What `vsa_pipelines` and the scripts use of the models. Not public: any release may change these names."""
+"""What the commands use of the models. Not public: any release may change these names."""
+
+from typing import Any
 
 from vsa_backend.models.compat import allow_parallelism_on_cpu, float32_modules, set_loaded_from
-from vsa_backend.models.families import (
-    COMPONENTS,
-    Components,
-    family_of,
-    refusal,
-    transformers_of,
-    video_layers,
-)
-from vsa_backend.models.hooks import patch_of, without_vsa
-from vsa_backend.models.steps import configure_progress_bar, current_step
-from vsa_backend.models.threads import Running
+from vsa_backend.models.families import COMPONENTS, Components, family_of, refusal, transformers_of
+from vsa_backend.models.patch import patch_of, without_vsa
+from vsa_backend.models.steps import configure_progress_bar
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.watching import LayerView, watch_layers
-from vsa_backend.models.weights import fasth3
-from vsa_backend.models.weights.adapters import (
-    MANIFEST,
-    WEIGHTS_PATTERN,
-    Fitted,
-    locate_adapter,
-    read_adapter,
-)
+from vsa_backend.models.weights import adapters, fasth3
 from vsa_backend.models.weights.checkpoints import forget_settings, recorded_settings
 from vsa_backend.models.weights.gates import GATES
-from vsa_backend.models.weights.indexer import INDEXERS, Indexer
-from vsa_backend.models.weights.lora import Lora
+from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.modules import head_shape
+from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
 
 __all__ = [
-    "COMPONENTS", "GATES", "INDEXERS", "MANIFEST", "WEIGHTS_PATTERN", "Components", "Fitted", "Indexer", "LayerView",
-    "Lora", "Running", "allow_parallelism_on_cpu", "check_parallelism", "configure_progress_bar", "current_step",
-    "family_of", "fasth3", "float32_modules", "forget_settings", "head_shape", "locate_adapter",
-    "patch_of", "read_adapter", "recorded_settings", "refusal", "set_loaded_from", "transformers_of", "video_layers",
+    "COMPONENTS", "GATES", "INDEXERS", "Components", "LayerView", "adapters", "allow_parallelism_on_cpu",
+    "check_parallelism", "configure_progress_bar", "describe_transformer", "family_of", "fasth3", "float32_modules",
+    "forget_settings", "patch_of", "recorded_settings", "refusal", "set_loaded_from", "transformers_of",
     "watch_layers", "without_vsa",
 ]  # fmt: skip
+
+
+def describe_transformer(transformer: Any) -> str:
+    """Its family, the size of its attention, and the modes that it can run."""
+    family = family_of(transformer)
+    layers = list(family.layers(transformer).values())
+    heads, head_dim = head_shape(layers[0])
+    modes = "modes grouped, vsa and pooled" if family.has_grid else "mode grouped only"
+    kernels = "" if head_dim in KERNEL_HEAD_DIMS else "; the kernels do not take this head size"
+    shape = f"{len(layers)} video attention layers with {heads} heads of {head_dim}"
+    return f"{family.name}, {shape}; {modes}{kernels}"

@@ -14,7 +14,7 @@ from vsa_backend.config import Settings, checked_settings, resolve_settings
 from vsa_backend.models.compat import context_parallel_config
 from vsa_backend.models.families import PIPELINES, family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily
-from vsa_backend.models.hooks import Patch, new_patch, no_grid_message, patch_of, swap_processor
+from vsa_backend.models.patch import Patch, new_patch, no_grid_message, patch_of, swap_processor
 from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.steps import follow_steps, unfollow_steps
 from vsa_backend.models.ulysses import check_parallelism
@@ -55,7 +55,7 @@ def apply_vsa(
         backend: "triton", "torch", or the default, "auto".
         checkpoint: a folder, safetensors file or Hub id to take the gates and indexers from. By default
             they are looked for where the model was loaded from.
-        precision: "int8" attends in eight bits, for inference. The default, "native", is the model's dtype.
+        precision: "int8" attends in INT8 and FP8, for inference. The default, "native", is the model's dtype.
 
     Raises:
         TypeError: if the model is not supported.
@@ -218,7 +218,7 @@ def _require_patch(transformer: Any) -> Patch:
 
 def _settings_to_store(patch: Patch) -> dict[str, Any]:
     settings = asdict(patch.settings) | {"backend": None, "precision": None}
-    if not patch.stepped:  # then a fraction of 0 was nobody's choice, and a pipeline should get its default
+    if not patch.stepped:  # its fraction of 0 was not chosen, so a pipeline gets the default
         settings["dense_fraction"] = patch.given.get("dense_fraction")
     return checked_settings(**settings)
 
@@ -275,7 +275,7 @@ def _prepare_change(
     kinds = present | set(found.weights if found else ())
     settings = resolve_settings(given, gated=GATES in kinds, indexed=INDEXERS in kinds, stepped=stepped)
 
-    settings.layer_sparsities(len(layers))  # raises on a list of the wrong length
+    settings.check_layers(len(layers))
     family = family_of(transformer)
     if settings.mode != "grouped" and not family.has_grid:
         raise ValueError(no_grid_message(family.name, settings.mode))
@@ -286,7 +286,7 @@ def _prepare_change(
 
 def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
     processor = attn.processor
-    if isinstance(processor, VSAAttnProcessor) and not processor._patched:
+    if isinstance(processor, VSAAttnProcessor) and processor._family is None:
         return {name: getattr(processor, name) for name in ("sparsity", "mode", "backend", "precision")}
     return {}
 

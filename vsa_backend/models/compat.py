@@ -124,9 +124,8 @@ def float32_modules(model: Any) -> set[str]:
     return set(model._keep_in_fp32_modules or ())
 
 
-CHECKPOINTING_METHOD = (
-    "_gradient_checkpointing_func"  # a transformer runs its blocks through this, when it is set
-)
+# A transformer runs its blocks through this, when it is set.
+CHECKPOINTING_METHOD = "_gradient_checkpointing_func"
 
 
 def blocks_of(pipe: Any) -> Iterator[Any]:

@@ -13,34 +13,32 @@ from torch.overrides import TorchFunctionMode
 
 from vsa_backend.attention import standard_form
 from vsa_backend.models import compat
-from vsa_backend.models.processor import ForwardSettings, VSAAttnProcessor, text_mask_of
-from vsa_backend.models.threads import PerThread
+from vsa_backend.models.families.family import Family
+from vsa_backend.models.layer import Forward, Notices, PerThread, Processor, text_mask_of
 from vsa_backend.models.weights.gates import GATES
-from vsa_backend.selection import kept_tiles
-from vsa_backend.tiles import Tiling
 
 
-class InterceptingProcessor(VSAAttnProcessor):
+class InterceptingProcessor(Processor):
     """What `apply_vsa` gives the video layers of a family that is not a `FusedFamily`. Made by `intercepting`."""
 
-    def __init__(self, stock: Any, thread: PerThread) -> None:
-        super().__init__()
+    def __init__(self, stock: Any, thread: PerThread, family: Family, notices: Notices) -> None:
+        super().__init__(family, notices)
         self.stock, self.thread = stock, thread
         self._calling_sdpa = compat.calling_sdpa(stock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return intercepting, (self.stock, self.thread), vars(self)
+        return intercepting, (self.stock, self.thread, self._family, self._notices), vars(self)
 
     def intercept(self, attn: Any, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
-        settings = self.thread.running.forward
-        if settings is None:
+        forward = self.thread.running.forward
+        if forward is None:
             raise RuntimeError(
                 f"A block of {self._family.name} ran outside a call of its transformer, so VSA has no settings for "
                 "it. Call the transformer, not its forward(), and checkpoint with enable_gradient_checkpointing()"
             )
-        if settings.baseline:
+        if forward.baseline:
             return compat.inherit_configuration(self.stock, self)(attn, hidden_states, *args, **keywords)
-        replaced = _ReplacedSdpa(functools.partial(self._sdpa, attn, hidden_states, settings))
+        replaced = _ReplacedSdpa(functools.partial(self._sdpa, attn, hidden_states, forward))
         with replaced:
             out = self._calling_sdpa(attn, hidden_states, *args, **keywords)
         if replaced.samples == 0 and self._family.attends(keywords):
@@ -54,7 +52,7 @@ class InterceptingProcessor(VSAAttnProcessor):
         self,
         attn: Any,
         states: Tensor,
-        settings: ForwardSettings,
+        forward: Forward,
         first_sample: int,
         query: Tensor,
         key: Tensor,
@@ -70,25 +68,26 @@ class InterceptingProcessor(VSAAttnProcessor):
         if obstacle := _obstacle(query, key, dropout_p, is_causal):
             raise ValueError(f"VSA cannot make this layer of {family.name} sparse: {obstacle}")
         q, k, v = standard_form(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale)
-        if not settings.grid:
-            settings = self._with_length(settings, states.shape[1])
-        ulysses, video_tokens = self._ulysses(settings), math.prod(settings.grid)
+        if not forward.grid:
+            forward = forward._replace(grid=(self._count_video_tokens(states.shape[1], q.shape[1]),))
+        ulysses, video_tokens = self._ulysses(forward), math.prod(forward.grid)
         if ulysses is None:
             self._check_lengths(states.shape[1], q.shape[1], video_tokens)
         text_mask = text_mask_of(family, attn_mask, len(q), video_tokens, q.shape[1] - video_tokens)
         tensors = [q, k, v]
-        if settings.mode == "vsa":
+        if forward.mode == "vsa":
             tensors.append(self._gate(attn, states[first_sample : first_sample + len(q)], q))
-        out = self._attention_across_ranks(family, attn, settings, ulysses, text_mask, tensors)
+        out = self._attention(family, attn, forward, ulysses, text_mask, tensors)
         return out.transpose(1, 2)
 
-    def _with_length(self, settings: ForwardSettings, tokens: int) -> ForwardSettings:
-        """Where the family states no grid, the video is the layer's input."""
-        tiles = Tiling((tokens,)).video_tiles
-        kept = tuple([kept_tiles(sparsity, tiles) for sparsity in settings.sparsities])
-        return ForwardSettings(
-            (tokens,), kept, settings.mode, settings.backend, settings.precision, settings.dense_step
-        )
+    def _count_video_tokens(self, inputs: int, queries: int) -> int:
+        """Where the family states no grid, the video is the layer's first input."""
+        if self._family.text and inputs == queries:
+            raise ValueError(
+                f"A layer of {self._family.name} attends over its first input alone, so VSA cannot tell the text "
+                "in it from the video. Its Family must have a `grid`, which may return just (video tokens,)"
+            )
+        return inputs
 
     def _check_lengths(self, inputs: int, queries: int, video_tokens: int) -> None:
         has_room = queries >= video_tokens if self._family.text else queries == video_tokens
@@ -106,8 +105,8 @@ class InterceptingProcessor(VSAAttnProcessor):
         return gate.unflatten(2, q.shape[2:])
 
 
-def intercepting(stock: Any, thread: PerThread) -> InterceptingProcessor:
-    return _with_signature_of(stock.__class__)(stock, thread)
+def intercepting(stock: Any, thread: PerThread, family: Family, notices: Notices) -> InterceptingProcessor:
+    return _with_signature_of(stock.__class__)(stock, thread, family, notices)
 
 
 @functools.cache

@@ -1,14 +1,15 @@
-"""Following a pipeline's denoising loop, to tell its transformers which steps are dense."""
+"""Following a pipeline's denoising loop, to tell its transformers which step it is."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from diffusers import ModularPipeline
 
+from vsa_backend.config import Step
 from vsa_backend.models import compat
-from vsa_backend.models.families import COMPONENTS, transformers_of
-from vsa_backend.models.hooks import patch_of
+from vsa_backend.models.families import COMPONENTS
 from vsa_backend.models.methods import unwrap_method, wrap_method
+from vsa_backend.models.patch import patch_of
 
 
 def follow_steps(pipe: Any) -> None:
@@ -26,12 +27,6 @@ def unfollow_steps(pipe: Any) -> None:
         unwrap_method(owner, name)
 
 
-def current_step(pipe: Any) -> int | None:
-    """The step that this thread is making, counted from 0."""
-    patch = patch_of(next(iter(transformers_of(pipe).values())))
-    return None if patch is None else patch.thread.running.step
-
-
 def configure_progress_bar(pipe: Any, **options: Any) -> None:
     """A modular pipeline's own method does not reach a loop that is nested in other blocks."""
     for owner in compat.blocks_of(pipe) if isinstance(pipe, ModularPipeline) else [pipe]:
@@ -45,13 +40,11 @@ def _wrappers(pipe: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
     return [(pipe, "progress_bar", _progress_bar), (pipe, "check_inputs", _check_inputs)]
 
 
-def _announce(pipe: Any, step: int | None, steps: int = 0) -> None:
+def _announce(pipe: Any, number: int | None, total: int = 0) -> None:
     """To this thread alone."""
     for name in COMPONENTS:
         if (patch := patch_of(getattr(pipe, name, None))) is not None:
-            running = patch.thread.running
-            running.step = step
-            running.dense_step = None if step is None else step < patch.settings.dense_steps(steps)
+            patch.announce(None if number is None else Step(number, total))
 
 
 def _loop_step(block: Any, loop_step: Callable[..., Any], pipe: Any, state: Any, **position: Any) -> Any:

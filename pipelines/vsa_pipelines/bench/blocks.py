@@ -12,8 +12,10 @@ from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from torch import Tensor, nn
 
 from vsa_backend import apply_vsa
-from vsa_backend._internal import Grid
-from vsa_backend.models._internal import Running, float32_modules, patch_of
+from vsa_backend.models.compat import float32_modules
+from vsa_backend.models.layer import Running
+from vsa_backend.models.patch import patch_of
+from vsa_backend.tiles import Grid
 from vsa_pipelines.bench.measure import Case, check, relative_error
 
 Arguments = dict[str, Any]
@@ -148,25 +150,25 @@ class BlockBenchmark:
         """The block with the arguments that it gets inside the model, and its self-attention's output."""
         block = model.get_submodule("blocks.0" if hasattr(model, "blocks") else "transformer_blocks.0")
         attention = block.get_submodule("attn1" if hasattr(block, "attn1") else "attn")
-        calls, outputs, settings = [], [], []
+        calls, outputs, forwards = [], [], []
         running = patch.thread.running if (patch := patch_of(model)) else Running()
         with (
             block.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True),
-            block.register_forward_pre_hook(lambda *_: settings.append(running.forward)),
+            block.register_forward_pre_hook(lambda *_: forwards.append(running.forward)),
             attention.register_forward_hook(lambda _, args, output: outputs.append(output)),
         ):
             model(**inputs)
         ((args, keywords),) = calls
-        (running.forward,) = settings  # so that the block can run outside the model
+        (running.forward,) = forwards  # so that the block can run outside the model
         function = torch.compile(block, fullgraph=True, dynamic=False) if self.compiled else block
         return lambda: function(*args, **keywords), outputs[0][0]  # one sample, or the video of a joint layer
 
 
 def cast_as_when_loaded(model: Any) -> None:
     """bf16, except for what `from_pretrained` keeps in fp32."""
-    kept = float32_modules(model)
+    in_fp32 = float32_modules(model)
     for name, parameter in model.named_parameters():
-        if kept.isdisjoint(name.split(".")):
+        if in_fp32.isdisjoint(name.split(".")):
             parameter.data = parameter.data.bfloat16()
 
 

@@ -11,7 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vsa_backend import ops, video_sparse_attention
-from vsa_backend._internal import DEFAULT_SPARSITY, Inputs, attend, kept_tiles, sdpa, tile_mass
+from vsa_backend.attention import attend
+from vsa_backend.ops.mass import tile_mass
+from vsa_backend.ops.stages import Inputs
+from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
+from vsa_backend.torch_backend.attention import sdpa
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
 from vsa_pipelines.bench.peers import fastvideo_cases, spark_cases
 from vsa_pipelines.bench.workloads import Workload
@@ -67,16 +71,16 @@ class OpBenchmark:
         """At the default sparsity, which stock weights get. Checked as `_whole_op` is, given the kernels' order."""
         tiling = self.workload.tiling.in_mode("grouped")
         order, op = ops.group_tokens(q, k), partial(video_sparse_attention, mode="grouped")
-        kept = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
+        top_k = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
 
         def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return attend(
-                Inputs(q=q, k=k, v=v, order=order[:, -1:], mode="grouped", top_k=kept, backend="torch")
+                Inputs(q=q, k=k, v=v, order=order[:, -1:], mode="grouped", top_k=top_k, backend="torch")
             )
 
         # Both sides take bf16, so that they round the mean queries alike and keep the same tiles.
         want = with_gradients(plain, [x[:, :, -1:] for x in (q, k, v)])
-        got = [x[:, :, -1:] for x in with_gradients(partial(op, top_k=kept), (q, k, v))]
+        got = [x[:, :, -1:] for x in with_gradients(partial(op, top_k=top_k), (q, k, v))]
         notes = check("grouped", list(map(relative_error, got, want)), 2e-2)
         yield Case("grouped", op, (q, k, v), backward=self.full, notes=notes)
         yield Case("grouping alone", ops.group_tokens, (q, k))
@@ -99,14 +103,14 @@ class OpBenchmark:
         def op(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None, **options: Any) -> Tensor:
             return video_sparse_attention(q, k, v, workload.grid, gate=gate, mode=mode, **options)
 
-        checked = partial(op, top_k=min(workload.kept, _CHECKED_TILES))
+        checked = partial(op, top_k=min(workload.top_k, _CHECKED_TILES))
         want = with_gradients(partial(checked, backend="torch"), [x[:, :, -1:].float() for x in inputs])
         got = [x[:, :, -1:] for x in with_gradients(checked, inputs)]
         # A hot channel makes the logits large, and with them bf16's rounding of the gradients.
         notes = check(mode, list(map(relative_error, got, want)), 5e-2 if workload.hot_tiles else 2e-2)
         sizes = {
             "tokens": workload.tiling.tokens,
-            "kept_pairs": workload.heads * workload.tiling.tiles * workload.kept,
+            "kept_pairs": workload.heads * workload.tiling.tiles * workload.top_k,
         }
         return Case(mode, partial(op, sparsity=workload.sparsity), inputs, backward=True, notes=notes | sizes)
 
@@ -126,7 +130,7 @@ class StageBenchmark:
         return self.workload.name
 
     def _stages(self, device: torch.device) -> dict[str, Callable[..., Any]]:
-        grid, kept = self.workload.grid, self.workload.kept
+        grid, top_k = self.workload.grid, self.workload.top_k
         q, k, v, gate = self.workload.inputs(device)
         selection, angles = self.workload.selection(q, k), v[0, :, 0].float()
         # An indexer of four heads for each attention head, on tiles.
@@ -137,11 +141,11 @@ class StageBenchmark:
                 ops.rms_norm, q, gate[0, 0].flatten(), rotary=(angles.cos(), angles.sin())
             ),
             "block_mean": partial(ops.block_mean, q, grid),
-            "topk_select": partial(ops.topk_select, self.workload.scores(q, k), kept),
+            "topk_select": partial(ops.topk_select, self.workload.scores(q, k), top_k),
             "block_sparse_attention": partial(ops.block_sparse_attention, q, k, v, grid, selection),
             "reverse_index": partial(ops.reverse_index, selection),
             "token_table": partial(ops.token_table, selection, grid),
-            "indexer_topk": partial(ops.indexer_topk, queries, keys, keys[..., :4], kept),
+            "indexer_topk": partial(ops.indexer_topk, queries, keys, keys[..., :4], top_k),
             "tile_mass": partial(tile_mass, q, k, grid),
             "flash_attention": partial(ops.flash_attention, q, k, v),
             "flash_attention, causal": partial(ops.flash_attention, q, k, v, True),

@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend import video_sparse_attention
-from vsa_backend._internal import TILE_TOKENS, sdpa, tile_sizes
 from vsa_backend.ops import Selection, block_sparse_attention
+from vsa_backend.tiles import TILE_TOKENS
+from vsa_backend.torch_backend.attention import sdpa
+from vsa_backend.torch_backend.mean import tile_sizes
 from vsa_pipelines.bench.measure import Case, check, relative_error
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.console import say
@@ -31,8 +33,8 @@ class _Peer:
         layout = self.library.build_vsa_metadata(workload.grid)
         self.tile_order, self.real_slots = layout["tile_partition_indices"], layout["non_pad_index"]
         self.slots = self.real_slots[self.tile_order.argsort()]
-        self.sizes, self.kept = tile_sizes(workload.tiling, device).int(), workload.kept
-        self.lists = F.pad(selection.indices, (0, self.tiles - self.kept)), selection.counts
+        self.sizes, self.top_k = tile_sizes(workload.tiling, device).int(), workload.top_k
+        self.lists = F.pad(selection.indices, (0, self.tiles - self.top_k)), selection.counts
         self.padded: Tensor | None = None
 
     def tile(self, *inputs: Tensor) -> list[Tensor]:
@@ -52,7 +54,7 @@ class _Peer:
         return self.library.block_sparse_attn_from_indices(q, k, v, *self.lists, self.sizes)[0]
 
     def pre_tiled(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
-        return self.library.video_sparse_attn(q, k, v, self.sizes, self.sizes, self.kept, (4, 4, 4), gate)
+        return self.library.video_sparse_attn(q, k, v, self.sizes, self.sizes, self.top_k, (4, 4, 4), gate)
 
     def whole(self, *inputs: Tensor) -> Tensor:
         return self.untile(self.pre_tiled(*self.tile(*inputs)))
@@ -76,7 +78,7 @@ def fastvideo_cases(workload: Workload, inputs: Sequence[Tensor], selection: Sel
             ours = block_sparse_attention(q, k, v, workload.grid, selection)
             notes = check(name, [relative_error(peer.untile(peer.kernel(*tiled[:3])), ours)], 1e-2)
             # It scores tiles in bf16, so many of its rows swap a near-tied tile. The other rows must agree.
-            ours = video_sparse_attention(q, k, v, workload.grid, top_k=workload.kept, gate=gate)
+            ours = video_sparse_attention(q, k, v, workload.grid, top_k=workload.top_k, gate=gate)
             by_token = (peer.whole(*inputs) - ours)[0, :, -1].norm(dim=-1) / ours[0, :, -1].norm(dim=-1)
             check(name, [by_token.float().quantile(0.1).item()], 1e-2)
             yield Case(name, peer.whole, inputs, backward=True)
@@ -99,7 +101,7 @@ def spark(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Tensor:
 
 
 def spark_cases(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Iterator[Case]:
-    """With nearly every tile kept it must be dense attention, up to its eight-bit products."""
+    """With nearly every tile kept it must be dense attention, up to its INT8 products."""
     if spark_runs_on(q):
         last = q[:, :, -1:].contiguous(), k[:, :, -1:].contiguous(), v[:, :, -1:].contiguous()
         notes = check("Spark", [relative_error(spark(*last, sparsity=1e-4), sdpa(*last))], 5e-2)

@@ -6,16 +6,25 @@ from functools import partial
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLWan
+from diffusers import AutoencoderKLWan, DiffusionPipeline
 from torch import Tensor
 
 from vsa_backend import apply_vsa
-from vsa_backend.models._internal import patch_of
+from vsa_backend.config import Step
+from vsa_backend.models.patch import patch_of
 from vsa_pipelines.bench import blocks
 from vsa_pipelines.bench.blocks import Arguments, BlockBenchmark
 from vsa_pipelines.bench.measure import Case, check, relative_error
 
-_STEPS_FOR_EACH_DENSE = 5
+_STEPS = 5  # the fewest of which a fifth is a whole step
+_DENSE, _SPARSE = Step(0, _STEPS), Step(1, _STEPS)
+
+
+class _Pipeline(DiffusionPipeline):
+    """A bare transformer would get no dense steps."""
+
+    def __init__(self, transformer: Any) -> None:
+        self.register_modules(transformer=transformer)
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,7 @@ class VideoBenchmark:
     name: str
     block: BlockBenchmark
     layers: int
-    steps: int = _STEPS_FOR_EACH_DENSE
+    steps: int = _STEPS
     passes_a_step: int = 2  # with guidance
     is_whole: bool = False  # a whole model has its first layer dense, and decodes
 
@@ -33,14 +42,16 @@ class VideoBenchmark:
         for compiled in False, True:
             torch.compiler.reset()
             model, inputs = self.block.build(self.layers, device)
-            want = _denoise(model, inputs, [True])
+            want = _denoise(model, inputs, [_DENSE])
             if compiled:
                 model.compile_repeated_blocks(fullgraph=True)
             suffix = ", compiled" * compiled
             yield self._case(f"stock{suffix}", model, inputs, want)
             for precision, label in ("native", "grouped"), ("int8", "grouped, int8"):
                 torch.compiler.reset()
-                apply_vsa(model, mode="grouped", dense_layers=int(self.is_whole), precision=precision)
+                apply_vsa(
+                    _Pipeline(model), mode="grouped", dense_layers=int(self.is_whole), precision=precision
+                )
                 yield self._case(label + suffix, model, inputs, want)
         if self.is_whole:
             decode = partial(AutoencoderKLWan().to(device).decode, inputs["hidden_states"].float())
@@ -48,23 +59,22 @@ class VideoBenchmark:
 
     def _case(self, name: str, model: Any, inputs: Arguments, want: Tensor) -> Case:
         """Checked on a dense step, against the stock model run eagerly."""
-        notes = check(name, [relative_error(_denoise(model, inputs, [True]), want)], 5e-2)
-        dense_steps = self.steps // _STEPS_FOR_EACH_DENSE
-        passes = [step < dense_steps for step in range(self.steps) for _ in range(self.passes_a_step)]
+        notes = check(name, [relative_error(_denoise(model, inputs, [_DENSE]), want)], 5e-2)
+        passes = [Step(step, self.steps) for step in range(self.steps) for _ in range(self.passes_a_step)]
         return Case(
             name,
             partial(_denoise, model, inputs, passes),
-            warm_up=partial(_denoise, model, inputs, [True, False]),
+            warm_up=partial(_denoise, model, inputs, [_DENSE, _SPARSE]),
             notes=notes | {"layers": self.layers, "steps": self.steps},
         )
 
 
 @torch.no_grad()
-def _denoise(model: Any, inputs: Arguments, is_dense: list[bool]) -> Tensor:
+def _denoise(model: Any, inputs: Arguments, steps: list[Step]) -> Tensor:
     """A pass for each entry, told what a pipeline would tell it. Returns the last one's video."""
-    for dense_step in is_dense:
+    for step in steps:
         if patch := patch_of(model):
-            patch.thread.running.dense_step = dense_step
+            patch.announce(step)
         video = model(**inputs, return_dict=False)[0]
     return video
 

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend._internal import Grid, Tiling, kept_tiles, tile_table
 from vsa_backend.ops import Selection, block_mean, topk_select
+from vsa_backend.selection import kept_tiles
+from vsa_backend.tiles import Grid, Tiling
+from vsa_backend.torch_backend.table import tile_table
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Workload:
         return Tiling(self.grid)
 
     @property
-    def kept(self) -> int:
+    def top_k(self) -> int:
         return kept_tiles(self.sparsity, self.tiling.tiles)
 
     def inputs(self, device: torch.device) -> list[Tensor]:
@@ -56,7 +58,7 @@ class Workload:
         return torch.einsum("bihd,bjhd->bhij", block_mean(q, self.grid), block_mean(k, self.grid))
 
     def selection(self, q: Tensor, k: Tensor) -> Selection:
-        return topk_select(self.scores(q, k), self.kept)
+        return topk_select(self.scores(q, k), self.top_k)
 
 
 PAPER = Workload("paper", (16, 28, 52))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vsa_backend._internal import TILE_TOKENS, kept_tiles
-from vsa_backend.models._internal import LayerView, current_step, watch_layers
+from vsa_backend._internal import kept_tiles
+from vsa_backend.models._internal import LayerView, patch_of, transformers_of, watch_layers
 from vsa_pipelines.generation.job import Job
 
 
@@ -40,11 +40,11 @@ class MassRecorder:
         self._snapshot_at = int(sparse_layers[len(sparse_layers) // 2]), steps // 2
 
     def watching(self, pipe: Any) -> AbstractContextManager[None]:
-        return watch_layers(pipe, partial(self._before_attention, pipe))
+        patch = patch_of(next(iter(transformers_of(pipe).values())))
+        return watch_layers(pipe, partial(self._before_attention, patch))
 
-    def _before_attention(self, pipe: Any, layer: int, view: LayerView) -> None:
-        step = current_step(pipe)
-        assert step is not None
+    def _before_attention(self, patch: Any, layer: int, view: LayerView) -> None:
+        step = patch.thread.running.step.number
         # The prompt's pass comes before the negative prompt's, or is the last sample of a joint pass.
         if np.isnan(self.mass_kept[0, layer, step]):
             x = view.inputs
@@ -64,4 +64,4 @@ class MassRecorder:
 def _tile_of_token(view: LayerView) -> NDArray[np.int64] | None:
     if view.order is None:
         return None
-    return view.order[0, 0, view.tiling.video].argsort().cpu().numpy() // TILE_TOKENS
+    return view.order[0, 0, view.tiling.video].argsort().cpu().numpy() // view.tiling.edge

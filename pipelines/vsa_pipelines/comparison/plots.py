@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from vsa_backend._internal import TILE_EDGE, Grid, Tiling
+from vsa_backend._internal import Grid, Tiling
 from vsa_pipelines.comparison.mass import Snapshot
 from vsa_pipelines.comparison.runs import Results, SparseRun
 from vsa_pipelines.files import atomic_path
@@ -84,7 +84,7 @@ _COLUMNS = 3
 
 def plot_tiles(frames: Frames, grid: Grid, snapshot: Snapshot, label: str) -> Figure:
     if snapshot.tile_of_token is None:
-        figure, query = _plot_boxes(frames, grid, snapshot)
+        figure, query = _plot_cubes(frames, grid, snapshot)
     else:
         figure, query = _plot_groups(frames, snapshot.tile_of_token.reshape(grid), snapshot.kept)
     kept, mass = snapshot.kept[query], snapshot.mass[query]
@@ -132,11 +132,12 @@ def _add_legend(figure: Figure, marks: list[Patch]) -> None:
     figure.legend(handles=marks, loc="outside lower center", ncols=len(marks), frameon=False)
 
 
-def _plot_boxes(frames: Frames, grid: Grid, snapshot: Snapshot) -> tuple[Figure, int]:
+def _plot_cubes(frames: Frames, grid: Grid, snapshot: Snapshot) -> tuple[Figure, int]:
     """One panel for each run of frames that a tile spans, showing the middle one. Also returns the query tile."""
-    shape = Tiling(grid).tiles_per_axis
-    spans = _frame_spans(len(frames), grid[0])
-    tile_size = TILE_EDGE * frames.shape[1] // grid[1], TILE_EDGE * frames.shape[2] // grid[2]
+    tiling = Tiling(grid)
+    shape, edge = tiling.tiles_per_axis, tiling.edge
+    spans = _frame_spans(len(frames), grid[0], edge)
+    tile_size = edge * frames.shape[1] // grid[1], edge * frames.shape[2] // grid[2]
     shown = frames[[span[len(span) // 2] for span in spans]]
     query = _busiest_tile(shown, tile_size)
     row = np.ravel_multi_index(query, shape)
@@ -156,7 +157,7 @@ def _plot_boxes(frames: Frames, grid: Grid, snapshot: Snapshot) -> tuple[Figure,
     return figure, int(row)
 
 
-def _frame_spans(num_frames: int, token_frames: int, edge: int = TILE_EDGE) -> list[range]:
+def _frame_spans(num_frames: int, token_frames: int, edge: int) -> list[range]:
     """Of each `edge` tokens in time. The first token covers what is left over: one frame in most models."""
     stride = (num_frames - 1) / max(token_frames - 1, 1)  # in MiniMax H3, an average
     ends = [

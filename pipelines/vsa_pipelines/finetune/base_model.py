@@ -12,7 +12,7 @@ import diffusers
 import torch
 
 from vsa_backend._internal import DEFAULT_SPARSITY
-from vsa_backend.models._internal import Fitted
+from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
@@ -42,7 +42,9 @@ class BaseModel:
             )
         self.family = training_family(self.source)
         self.family.check(self.source.transformer.config, chosen.settings)
-        self.adapter_parts: dict[str, Fitted] = contents_of(self.adapter, self.source) if self.adapter else {}
+        self.adapter_parts: dict[str, adapters.Fitted] = (
+            contents_of(self.adapter, self.source) if self.adapter else {}
+        )
         self.settings: Any = Defaults(sparsity=self._sparsity_of_adapter()).overridden_by(chosen.settings)
         self.geometry = self.source.geometry()
         self.geometry.check(*chosen.size)

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import MANIFEST, WEIGHTS_PATTERN
+from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset
 from vsa_pipelines.files import (
@@ -70,7 +70,7 @@ class Output:
         checkpoints = list_checkpoints(self.checkpoints)
         if options.resume and checkpoints:
             return checkpoints[-1]
-        is_model, is_adapter = (self.folder / INDEX_FILE).exists(), (self.folder / MANIFEST).exists()
+        is_model, is_adapter = (self.folder / INDEX_FILE).exists(), (self.folder / adapters.MANIFEST).exists()
         if is_adapter if options.train == "full" else is_model:
             raise UserError(
                 f"{self.folder} holds {'a whole model' if is_model else 'an adapter'}, which --train "
@@ -78,7 +78,7 @@ class Output:
             )
         taken = any(
             (self.folder / name).exists()
-            for name in (*base.source.parts, DEFAULTS_FILE, INDEX_FILE, MANIFEST)
+            for name in (*base.source.parts, DEFAULTS_FILE, INDEX_FILE, adapters.MANIFEST)
         )
         if (checkpoints or taken) and not (
             options.overwrite or (options.resume and (is_model or is_adapter))
@@ -127,13 +127,14 @@ class Output:
         if card.exists() and not is_unedited_card(card):
             (self.staged / CARD_FILE).unlink()
         names = sorted(
-            (path.name for path in self.staged.iterdir()), key=lambda name: name in (INDEX_FILE, MANIFEST)
+            (path.name for path in self.staged.iterdir()),
+            key=lambda name: name in (INDEX_FILE, adapters.MANIFEST),
         )
         for name in names:
             if (self.folder / name).is_dir():
                 (self.folder / name).rename(self.staged / f"old-{name}")
             (self.staged / name).replace(self.folder / name)
-        for earlier in self.folder.glob(WEIGHTS_PATTERN):
+        for earlier in self.folder.glob(adapters.WEIGHTS_PATTERN):
             if earlier.name not in names:
                 earlier.unlink()
 
@@ -163,8 +164,8 @@ def save_adapter_files(
         write_defaults(folder, _trained_with(trainer, base, dataset))
         if not full:
             write_json(
-                folder / MANIFEST,
-                read_json_object(folder / MANIFEST) | {BASE_MODEL: base.source.absolute_name},
+                folder / adapters.MANIFEST,
+                read_json_object(folder / adapters.MANIFEST) | {BASE_MODEL: base.source.absolute_name},
             )
 
 

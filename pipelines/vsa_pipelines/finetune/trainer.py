@@ -14,6 +14,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from vsa_backend import apply_vsa
+from vsa_backend._internal import Step
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of
 from vsa_pipelines.finetune.batches import BatchByExpert
@@ -68,7 +69,7 @@ def _indexer(transformer: Any, family: TrainingFamily, options: Options) -> None
     apply_vsa(transformer)
     transformer.requires_grad_(False)
     INDEXERS.add(transformer)
-    if settings_of(transformer).mode == "grouped":  # an indexer chooses among boxes
+    if settings_of(transformer).mode == "grouped":  # an indexer chooses among cubes
         apply_vsa(transformer, mode="pooled")
 
 
@@ -169,7 +170,7 @@ class Trainer:
             for part, models in self.experts.items():
                 # With no gradients and no step announced, the processor would warn that dense steps are skipped.
                 if patch := patch_of(models.transformer):
-                    patch.thread.running.dense_step = False
+                    patch.announce(Step(1, 1))  # past the last step, and so never dense
                 with torch.set_grad_enabled(needs_grad):
                     losses.append(loss_of(replace(models, student=models.transformer), batch[part]).detach())
         return torch.stack(losses).mean().item()

@@ -278,8 +278,8 @@ def describe_attention(job: Job, pipe: Any) -> str:
     settings = settings_of(pipe)
     tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
     sparsities = settings.sparsity if isinstance(settings.sparsity, tuple) else (settings.sparsity,)
-    kept = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
-    span = f"{min(kept)}" if min(kept) == max(kept) else f"{min(kept)} to {max(kept)}"
+    top_ks = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
+    span = f"{min(top_ks)}" if min(top_ks) == max(top_ks) else f"{min(top_ks)} to {max(top_ks)}"
     dense_steps = settings.dense_steps(job.steps)
     dense = " and ".join(
         f"{count} {noun}{'s' * (count > 1)}"

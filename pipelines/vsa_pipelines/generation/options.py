@@ -112,7 +112,8 @@ def add_attention_options(
         "--precision",
         choices=("native", "int8"),
         action="append" if repeatable else "store",
-        help="repeatable; " * repeatable + "int8 attends in eight bits (default: native, the model's dtype)",
+        help="repeatable; " * repeatable
+        + "int8 attends in INT8 and FP8 (default: native, the model's dtype)",
     )
     add("--dense-fraction", type=float, metavar="SHARE", help="first steps kept dense (default: 0.2; vsa: 0)")
     add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")

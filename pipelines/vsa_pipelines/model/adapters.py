@@ -7,13 +7,7 @@ from typing import Any
 import torch
 
 from vsa_backend import apply_vsa, load_vsa
-from vsa_backend.models._internal import (
-    MANIFEST,
-    Fitted,
-    locate_adapter,
-    read_adapter,
-    transformers_of,
-)
+from vsa_backend.models._internal import adapters, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.checkpoint import STATE_FILE, reading_shards, reading_state, stored_name
@@ -25,11 +19,13 @@ BASE_MODEL = "base_model"  # the key, in a manifest or a checkpoint's state
 def find_adapter(name: str | os.PathLike[str]) -> Path:
     """The folder may also turn out to be a whole pipeline."""
     try:
-        folder = locate_adapter(name)
+        folder = adapters.locate_adapter(name)
     except FileNotFoundError as error:
         raise UserError(f"there is no adapter at {name}: {error}") from error
-    if not any((folder / file).is_file() for file in (MANIFEST, STATE_FILE, INDEX_FILE)):
-        raise UserError(f"there is no adapter at {name} (no {MANIFEST}). Give what `vsa finetune` wrote.")
+    if not any((folder / file).is_file() for file in (adapters.MANIFEST, STATE_FILE, INDEX_FILE)):
+        raise UserError(
+            f"there is no adapter at {name} (no {adapters.MANIFEST}). Give what `vsa finetune` wrote."
+        )
     if holds_whole_weights(folder):
         with reading_state(folder) as state:
             is_full, step = state["recipe"]["train"] == "full", state["step"]
@@ -43,11 +39,11 @@ def find_adapter(name: str | os.PathLike[str]) -> Path:
 
 def holds_whole_weights(folder: Path) -> bool:
     """Other checkpoints hold an adapter beside their shards."""
-    return (folder / STATE_FILE).is_file() and not (folder / MANIFEST).is_file()
+    return (folder / STATE_FILE).is_file() and not (folder / adapters.MANIFEST).is_file()
 
 
 def read_manifest_or_state(folder: Path) -> dict[str, Any]:
-    return read_json_object(folder / (STATE_FILE if holds_whole_weights(folder) else MANIFEST))
+    return read_json_object(folder / (STATE_FILE if holds_whole_weights(folder) else adapters.MANIFEST))
 
 
 def base_model_of(folder: Path) -> str | None:
@@ -56,11 +52,11 @@ def base_model_of(folder: Path) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def contents_of(folder: Path, source: ModelSource) -> dict[str, Fitted]:
+def contents_of(folder: Path, source: ModelSource) -> dict[str, adapters.Fitted]:
     """An adapter's part for each transformer, checked against the model's configs alone."""
     skeletons = {part: source.skeletons[part] for part in source.transformer_parts}
     with as_user_error():
-        by_skeleton = {id(fitted.transformer): fitted for fitted in read_adapter(folder, skeletons)}
+        by_skeleton = {id(fitted.transformer): fitted for fitted in adapters.read_adapter(folder, skeletons)}
     return {part: by_skeleton[id(skeleton)] for part, skeleton in skeletons.items()}
 
 

@@ -50,8 +50,9 @@ class CompilingNotice:
     def _show(self, transformer: Any, *_: object) -> None:
         patch = patch_of(transformer)
         assert patch is not None
-        is_dense = patch.baseline or bool(patch.thread.running.dense_step)
-        if (kind := (patch.settings, patch.baseline, is_dense)) not in self._seen:
+        running = patch.thread.running
+        is_dense = running.baseline or patch.settings.is_dense_step(running.step)
+        if (kind := (patch.settings, running.baseline, is_dense)) not in self._seen:
             self._seen.add(kind)
             self._line = tqdm(
                 bar_format=f"Compiling for {'dense' if is_dense else 'sparse'} steps...", leave=False

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal
 
-from vsa_backend._internal import FASTWAN_SPARSITIES, release_sparsity
+from vsa_backend._internal import releases
 from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.defaults import Defaults
 
@@ -192,10 +192,10 @@ def _wan(name: str, index: Mapping[str, Any], size: str | None) -> Iterator[Defa
     if (
         "fastwan" in name or index["_class_name"] == FASTWAN_CLASS or saved_with_sampler
     ):  # FastVideo, scripts/inference
-        yield Defaults(sampler="fastwan", sparsity=FASTWAN_SPARSITIES[size or "1.3B"])
+        yield Defaults(sampler="fastwan", sparsity=releases.FASTWAN_SPARSITIES[size or "1.3B"])
         if size == "1.3B" or (size == "14B" and "480p" in name):
             yield Defaults(height=448, num_frames=61)
-    yield Defaults(sparsity=release_sparsity(name))
+    yield Defaults(sparsity=releases.release_sparsity(name))
 
 
 def _others(name: str, class_name: str, transformer: Mapping[str, Any]) -> Iterator[Defaults]:

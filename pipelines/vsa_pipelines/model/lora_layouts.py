@@ -14,7 +14,7 @@ from typing import Any
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
-from vsa_backend.models._internal import GATES, MANIFEST, WEIGHTS_PATTERN
+from vsa_backend.models._internal import GATES, adapters
 from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.names import Names, Stored, without_prefix
 
@@ -88,8 +88,8 @@ def recorded_config(path: Path, metadata: Mapping[str, str], part: str, model: A
         return {key.removeprefix(prefix): value for key, value in config.items()}
     if path.name == "adapter_model.safetensors" and path.with_name("adapter_config.json").is_file():  # peft
         return read_json_object(path.with_name("adapter_config.json"))
-    if path.match(WEIGHTS_PATTERN) and path.with_name(MANIFEST).is_file():
-        lora = read_json_object(path.with_name(MANIFEST))["transformers"]["transformer"]["lora"]
+    if path.match(adapters.WEIGHTS_PATTERN) and path.with_name(adapters.MANIFEST).is_file():
+        lora = read_json_object(path.with_name(adapters.MANIFEST))["transformers"]["transformer"]["lora"]
         return {"lora_alpha": lora["alpha"], "alpha_pattern": lora["other_alphas"]} if lora else {}
     if "alpha" in metadata and type(model).__name__.startswith("MiniMaxH3"):
         return {"lora_alpha": float(metadata["alpha"])}

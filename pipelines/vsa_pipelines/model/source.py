@@ -15,8 +15,8 @@ import torch
 import transformers
 from huggingface_hub.errors import HFValidationError
 
-from vsa_backend._internal import Grid, ceil_div
-from vsa_backend.models._internal import fasth3, recorded_settings, video_layers
+from vsa_backend._internal import Grid
+from vsa_backend.models._internal import family_of, fasth3, recorded_settings
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
@@ -39,7 +39,7 @@ class Geometry:
         chunks = (num_frames - self.first_frames) // self.compression[0]
         latent_frames = self.first_latents + chunks * self.chunk_latents
         return (
-            ceil_div(latent_frames, self.patch[0]),
+            math.ceil(latent_frames / self.patch[0]),
             height // (self.compression[1] * self.patch[1]),
             width // (self.compression[2] * self.patch[2]),
         )
@@ -213,7 +213,7 @@ class ModelSource(ModelConfigs):
     @property
     def layers(self) -> int:
         """How many video attention layers a transformer has."""
-        return len(video_layers(self.transformer))
+        return len(family_of(self.transformer).layers(self.transformer))
 
     def defaults(self) -> Defaults:
         """The table's settings for this model, overridden by the file beside it."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from vsa_backend._internal import KERNEL_HEAD_DIMS
-from vsa_backend.models._internal import COMPONENTS, family_of, head_shape, refusal, video_layers
+from vsa_backend.models._internal import COMPONENTS, describe_transformer, refusal
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.contents import folder_contents
 from vsa_pipelines.model.kinds import KINDS
@@ -19,7 +18,7 @@ def describe_support(name: str) -> Iterator[str]:
         yield "not supported: it has no transformer."
         return
     for part, reason in refusals.items():
-        yield f"{part}: {reason or _describe_transformer(model, part)}."
+        yield f"{part}: {reason or describe_transformer(model.skeleton(part))}."
     if any(refusals.values()):
         return
     if (recipe := model.recipe) is not None:
@@ -43,13 +42,3 @@ def describe_support(name: str) -> Iterator[str]:
         yield "supported by apply_vsa(pipe), and by vsa generate and vsa compare."
     else:
         yield "supported by vsa generate, vsa compare and load_pipeline. diffusers' from_pretrained would misread it."
-
-
-def _describe_transformer(model: ModelConfigs, part: str) -> str:
-    transformer = model.skeleton(part)
-    family, layers = family_of(transformer), list(video_layers(transformer).values())
-    heads, head_dim = head_shape(layers[0])
-    modes = "modes grouped, vsa and pooled" if family.has_grid else "mode grouped only"
-    kernels = "" if head_dim in KERNEL_HEAD_DIMS else "; the kernels do not take this head size"
-    shape = f"{len(layers)} video attention layers with {heads} heads of {head_dim}"
-    return f"{family.name}, {shape}; {modes}{kernels}"

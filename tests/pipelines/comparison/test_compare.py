@@ -215,4 +215,4 @@ def test_the_montage_keeps_the_order_of_its_videos():
     [(1, 1, [0]), (33, 9, [12, 28, 32]), (81, 11, [24, 56, 80]), (57, 8, [24, 56])],
 )
 def test_a_tile_is_drawn_over_the_frames_that_it_covers(num_frames, token_frames, last_frames):
-    assert [span[-1] for span in _frame_spans(num_frames, token_frames)] == last_frames
+    assert [span[-1] for span in _frame_spans(num_frames, token_frames, 4)] == last_frames

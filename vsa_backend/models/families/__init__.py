@@ -20,7 +20,7 @@ PIPELINES = (DiffusionPipeline, ModularPipeline)
 # Each family's file and class, by the name of diffusers' transformer class.
 _BY_MODEL = {
     "WanTransformer3DModel": "wan.Wan",
-    "WanVACETransformer3DModel": "wan.Wan",
+    "WanVACETransformer3DModel": "wan.WanVACE",
     "HunyuanVideoTransformer3DModel": "hunyuan.HunyuanVideo",
     "HunyuanVideo15Transformer3DModel": "hunyuan.HunyuanVideo15",
     "CogVideoXTransformer3DModel": "cogvideox.CogVideoX",
@@ -74,6 +74,7 @@ def register_family(transformer_class: type, family: Family) -> None:
 
     Raises:
         TypeError: if the arguments are not such a class and an instance of `Family` with a name.
+        ValueError: if the family's `text` is none of its three values.
 
     Example:
         >>> from diffusers import ModelMixin
@@ -89,6 +90,8 @@ def register_family(transformer_class: type, family: Family) -> None:
         )
     if not (isinstance(family, Family) and hasattr(family, "name")):
         raise TypeError(f"register_family takes an instance of a Family that has a name, got {family!r}")
+    if family.text not in ("first", "last", None):
+        raise ValueError(f"{family.name}.text must be 'first', 'last' or None, got {family.text!r}")
     _REGISTERED[transformer_class] = family
 
 
@@ -138,10 +141,7 @@ def family_of(transformer: object) -> Family:
 
 
 def video_layers(transformer: Any) -> dict[str, Any]:
-    family = family_of(transformer)
-    if layers := family.layers(transformer):
-        return layers
-    raise ValueError(f"This {type(transformer).__name__} has no blocks in {' or '.join(family.blocks)}")
+    return family_of(transformer).layers(transformer)
 
 
 def family_of_layer(attn: nn.Module, inputs: LayerInputs) -> FusedFamily | None:

@@ -18,7 +18,7 @@ class Family:
 
     Attributes:
         name: for messages.
-        blocks: the transformer's lists of blocks.
+        blocks: the names of the transformer's lists of blocks, or one name.
         attention: the path from a block to its video self-attention: a layer with a `processor`, whose first input
             is the video's tokens, and which calls `dispatch_attention_fn` or `scaled_dot_product_attention`.
         text: "first" or "last" if that call has text or audio tokens before or after the video's. They stay dense.
@@ -26,7 +26,7 @@ class Family:
     """
 
     name: str
-    blocks: tuple[str, ...] = ("transformer_blocks",)
+    blocks: tuple[str, ...] | str = ("transformer_blocks",)
     attention: str = "attn1"
     text: Literal["first", "last"] | None = None
     output: str = "proj_out"
@@ -36,7 +36,8 @@ class Family:
     def grid(self, transformer: Any, arguments: Mapping[str, Any]) -> Shape | None:
         """The video's (frames, height, width) in tokens, from the arguments of the transformer's forward, by name.
 
-        Only `vsa` and `pooled` mode need it. `(tokens,)` or None says that the tokens form no grid.
+        `vsa` and `pooled` mode need it. `(tokens,)` or None says that the tokens form no grid. None will not do
+        if some layer gets text and video joined.
         """
         return None
 
@@ -58,11 +59,17 @@ class Family:
 
     def layers(self, transformer: nn.Module) -> dict[str, nn.Module]:
         """The video attention layers by name, in the order that a sparsity per layer follows."""
-        return {
-            f"{blocks}.{index}.{self.attention}": attrgetter(self.attention)(block)
-            for blocks in self.blocks
-            for index, block in enumerate(getattr(transformer, blocks, ()))
-        }
+        layers = {}
+        for name in (self.blocks,) if isinstance(self.blocks, str) else self.blocks:
+            if not hasattr(transformer, name):
+                raise ValueError(
+                    f"{self.name}.blocks names {name!r}, which {type(transformer).__name__} lacks"
+                )
+            for index, block in enumerate(getattr(transformer, name)):
+                layers[f"{name}.{index}.{self.attention}"] = attrgetter(self.attention)(block)
+        if not layers:
+            raise ValueError(f"This {type(transformer).__name__} has no blocks in {self.blocks!r}")
+        return layers
 
 
 class LayerInputs(NamedTuple):

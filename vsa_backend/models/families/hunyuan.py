@@ -16,7 +16,7 @@ from vsa_backend.tiles import Grid
 class HunyuanVideo(FusedFamily):
     name = "HunyuanVideo"
     stock_processor: type = HunyuanVideoAttnProcessor2_0
-    blocks = ("transformer_blocks", "single_transformer_blocks")
+    blocks: tuple[str, ...] = ("transformer_blocks", "single_transformer_blocks")
     attention = "attn"
     text = "last"
     mask_dims = 4
@@ -40,4 +40,5 @@ class HunyuanVideo(FusedFamily):
 class HunyuanVideo15(HunyuanVideo):
     name = "HunyuanVideo 1.5"
     stock_processor = HunyuanVideo15AttnProcessor2_0
+    blocks = ("transformer_blocks",)
     mask_dims = 2

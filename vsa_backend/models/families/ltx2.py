@@ -20,9 +20,8 @@ class LTX2(Family):
         return grid if math.prod(grid) == tokens else (tokens,)  # keyframes and references follow the video
 
     def attends(self, keywords: Mapping[str, Any]) -> bool:
-        return not keywords.get(
-            "all_perturbed"
-        )  # spatio-temporal guidance skips attention in one of its passes
+        """Spatio-temporal guidance skips attention in one of its passes."""
+        return not keywords.get("all_perturbed")
 
     def prepare_parallelism(self, transformer: Any, arguments: Mapping[str, Any]) -> None:
         """Split the video alone, with all that has a row for each of its tokens. Text and audio stay whole.

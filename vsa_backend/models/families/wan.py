@@ -13,7 +13,7 @@ from vsa_backend.tiles import Grid
 class Wan(FusedFamily):
     name = "Wan"
     stock_processor = WanAttnProcessor
-    blocks = ("blocks", "vace_blocks")
+    blocks: tuple[str, ...] = ("blocks",)
     fuses_qkv = True
 
     def grid(self, module: Any, arguments: Mapping[str, Any]) -> Grid:
@@ -24,3 +24,7 @@ class Wan(FusedFamily):
 
     def other_layer_processor(self, attn: nn.Module, inputs: LayerInputs) -> type | None:
         return WanAttnProcessor if isinstance(attn, WanAttention) else None
+
+
+class WanVACE(Wan):
+    blocks = ("blocks", "vace_blocks")

@@ -15,13 +15,14 @@ from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vsa_backend.config import Settings, checked_settings, release_sparsity
+from vsa_backend.config import Settings, checked_settings
 from vsa_backend.models.compat import loaded_from, remove_from_config
 from vsa_backend.models.families import COMPONENTS, family_of, supported_class
 from vsa_backend.models.weights import fasth3
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.modules import LayerModules, base_layer, check_accepts_weights, check_shapes
+from vsa_backend.releases import release_sparsity
 
 # diffusers saves and loads config keys that start with an underscore, and complains about none of them.
 _CONFIG_KEY = "_vsa"
@@ -99,10 +100,8 @@ def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> 
     folder = folder.parent if folder.name in COMPONENTS else folder
     fasth3.check_release_name(folder.name)
     named_fasth3 = "fasth3" in folder.name.lower()
-    if (
-        named_fasth3 and not path.exists() and _HUB_ID.fullmatch(origin)
-    ):  # diffusers fetches only the components
-        folder = download(origin, [fasth3.RECIPE_FILE])
+    if named_fasth3 and not path.exists() and _HUB_ID.fullmatch(origin):
+        folder = download(origin, [fasth3.RECIPE_FILE])  # diffusers fetches only the components
     if (folder / fasth3.RECIPE_FILE).is_file():
         return fasth3.read_recipe(folder / fasth3.RECIPE_FILE)
     if named_fasth3:

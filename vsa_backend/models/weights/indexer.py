@@ -18,7 +18,7 @@ from vsa_backend.torch_backend.mean import tile_sizes
 
 # Both are part of the stored format.
 _LEARNED_HEADS = 2
-_LEARNED_CHANNELS = 31  # with the one for the tile's size, rows stay aligned for the kernel's loads
+_LEARNED_CHANNELS = 31  # 32 with the channel for the tile's size, which keeps the kernel's loads aligned
 
 _INDEX_HEADS = 2 + _LEARNED_HEADS
 
@@ -47,7 +47,7 @@ class Indexer(nn.Module):
         q_mean: Tensor,
         k_mean: Tensor,
         grid: Shape,
-        kept: int,
+        top_k: int,
         by_size: bool,
         backend: str,
         first_head: int = 0,
@@ -55,9 +55,9 @@ class Indexer(nn.Module):
         """A `Selector` that counts a tile's size in either mode. A rank may hold only the heads from `first_head`."""
         with torch.no_grad():
             queries, keys, weights = self._operands(q_mean, k_mean, grid, first_head)
-        if backend == "triton":  # the kernel takes three products for each one in fp32
+        if backend == "triton":  # in fp32 the kernel would do three times the work
             queries, keys = queries.half(), keys.half()
-        selection, _ = indexer_topk(queries, keys, weights, kept, backend=backend)
+        selection, _ = indexer_topk(queries, keys, weights, top_k, backend=backend)
         rows = q_mean.shape[0], q_mean.shape[2]
         return Selection(selection.indices.unflatten(0, rows), selection.counts.unflatten(0, rows))
 

@@ -1,4 +1,4 @@
-"""What `apply_vsa` leaves on a transformer: its processors, and the hooks that give each forward its settings."""
+"""What `apply_vsa` leaves on a transformer: its processors, and the hooks that give each forward its budgets."""
 
 import contextlib
 import inspect
@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from vsa_backend.config import Settings
+from vsa_backend.config import Settings, Step, budget_for
 from vsa_backend.models import compat
 from vsa_backend.models.families import family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
 from vsa_backend.models.intercept import intercepting
+from vsa_backend.models.layer import Forward, Notices, PerThread, Processor
 from vsa_backend.models.methods import unwrap_method, wrap_method
-from vsa_backend.models.processor import ForwardSettings, Notices, VSAAttnProcessor
-from vsa_backend.models.threads import PerThread
+from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights.fasth3 import Recipe
 from vsa_backend.models.weights.lora import adapters_lora_off
 from vsa_backend.models.weights.modules import head_shape
-from vsa_backend.selection import kept_tiles
+from vsa_backend.selection import Budget
 from vsa_backend.tiles import Shape, Tiling, as_shape
 
 _ROTARY_ARGUMENT = "image_rotary_emb"
@@ -37,7 +37,6 @@ class Patch:
 
     given: dict[str, Any]  # the settings that were asked for
     settings: Settings
-    sparsities: tuple[float, ...]
 
     def __init__(self, transformer: Any) -> None:
         self.family: Any = family_of(transformer)
@@ -45,7 +44,6 @@ class Patch:
         self.stepped = False  # whether a pipeline reports its steps
         self.recipe: Recipe | None = None
         self.thread = PerThread()
-        self.baseline = False
         self._replaced: dict[int, Any] = {}
         self._slots = [0] * len(self.layers)
         self._notices = Notices()
@@ -55,46 +53,49 @@ class Patch:
 
     def configure(self, transformer: Any, given: dict[str, Any], settings: Settings) -> None:
         self.given, self.settings = given, settings
-        self.sparsities = settings.layer_sparsities(len(self.layers))
         self._fused_layers = _fused_layers(transformer)
+        self._budgets = self._budgets_at(None)
+        self.announce(self.thread.running.step)
 
-        # Layers that have always had the same sparsity read the same entry of `ForwardSettings.kept`. They
-        # then share compiled code, and the entry is right for a forward made before this call as for the next one.
-        histories = list(zip(self._slots, self.sparsities, strict=True))
+        # A compiled block is tied to the entry of `Forward.budgets` that it reads, so layers with the same budget
+        # read the same entry. Layers that once differed stay apart: an earlier forward may yet be recomputed.
+        histories = list(zip(self._slots, self._budgets, strict=True))
         self._slots = [histories.index(history) for history in histories]
-
         for index, attn in enumerate(self.layers):
-            processor = self._install(index, attn, transformer)
-            processor.sparsity, processor._slot = self.sparsities[index], self._slots[index]
-            processor.mode, processor.backend = settings.mode, settings.backend
-            processor.precision, processor._patched = settings.precision, True
+            if not isinstance(attn.processor, Processor) or attn.processor._family is None:
+                self._install(index, attn, transformer)
+            attn.processor._slot = self._slots[index]
+
+    def announce(self, step: Step | None) -> None:
+        """Tell this thread's next forwards their step. Its budgets are made here, outside any compiled graph."""
+        running = self.thread.running
+        running.step, running.budgets = step, None if step is None else self._budgets_at(step)
 
     def remove(self, transformer: Any) -> None:
         for hook in self._hooks:
             hook.remove()
         for index, processor in self._replaced.items():
-            if isinstance(self.layers[index].processor, VSAAttnProcessor):
+            if isinstance(self.layers[index].processor, Processor):
                 swap_processor(self.layers[index], processor)
         del transformer._vsa_patch
 
     @property
     def in_place(self) -> bool:
         """False once a video layer is given another processor."""
-        return all(isinstance(attn.processor, VSAAttnProcessor) for attn in self.layers)
+        return all(isinstance(attn.processor, Processor) for attn in self.layers)
 
-    def _install(self, index: int, attn: Any, transformer: Any) -> VSAAttnProcessor:
-        if not isinstance(attn.processor, VSAAttnProcessor):
+    def _budgets_at(self, step: Step | None) -> tuple[Budget, ...]:
+        layers = range(0 if self.settings.is_dense_step(step) else len(self.layers))
+        return tuple(budget_for(self.settings, layer, step) for layer in layers)
+
+    def _install(self, index: int, attn: Any, transformer: Any) -> None:
+        if not isinstance(attn.processor, Processor):
             self._replaced[index] = attn.processor
-        elif attn.processor._patched:
-            return attn.processor
-        processor = self._new_processor(attn.processor)
-        swap_processor(attn, processor)
-        processor._family, processor._notices = self.family, self._notices
+        swap_processor(attn, self._new_processor(attn.processor))
         if compat.context_parallel_config(transformer) is not None:
-            compat.set_parallel(processor, transformer)
-        return processor
+            compat.set_parallel(attn.processor, transformer)
 
-    def _new_processor(self, stock: Any) -> VSAAttnProcessor:
+    def _new_processor(self, stock: Any) -> Processor:
         raise NotImplementedError
 
     def _before_transformer(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,28 +114,25 @@ class Patch:
             self.family.prepare_parallelism(transformer, arguments)
             check_parallelism(parallel, head_shape(self.layers[0])[0], sequence)
 
-    def _forward_settings(self, grid: Shape, segments: tuple[int, ...] = ()) -> ForwardSettings:
-        """An empty `grid` leaves it to each layer to count the tokens."""
-        generating, dense_step = not torch.is_grad_enabled(), self.thread.running.dense_step
-        if generating and dense_step is None and self.settings.dense_fraction > 0 and not self.baseline:
-            self._notices.warn(_UNFOLLOWED)
-        tiles = Tiling(grid).in_mode(self.settings.mode).video_tiles
-        return ForwardSettings(
-            grid=grid,
-            kept=tuple(kept_tiles(sparsity, tiles) for sparsity in self.sparsities) if grid else (),
-            sparsities=() if grid else self.sparsities,
-            mode=self.settings.mode,
-            backend=self.settings.backend,
-            precision=self.settings.precision,
-            dense_step=generating and bool(dense_step),
-            baseline=self.baseline,
-            segment_tokens=sum(segments),
-            later_segments=segments[1:] if segments else None,
-        )
+    def _forward(self, grid: Shape, segments: tuple[int, ...] = ()) -> Forward:
+        settings, running, budgets = self.settings, self.thread.running, self._budgets
+        if not torch.is_grad_enabled():  # training has no steps
+            if running.budgets is not None:
+                budgets = running.budgets
+            elif settings.dense_fraction > 0 and not running.baseline:
+                self._notices.warn(_UNFOLLOWED)
+        # Over one denominator, only one integer changes with the sparsity, so compiled blocks recompile once.
+        if grid:
+            tiles = Tiling(grid).in_mode(settings.mode).video_tiles
+            budgets = tuple([Budget(budget.top_k(tiles), tiles) for budget in budgets])
+        return Forward(
+            grid=grid, budgets=budgets, mode=settings.mode, backend=settings.backend, precision=settings.precision,
+            baseline=running.baseline, segment_tokens=sum(segments), later_segments=segments[1:] if segments else None,
+        )  # fmt: skip
 
 
 class _FusedPatch(Patch):
-    """The settings are appended to the rotary tables."""
+    """The `Forward` is appended to the rotary tables, the one argument that every block hands on to its layer."""
 
     def __init__(self, transformer: Any) -> None:
         super().__init__(transformer)
@@ -144,8 +142,18 @@ class _FusedPatch(Patch):
             self._hooks.append(rope.register_forward_hook(self._after_rope, with_kwargs=True))
             self._rope_parameters = _parameter_names(rope)
 
-    def _new_processor(self, stock: Any) -> VSAAttnProcessor:
-        return VSAAttnProcessor()
+    def configure(self, transformer: Any, given: dict[str, Any], settings: Settings) -> None:
+        """A layer that is called with no `Forward` acts as if its processor had been set by hand, so tell it these."""
+        super().configure(transformer, given, settings)
+        for attn, budget in zip(self.layers, self._budgets, strict=True):
+            processor, dropped = attn.processor, budget.denominator - budget.numerator
+            processor.sparsity, processor.mode = dropped / budget.denominator, settings.mode
+            processor.backend, processor.precision = settings.backend, settings.precision
+
+    def _new_processor(self, stock: Any) -> Processor:
+        processor = VSAAttnProcessor()
+        processor._family, processor._notices = self.family, self._notices
+        return processor
 
     def _before_transformer(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.in_place:  # another processor would fail on our settings
@@ -157,23 +165,23 @@ class _FusedPatch(Patch):
         self._prepare_ranks(transformer, arguments, grid)
         if self.family.rope is not None:
             return None
-        return (), arguments | {_ROTARY_ARGUMENT: self._with_settings(arguments.get(_ROTARY_ARGUMENT), grid)}
+        return (), arguments | {_ROTARY_ARGUMENT: self._with_forward(arguments.get(_ROTARY_ARGUMENT), grid)}
 
     def _after_rope(self, rope: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tables: Any) -> Any:
         if not self.in_place:
             return tables
         arguments = dict(zip(self._rope_parameters, args, strict=False)) | kwargs
-        return self._with_settings(tables, self.family.grid(rope, arguments))
+        return self._with_forward(tables, self.family.grid(rope, arguments))
 
-    def _with_settings(self, tables: Rotary | None, grid: Shape | None) -> tuple[Any, ...]:
+    def _with_forward(self, tables: Rotary | None, grid: Shape | None) -> tuple[Any, ...]:
         if grid is None and tables is not None and self.settings.mode == "grouped":
             refuse_shard(tables)
             grid = (tables[0].shape[-2],)
-        return self._forward_settings(grid or self._read_grid(tables)).appended_to(tables)
+        return (*(tables or ()), self._forward(grid or self._read_grid(tables)))
 
 
 class _InterceptingPatch(Patch):
-    """These blocks hand on nothing that could carry the settings, so the thread holds them during the forward."""
+    """These blocks hand on nothing that could carry the `Forward`, so the thread holds it meanwhile."""
 
     def __init__(self, transformer: Any) -> None:
         super().__init__(transformer)
@@ -183,8 +191,8 @@ class _InterceptingPatch(Patch):
         unwrap_method(transformer, compat.CHECKPOINTING_METHOD)
         super().remove(transformer)
 
-    def _new_processor(self, stock: Any) -> VSAAttnProcessor:
-        return intercepting(stock, self.thread)
+    def _new_processor(self, stock: Any) -> Processor:
+        return intercepting(stock, self.thread, self.family, self._notices)
 
     def _before_transformer(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.in_place:
@@ -192,14 +200,13 @@ class _InterceptingPatch(Patch):
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         stated, segments = self.family.grid(transformer, arguments), self.family.segments(arguments)
         grid = () if stated is None else as_shape(stated)
-        if len(grid) != 3 and self.settings.mode != "grouped" and not self.baseline:
+        if len(grid) != 3 and self.settings.mode != "grouped" and not self.thread.running.baseline:
             raise ValueError(no_grid_message(self.family.name, self.settings.mode))
         self._prepare_ranks(transformer, arguments, (math.prod(grid) + sum(segments),))
-        if (
-            torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        ):  # a compiled graph recomputes by itself
+        # A compiled graph recomputes its blocks by itself.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             wrap_method(transformer, compat.CHECKPOINTING_METHOD, self._checkpoint)
-        self.thread.running.forward = self._forward_settings(grid, segments)
+        self.thread.running.forward = self._forward(grid, segments)
 
     def _after_transformer(self, *_: object) -> None:
         self.thread.running.forward = None
@@ -208,11 +215,11 @@ class _InterceptingPatch(Patch):
         """The backward runs the block again, later and perhaps in another thread, with this forward's settings."""
         if torch.compiler.is_compiling():
             return checkpoint(block, *args)
-        settings = self.thread.running.forward
+        forward = self.thread.running.forward
 
         def run_block(*inputs: Any) -> Any:
             running = self.thread.running
-            earlier, running.forward = running.forward, settings
+            earlier, running.forward = running.forward, forward
             try:
                 return block(*inputs)
             finally:
@@ -222,9 +229,8 @@ class _InterceptingPatch(Patch):
 
 
 def new_patch(transformer: Any) -> Patch:
-    return (_FusedPatch if isinstance(family_of(transformer), FusedFamily) else _InterceptingPatch)(
-        transformer
-    )
+    is_fused = isinstance(family_of(transformer), FusedFamily)
+    return _FusedPatch(transformer) if is_fused else _InterceptingPatch(transformer)
 
 
 def patch_of(transformer: Any) -> Patch | None:
@@ -257,7 +263,8 @@ def _fused_layers(transformer: Any) -> int:
 def dense_baseline(pipe_or_transformer: Any) -> Iterator[None]:
     """Forwards inside run stock attention, with no gates and no LoRA: the original model, or a teacher.
 
-    It may be entered between a checkpointed forward and its backward.
+    It may be entered between a checkpointed forward and its backward. Attention changes in this thread alone,
+    but LoRAs are switched off for every thread.
 
     Args:
         pipe_or_transformer: a model after `apply_vsa`.
@@ -289,9 +296,10 @@ def _stock_attention(pipe_or_transformer: Any, loras_off: Callable[[Any], Any]) 
             patch = patch_of(transformer)
             layers = video_layers(transformer).values()
             if patch is not None and patch.in_place:
-                stack.callback(setattr, patch, "baseline", patch.baseline)
-                patch.baseline = True
-            elif any(isinstance(attn.processor, VSAAttnProcessor) for attn in layers):
+                running = patch.thread.running
+                stack.callback(setattr, running, "baseline", running.baseline)
+                running.baseline = True
+            elif any(isinstance(attn.processor, Processor) for attn in layers):
                 raise ValueError(
                     "dense_baseline cannot reach processors that were set by hand: use apply_vsa"
                 )

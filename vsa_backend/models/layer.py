@@ -1,0 +1,159 @@
+"""The call of attention that every video layer makes, and the record from which it learns what to do."""
+
+import math
+import threading
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch import Tensor
+
+from vsa_backend.attention import DENSE_WINS_BELOW, attend
+from vsa_backend.config import Step
+from vsa_backend.models import compat
+from vsa_backend.models.families.family import Family
+from vsa_backend.models.ulysses import Ulysses
+from vsa_backend.models.watching import LayerView, Watcher
+from vsa_backend.models.weights.indexer import selector_of
+from vsa_backend.ops.stages import Inputs
+from vsa_backend.selection import DENSE, Budget
+from vsa_backend.tiles import Shape, Tiling
+
+_SHORT = (
+    "This video has fewer than {:,} tokens, and at that size dense attention is faster "
+    "than VSA. Sparsity pays on longer or larger videos."
+)
+
+
+class Forward(NamedTuple):
+    """What the layers are told in one forward. A checkpointed block is recomputed with its own forward's.
+
+    It is a named tuple because FSDP, the offload hooks and torch.compile all pass those on intact.
+    """
+
+    grid: Shape  # empty where only a layer sees the video's length
+    budgets: tuple[
+        Budget, ...
+    ]  # by layer. Empty in a dense step, so that one compiled graph serves all layers
+    mode: str
+    backend: str
+    precision: str
+    baseline: bool = False  # run the stock processor
+    # From `Family.segments`. The first is the prompt's, and is left out: compiled blocks would depend on its length.
+    segment_tokens: int = 0
+    later_segments: tuple[int, ...] | None = None
+
+
+@dataclass
+class Running:
+    """What one thread is doing with one transformer. Two pipelines may share it, in two threads."""
+
+    step: Step | None = None  # None outside a pipeline's loop, as is `budgets`
+    budgets: tuple[Budget, ...] | None = None
+    baseline: bool = False
+    forward: Forward | None = None  # for `InterceptingProcessor`, during a forward
+
+
+class PerThread(threading.local):
+    """The values are on a plain object, since torch.compile loses what is written to a `threading.local` itself."""
+
+    def __init__(self) -> None:
+        self.running = Running()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return PerThread, ()
+
+
+class ShortSequenceWarning(UserWarning):
+    """The video has too few tokens for sparse attention to pay."""
+
+
+class Notices:
+    """Gives each warning once, not in every layer and step. Compiled code gives none, as that would break its graph."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
+        if not torch.compiler.is_compiling() and message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, category, stacklevel=2)
+
+
+class Processor(compat.DiffusersProcessor):
+    """What both of our processors do once they have q, k and v."""
+
+    _slot = 0  # which entry of `Forward.budgets` it reads
+    _watcher: Watcher | None = None  # `watch_layers` writes this
+
+    def __init__(self, family: Any, notices: Notices) -> None:
+        self._family, self._notices = family, notices  # one that was set by hand has no family
+
+    def _ulysses(self, forward: Forward) -> Ulysses | None:
+        if (parallel := compat.context_parallel_config(self)) is None:
+            return None
+        return Ulysses(parallel, math.prod(forward.grid) + forward.segment_tokens)
+
+    def _attention(
+        self,
+        family: Family,
+        attn: Any,
+        forward: Forward,
+        ulysses: Ulysses | None,
+        text_mask: Tensor | None,
+        tensors: list[Tensor],
+    ) -> Tensor:
+        """`tensors` are q, k, v and any gate. They and the result hold this rank's tokens, with all heads."""
+        q, k, v, *gate = tensors if ulysses is None else [ulysses.gather_tokens(x) for x in tensors]
+        selector = selector_of(attn, first_head=0 if ulysses is None else ulysses.rank * q.shape[2])
+        mode, tokens = forward.mode, math.prod(forward.grid)
+        tiling = Tiling(forward.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
+        # Without `len`, a compiled block would depend on the other layers' budgets too.
+        budget = forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
+        top_k = budget.top_k(tiling.video_tiles)
+        if top_k < tiling.video_tiles and tokens < DENSE_WINS_BELOW[mode]:
+            self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
+        inputs = Inputs(
+            q=q, k=k, v=v, gate=gate[0] if gate else None, text_mask=text_mask,
+            grid=() if tiling.is_flat else tiling.grid, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
+            mode=mode, top_k=top_k, int8=forward.precision == "int8", backend=forward.backend,
+        )  # fmt: skip
+        if self._watcher is not None:  # under autocast, q and k may still be wider than v
+            self._watcher(LayerView(attn, inputs._replace(q=q.to(v.dtype), k=k.to(v.dtype)), selector))
+        later = forward.later_segments if gate else None
+        lengths = () if later is None else (tiling.text_tokens - sum(later), *later)
+        segments = [length for length in lengths if length > 0]
+        out = attend(inputs, selector=selector, segments=segments, dense=self._dense)
+        return out if ulysses is None else ulysses.gather_heads(out)
+
+    def _dense(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=compat.attention_backend(self))
+
+
+def text_mask_of(
+    family: Family, mask: Tensor | None, batch: int, video_tokens: int, text_tokens: int
+) -> Tensor | None:
+    """The layer's mask as [batch, text_tokens]. Hiding text keys is all that a mask may do."""
+    if mask is None:
+        return None
+    if family.text is not None and text_tokens > 0 and mask.dtype == torch.bool:
+        if mask.shape == (batch, text_tokens):
+            return mask
+        if mask.shape == (batch, 1, 1, video_tokens + text_tokens):
+            video, text = split_text(family, mask[:, 0, 0], video_tokens)
+            torch._assert_async(video.all(), "VSA cannot honour an attention mask that hides video tokens")
+            return text
+    raise ValueError(
+        f"VSA cannot honour this attention mask ({mask.dtype}, shape {tuple(mask.shape)}) in {family.name}'s "
+        "video attention: only a boolean mask over the text keys of joint attention is supported, "
+        "not a causal or block mask. Call remove_vsa(pipe) for such a call"
+    )
+
+
+def split_text(family: Family, joined: Tensor, video_tokens: int) -> tuple[Tensor, Tensor]:
+    """(video, text)"""
+    if family.text == "first":
+        return joined[:, -video_tokens:], joined[:, :-video_tokens]
+    return joined[:, :video_tokens], joined[:, video_tokens:]
