@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+gc.set_threshold(100_000)  # imports and tracing make many objects, and little garbage
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -17,6 +18,11 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # the commands collect garbage often, and would walk through every imported module each time
+
+
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # likewise what a test has imported, traced or cached
 
 
 def pytest_sessionfinish():

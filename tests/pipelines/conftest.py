@@ -1,10 +1,13 @@
 from dataclasses import dataclass
 
 import pytest
+from diffusers import HunyuanVideo15Pipeline, MiniMaxH3ModularPipeline
+from matplotlib.figure import Figure
 
-from tests.pipelines.helpers import save, without_weights
+from tests.pipelines.helpers import save, save_undrawn, without_weights
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import main
+from vsa_pipelines.model.source import ModelConfigs
 
 
 @dataclass
@@ -12,6 +15,42 @@ class Finished:
     status: int
     out: str
     err: str
+
+
+@pytest.fixture(scope="session", autouse=True)
+def smaller_pipelines():
+    """Sizes that diffusers fixes in a pipeline, where a tiny model's config cannot set them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MiniMaxH3ModularPipeline, "text_encoder_layer", 1)  # for 50
+        for name in "vision_num_semantic_tokens", "tokenizer_2_max_length":  # for 729 and 256
+            fixed = property(lambda _: 32, lambda *_: None)
+            patch.setattr(HunyuanVideo15Pipeline, name, fixed, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_skeletons():
+    """Every command builds the VAE and the encoders on the meta device, only to read their sizes."""
+    built, build = {}, ModelConfigs.skeleton
+
+    def skeleton(model, part):
+        config = model.folder / part / "config.json"
+        if part.startswith("transformer") or not config.is_file():
+            return build(model, part)
+        key = (*model.parts[part], config.read_bytes())
+        if key not in built:
+            built[key] = build(model, part)
+        return built[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ModelConfigs, "skeleton", skeleton)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def undrawn_plots(request, monkeypatch):
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(Figure, "savefig", save_undrawn)
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,11 @@ def save(pipe, folder, defaults=TINY):
     return folder
 
 
+def save_undrawn(figure, path, **_):
+    """In place of `Figure.savefig`, which takes as long as a tiny model's whole run."""
+    path.touch()
+
+
 def planned(*options):
     args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
     return prepare_job(args, args.sparsity, "cpu", 1)

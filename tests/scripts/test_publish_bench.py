@@ -1,5 +1,6 @@
-"""The tables of the performance page are those of `docs/bench.json`."""
+"""The README's speeds and the tables of the performance page are those of `docs/bench.json`."""
 
+import json
 import re
 import shutil
 import sys
@@ -19,6 +20,29 @@ def test_the_published_tables_come_from_the_published_run(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "argv", ["publish_bench.py", str(tmp_path)])
     publish_bench.main()
     assert (tmp_path / "performance.md").read_text(encoding="utf-8") == page
+
+
+def test_the_readmes_speeds_come_from_the_published_run():
+    """Every number of seconds and every multiple in its section on speed, in their order."""
+    suites = publish_bench.suites_of(json.loads((DOCS / "bench.json").read_text(encoding="utf-8"))["rows"])
+
+    def seconds(suite, workload):
+        return {name: case["forward_ms"] / 1000 for name, case in suites[suite][workload].items()}
+
+    wan, large = seconds("video", "Wan-1.3B"), seconds("video", "Wan-14B")
+    layers, fastest = [seconds("op", "480p"), seconds("op", "720p")], "grouped, int8, compiled"
+    want = []
+    for name in "stock", "stock, compiled", "grouped", "grouped, compiled", fastest:
+        speedup = [] if name == "stock" else [f"{wan['stock'] / wan[name]:.2f}x"]
+        want += [f"{wan[name]:.1f}", *speedup, f"{wan[name] + wan['decoding']:.1f}"]
+    want.append(f"{large['stock'] / large[fastest]:.2f}x")
+    for name in "grouped", "grouped, int8", "vsa", "vsa, int8":
+        want += [f"{layer['dense'] / layer[name]:.1f}x" for layer in layers]
+    want += [f"{layer['FastVideo'] / layer['vsa']:.1f}x" for layer in layers]
+
+    sections = (DOCS.parent / "README.md").read_text(encoding="utf-8").split("\n## ")
+    (section,) = (text for text in sections if text.startswith("Speed"))
+    assert re.findall(r"[\d.]+x\b|(?<=\| )[\d.]+(?= )|(?<=\| \*\*)[\d.]+", section) == want
 
 
 def test_a_video_is_in_seconds_beside_the_stock_model():

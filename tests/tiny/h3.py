@@ -34,11 +34,10 @@ def tiny_h3_transformer(**config):
     )  # fmt: skip
 
 
-def _text_encoder():
-    """The pipeline reads the states after layer 50."""
+def _text_encoder(layers):
     width = {"hidden_size": TEXT_DIM, "intermediate_size": 8}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
-    text = {"num_hidden_layers": 51, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    text = {"num_hidden_layers": layers, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
     config = transformers.Qwen3VLConfig(
         text_config=width | text | {"vocab_size": 40, "rope_parameters": rope},
         vision_config=width
@@ -72,8 +71,8 @@ def tiny_h3_pipeline(**config):
     )  # fmt: skip
     pipe = diffusers.MiniMaxH3ModularPipeline()
     pipe.update_components(
-        transformer=tiny_h3_transformer(**config), vae=vae, audio_vae=audio_vae, text_encoder=_text_encoder(),
-        tokenizer=letter_tokenizer(), processor=_processor(),
+        transformer=tiny_h3_transformer(**config), vae=vae, audio_vae=audio_vae,
+        text_encoder=_text_encoder(pipe.text_encoder_layer + 1), tokenizer=letter_tokenizer(), processor=_processor(),
         scheduler=diffusers.MiniMaxH3Scheduler(shift=12.0), audio_scheduler=diffusers.MiniMaxH3Scheduler(shift=3.0),
     )  # fmt: skip
     return pipe

@@ -81,7 +81,7 @@ def tiny_hunyuan_pipeline(**config):
 
 def tiny_hunyuan15_pipeline(**config):
     vae = build(
-        AutoencoderKLHunyuanVideo15, latent_channels=CHANNELS, block_out_channels=(8,) * 5, layers_per_block=1
+        AutoencoderKLHunyuanVideo15, latent_channels=CHANNELS, block_out_channels=(8,) * 5, layers_per_block=0
     )
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     qwen = Qwen2_5_VLTextConfig(**TEXT_ENCODER, num_key_value_heads=1, rope_scaling=rope)

@@ -7,6 +7,10 @@ from functools import partial, partialmethod
 import pytest
 import torch
 
+from tests import oracle
+from tests.oracle import relative_error
+from vsa_backend import video_sparse_attention
+from vsa_backend.ops import group_tokens
 from vsa_pipelines import cli
 from vsa_pipelines.bench import blocks, op, peers, report, video
 from vsa_pipelines.bench.op import StageBenchmark
@@ -24,23 +28,40 @@ def run_cases(benchmark):
         return {case.name: case.function(*case.inputs) for case in benchmark.cases(CPU)}
 
 
+def toy_block(benchmark, config):
+    """With 70 video tokens, and at most 64 of each kind of text."""
+
+    def inputs(*arguments):
+        given = benchmark.inputs(*arguments)
+        texts = [name for name in given if "encoder" in name or name == "image_embeds"]
+        return given if benchmark is blocks.H3 else given | {name: given[name][:, :64] for name in texts}
+
+    return dataclasses.replace(benchmark, grid=(2, 5, 7), config=config, inputs=inputs)
+
+
 def test_the_command_offers_every_suite():
     assert list(bench.SUITES) == list(report.SUITES)
 
 
-def test_op_cases(monkeypatch):
+def test_each_op_case_computes_what_its_name_says(monkeypatch):
     for module in op, peers:
         monkeypatch.setattr(module, "find_spec", lambda name: None)
-    assert list(run_cases(op.OpBenchmark(TOY, full=True))) == [
-        "vsa",
-        "grouped",
-        "grouping alone",
-        "vsa, int8",
-        "grouped, int8",
-        "pooled",
-        "vsa, kernel alone",
-        "dense",
-    ]
+    results = run_cases(op.OpBenchmark(TOY, full=True))
+    q, k, v, gate = TOY.inputs(CPU)
+    exact = partial(oracle.attention, q, k, v, TOY.grid)
+    grouped = video_sparse_attention(q, k, v, mode="grouped")
+    assert torch.equal(results.pop("grouping alone"), group_tokens(q, k))
+    assert torch.equal(results.pop("grouped"), grouped)
+    assert 0 < relative_error(results.pop("grouped, int8"), grouped) < 5e-2
+    assert 0 < relative_error(results.pop("vsa, int8"), results["vsa"]) < 5e-2
+    wanted = {
+        "vsa": exact(TOY.kept, gate=gate),
+        "pooled": exact(TOY.kept, mode="pooled"),
+        "vsa, kernel alone": exact(TOY.kept),
+        "dense": exact(TOY.tiling.tiles),
+    }
+    assert results.keys() == wanted.keys()
+    assert all(relative_error(results[name], want) < 1e-2 for name, want in wanted.items())
 
 
 def test_hot_tiles_are_kept_by_every_query_tile():
@@ -79,7 +100,7 @@ def test_block_cases(benchmark_):
             "audio_cross_attention_dim": 64,
         },
     }.get(benchmark_.name, {})
-    results = run_cases(dataclasses.replace(benchmark_, grid=(2, 5, 7), config=benchmark_.config | narrow))
+    results = run_cases(toy_block(benchmark_, benchmark_.config | narrow))
     stock, grouped, pooled, vsa = (out[0] if isinstance(out, tuple) else out for out in results.values())
     assert not torch.equal(stock, grouped)
     assert not torch.equal(grouped, pooled)
@@ -93,9 +114,7 @@ def test_video_cases(monkeypatch):
     monkeypatch.setattr(
         video, "AutoencoderKLWan", partial(video.AutoencoderKLWan, base_dim=3, num_res_blocks=1)
     )
-    block = dataclasses.replace(
-        blocks.WAN[0], grid=(2, 5, 7), config={"num_attention_heads": 1, "ffn_dim": 8}
-    )
+    block = toy_block(blocks.WAN[0], {"num_attention_heads": 1, "ffn_dim": 8, "text_dim": 8})
     results = run_cases(video.VideoBenchmark("toy", block, layers=2, passes_a_step=1, is_whole=True))
     assert results.pop("decoding").sample.shape == (1, 3, 5, 80, 112)
     eager = [results.pop(name) for name in ("stock", "grouped", "grouped, int8")]

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.models.cases import train_indexers
 from tests.pipelines.helpers import TINY, decode, planned, save
 from vsa_backend.config import Settings
-from vsa_backend.ops import grouped, stages
+from vsa_backend.ops import stages
 from vsa_pipelines.comparison.mass import MassRecorder
 from vsa_pipelines.comparison.plots import _frame_spans, montage
 from vsa_pipelines.comparison.quality import psnr, ssim
@@ -20,6 +20,7 @@ from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
 from vsa_pipelines.comparison.runs import Results, Score, SparseRun
 
 
+@pytest.mark.draws
 @pytest.mark.parametrize(("mode", "tiles"), [("auto", 2), ("pooled", 4)])
 def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, tiles):
     options = ["--model", wan, "--num-frames", 13, "--mode", mode, "--dense-layers", 0]
@@ -80,20 +81,13 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
     job = planned(
         "--model", model, "--mode", mode, "--sparsity", 0.7, "--dense-layers", 0, "--dense-fraction", 0
     )
-    shares, stock = [], stages.sparse_attention
+    shares = []
 
-    def spy(x, backend):
-        text = {
-            "text_tokens": x.tiling.text_tokens,
-            "text_first": x.tiling.text_first,
-            "text_mask": x.text_mask,
-        }
-        shares.append(
-            share_on_kept_tokens(x.q[-1], x.k[-1], x.tiling.grid, x.selection.to_mask()[-1], **text)
-        )
-        return stock(x, backend)
+    def look(x, selection):
+        text = {"text_tokens": x.text_tokens, "text_first": x.text_first, "text_mask": x.text_mask}
+        shares.append(share_on_kept_tokens(x.q[-1], x.k[-1], x.grid, selection.to_mask()[-1], **text))
 
-    monkeypatch.setattr(stages, "sparse_attention", spy)
+    watch_the_op(monkeypatch, look)
     pipe, recorder = job.load(), MassRecorder(job, [(0.7, 0.7)])
     if indexed:
         train_indexers(pipe.transformer)
@@ -106,18 +100,17 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
 def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkeypatch):
     model = save(tiny.tiny_cogvideox_pipeline(), tmp_path, replace(TINY, text_length=None))
     job = planned("--model", model, "--sparsity", 0.5, "--dense-layers", 0, "--dense-fraction", 0)
-    shares, tiles, stock = [], [], grouped._grouped
+    shares, tiles = [], []
 
-    def spy(q, k, v, order, text_mask, text_tokens, *settings):
-        results = stock(q, k, v, order, text_mask, text_tokens, *settings)
-        tiles.append(order[-1, :, text_tokens:].argsort() // 64)
+    def look(x, selection):
+        text = x.text_tokens
+        tiles.append(x.order[-1, :, text:].argsort() // 64)
         member = torch.nn.functional.one_hot(tiles[-1]).double()
-        kept = member @ torch.nn.functional.one_hot(results[-1][-1].long(), 3).sum(2).double() @ member.mT
-        logits = torch.einsum("qhd,khd->hqk", q[-1, text_tokens:], k[-1]) / q.shape[-1] ** 0.5
-        shares.append(1 - (logits.softmax(-1)[..., text_tokens:] * (1 - kept)).sum(-1).mean().item())
-        return results
+        kept = member @ selection.to_mask()[-1].double() @ member.mT
+        logits = torch.einsum("qhd,khd->hqk", x.q[-1, text:], x.k[-1]) / x.q.shape[-1] ** 0.5
+        shares.append(1 - (logits.softmax(-1)[..., text:] * (1 - kept)).sum(-1).mean().item())
 
-    monkeypatch.setattr(grouped, "_grouped", spy)
+    watch_the_op(monkeypatch, look)
     pipe, recorder = job.load(), MassRecorder(job, [(0.5, 0.5)])
     with recorder.watching(pipe):
         job.run(pipe, "a cat", "latent")
@@ -125,7 +118,18 @@ def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkey
     assert recorder.snapshot.tile_of_token.tolist() == tiles[3][0].tolist()
 
 
-def share_on_kept_tokens(q, k, grid, kept, *, text_tokens, text_first, text_mask, **_):
+def watch_the_op(monkeypatch, look):
+    """`look` gets the inputs of each call that attends, and the tiles that it attends to."""
+    stock = stages._problem
+
+    def spy(x, tiles, summary, selection):
+        look(x, selection)
+        return stock(x, tiles, summary, selection)
+
+    monkeypatch.setattr(stages, "_problem", spy)
+
+
+def share_on_kept_tokens(q, k, grid, kept, *, text_tokens, text_first, text_mask):
     is_video = torch.ones(len(q), dtype=torch.bool)
     is_video[slice(text_tokens) if text_first else slice(math.prod(grid), None)] = False
     logits = torch.einsum("qhd,khd->hqk", q[is_video].double(), k.double()) / q.shape[-1] ** 0.5
@@ -187,6 +191,7 @@ def test_the_summary_names_the_fastest_setting_whose_worst_prompt_holds(dense_se
     assert ("Dense attention was faster" in lines[-2]) == (dense_seconds < 1)
 
 
+@pytest.mark.draws
 def test_several_prompts_and_modes(vsa, wan, tmp_path):
     (tmp_path / "prompts.txt").write_text("a cat\na dog")
     options = ["--model", wan, "--num-frames", 9, "--sparsity", 0.5, "--dense-layers", 0]

@@ -1,10 +1,8 @@
-import os
-import sys
+from unittest import mock
 
 import pytest
 from accelerate.state import AcceleratorState
 
-from tests import ROOT
 from tests.pipelines.finetune.runs import Runs, write_data, write_model
 from vsa_pipelines.finetune import run
 from vsa_pipelines.finetune.sampling import Sampler
@@ -30,17 +28,16 @@ def sampled(monkeypatch):
     """The latents of each sample that training makes."""
     seen, call = [], Sampler.__call__
 
-    def recording(self, prompts, seeds, output_type, **conditions):
-        seen.append(call(self, prompts, seeds, "latent", **conditions))
-        return call(self, prompts, seeds, output_type, **conditions)
+    def recording(sampler, *args, **conditions):
+        steps, scheduler = [], sampler._pipe.scheduler
+        step = scheduler.step
+        with mock.patch.object(scheduler, "step", lambda *a, **k: steps.append(step(*a, **k)) or steps[-1]):
+            frames = call(sampler, *args, **conditions)
+        seen.append(steps[-1][0])
+        return frames
 
     monkeypatch.setattr(Sampler, "__call__", recording)
     return seen
-
-
-@pytest.fixture(autouse=True)
-def children_find_the_code(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [ROOT, ROOT / "pipelines", *sys.path])))
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from tests import tiny
+from tests.pipelines import children
+from tests.pipelines.children import FSDP2, SUMMATION_ORDER, on_ranks
 from tests.pipelines.data.make import write_captioned
-from tests.pipelines.finetune import children
-from tests.pipelines.finetune.children import FSDP2, SUMMATION_ORDER, on_ranks
 from tests.pipelines.finetune.runs import SETTINGS as TINY_SETTINGS
 from tests.pipelines.finetune.runs import assert_same_run, blocks, metrics, weights
 from tests.pipelines.helpers import decode, save

@@ -1,16 +1,12 @@
-import os
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests import ROOT
-from tests.pipelines.finetune import children
-from tests.pipelines.finetune.children import FSDP2, SUMMATION_ORDER, exit_codes, on_ranks
+from tests.pipelines import children
+from tests.pipelines.children import FSDP2, SUMMATION_ORDER, exit_codes, on_ranks
 from tests.pipelines.finetune.runs import assert_same_run, checkpoints, metrics, write_model
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG
 
@@ -85,28 +81,10 @@ def test_fsdp2_on_one_card_trains_resumes_and_samples(runs):
 
 def test_accelerate_launches_the_script_with_the_shipped_fsdp2_config(runs):
     launch = f"--num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {children.free_port()}"
-    command = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--config_file",
-        FSDP2_CONFIG,
-        *launch.split(),
-    ]
-    result = subprocess.run(
-        [*command, ROOT / "scripts" / "finetune.py", *runs.arguments("--sample-every 4")],
-        env=os.environ
-        | {
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-            "CUDA_VISIBLE_DEVICES": "",
-        },
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
-    assert result.returncode == 0, result.stderr
-    assert "bfloat16, FSDP2 over 2 processes" in result.stderr
+    script = [ROOT / "scripts" / "finetune.py", *runs.arguments("--sample-every 4")]
+    arguments = ["--config_file", FSDP2_CONFIG, *launch.split(), *script]
+    _, said = children.launched("accelerate launch", arguments, runs.folder)
+    assert "bfloat16, FSDP2 over 2 processes" in said
     assert_same_run(
         runs.train("--gradient-accumulation-steps 2 --mixed-precision bf16", "one"),
         runs.folder / "out",

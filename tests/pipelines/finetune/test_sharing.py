@@ -12,7 +12,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
 
-from tests.pipelines.finetune import children
+from tests.pipelines import children
 from tests.pipelines.finetune.runs import SETTINGS, latents, weights, write_model
 from tests.pipelines.helpers import save
 from tests.tiny import tiny_hunyuan15_pipeline, tiny_wan_pipeline, tiny_wan_transformer
@@ -22,7 +22,8 @@ from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 
 WITHOUT_US = """
-import sys
+import gc, sys
+gc.disable()
 sys.modules["vsa_backend"] = sys.modules["vsa_pipelines"] = None
 import torch
 from diffusers import DiffusionPipeline
@@ -37,6 +38,7 @@ latents = {
     for name, pipe in {"lora": with_lora, "merged": merged}.items()
 }
 save_file(latents, "latents.safetensors")
+gc.freeze()
 """
 
 

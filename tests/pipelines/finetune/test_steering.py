@@ -7,7 +7,15 @@ import torch
 from PIL import Image
 
 from tests.pipelines.data.make import flat, write_captioned
-from tests.pipelines.finetune.runs import SETTINGS, assert_same_run, latents, metrics, weights, write_model
+from tests.pipelines.finetune.runs import (
+    SETTINGS,
+    assert_same_run,
+    blocks,
+    latents,
+    metrics,
+    weights,
+    write_model,
+)
 from tests.pipelines.helpers import decode, edit_json
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa
@@ -30,9 +38,14 @@ def batches(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def validation(runs):
+    write_captioned(runs.folder / "validation", "ant.mp4", blocks(0), "ant")
+    return f"--validation-data {runs.folder / 'validation'}"
+
+
 @pytest.mark.parametrize("mode", ["vsa", "grouped"])
-def test_a_run_starts_where_an_adapter_ended(runs, mode):
-    validation = f"--validation-data {runs.data}"
+def test_a_run_starts_where_an_adapter_ended(runs, validation, mode):
     first = runs.train(f"--mode {mode} --lora-alpha 8 {validation}", "first")
     second = runs.train(f"--adapter {first} {validation}")
     assert metrics(second, "validation_loss_before") == pytest.approx(metrics(first, "validation_loss"))
@@ -57,7 +70,8 @@ def test_a_new_sparsity_is_reached_from_the_adapters(runs):
 
 
 def test_a_grouped_lora_can_go_on_to_gates(runs):
-    output = runs.train(f"--adapter {runs.train('--mode grouped --sample-every 4', 'first')} --mode vsa")
+    first = runs.train("--mode grouped --steps 2 --sample-every 2", "first")
+    output = runs.train(f"--adapter {first} --mode vsa --steps 2")
     settings = settings_of(load_pipeline(adapter=output, device="cpu"))
     assert (settings.mode, settings.dense_fraction, settings.dense_layers) == ("vsa", 0, 0)
     assert "has no gates" in runs.refusal("--mode grouped --train gates")
@@ -71,8 +85,8 @@ def test_any_checkpoint_generates_the_sample_of_its_step(runs, sampled, options)
 
 
 def test_the_shift_moves_the_training_noise_and_not_the_samples(runs, batches, sampled):
-    runs.train("--flow-shift 1 --sample-every 4", "plain")
-    runs.train("--sample-every 4")  # the scheduler's is 3
+    runs.train("--flow-shift 1 --steps 2 --sample-every 2", "plain")
+    runs.train("--steps 2 --sample-every 2")  # the scheduler's is 3
     plain, shifted = torch.cat([batch.sigma for batch in batches]).chunk(2)
     torch.testing.assert_close(shifted / (1 - shifted), 3 * plain / (1 - plain))
     assert torch.equal(sampled[0], sampled[2])
@@ -94,8 +108,8 @@ def tiny_latents(negative):
     ).frames  # fmt: skip
 
 
-def test_validation_is_at_fixed_noise_and_does_not_disturb_training(runs):
-    options = f"--validation-data {runs.data} --validate-every 1"
+def test_validation_is_at_fixed_noise_and_does_not_disturb_training(runs, validation):
+    options = f"{validation} --validate-every 1"
     assert_same_run(runs.train(name="plain"), runs.train(options))
     still = runs.train(f"{options} --learning-rate 1e-20", "still")
     assert len(set(metrics(still))) == 4
@@ -124,8 +138,9 @@ def test_samples_have_the_size_that_is_trained(runs):
     assert [decode(path).shape[1:3] for path in sorted(output.glob("samples/*"))] == [(96, 80)] * 2
 
 
+@pytest.mark.draws
 def test_the_metrics_have_the_norm_before_clipping_and_a_plot(runs, trainers):
-    output = runs.train("--steps 1 --max-grad-norm 0")
+    output = runs.train(f"--steps 1 --max-grad-norm 0 --validation-data {runs.data}")
     moments = torch.cat([state["exp_avg"].flatten() for state in trainers[0].optimizer.state.values()])
     assert metrics(output, "grad_norm") == pytest.approx([10 * moments.norm().item()], rel=1e-3)
     assert metrics(runs.train("--steps 1 --max-grad-norm 1e-6", "clipped"), "grad_norm") == metrics(
@@ -144,6 +159,6 @@ def test_fastwan_trains_and_samples_in_its_three_steps(runs, sampled, mode):
     model = write_model(runs.folder / "FastWan")
     pipe.transformer.save_pretrained(model / "transformer")
     edit_json(model / "model_index.json", _class_name="WanDMDPipeline")
-    output = runs.train(f"--model {model} --mode {mode} --sample-every 4")
+    output = runs.train(f"--model {model} --mode {mode} --steps 2 --sample-every 2")
     assert any("gate" in name for name in weights(output)) == (mode == "vsa")
     torch.testing.assert_close(latents(adapter=output), sampled[-1])

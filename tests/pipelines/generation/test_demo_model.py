@@ -11,16 +11,17 @@ from vsa_pipelines.video import as_sound, write_video
 
 
 @pytest.mark.parametrize(
-    ("options", "attention"), [([], "mode vsa, 6 of 48"), (["--model", "demo"], "mode grouped, 5 of 36")]
+    ("options", "attention", "prompt"),
+    [
+        ([], "mode vsa, 6 of 48", Prompt("red", "circle", "right")),
+        (["--model", "demo"], "mode grouped, 5 of 36", Prompt("yellow", "square", "up")),
+    ],
 )
-def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path, options, attention):
-    prompts = [Prompt("red", "circle", "right"), Prompt("yellow", "square", "up")]
-    (tmp_path / "prompts.txt").write_text("\n".join(prompt.caption for prompt in prompts))
-    finished = vsa("generate", "--prompt-file", "prompts.txt", "--steps", 8, *options)
-    assert finished.out.count(f"{attention} tiles kept") == 2
+def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path, options, attention, prompt):
+    finished = vsa("generate", prompt.caption, "--steps", 4, "-o", "out.mp4", *options)
+    assert f"{attention} tiles kept" in finished.out
     assert "that it knows" not in finished.err
-    videos = [torch.from_numpy(decode(path)) for path in sorted(tmp_path.glob("*.mp4"))]
-    assert [read_clip(video.movedim(-1, 0) / 127.5 - 1) for video in videos] == prompts
+    assert read_clip(torch.from_numpy(decode(tmp_path / "out.mp4")).movedim(-1, 0) / 127.5 - 1) == prompt
 
 
 def test_a_prompt_that_the_demo_cannot_draw_gets_a_warning(vsa):

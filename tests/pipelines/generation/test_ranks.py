@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +6,10 @@ import pytest
 from PIL import Image
 
 from tests import ROOT, tiny
+from tests.pipelines import children
 from tests.pipelines.helpers import TINY, decode, edit_json, save, without_weights
 
 SCRIPT = ROOT / "scripts/generate.py"
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 # Runs the script once for each command line, in one process group, since starting the processes is the slow part.
@@ -47,18 +44,11 @@ def test_two_ranks_write_the_video_of_one_process(vsa, wan, tmp_path):
         vsa("generate", *options, "-o", f"{name}-one.mp4")
         commands.append([*options, "-o", f"{name}-two.mp4"])
     (tmp_path / "several.py").write_text(SEVERAL_COMMANDS)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": LOOPBACK}
-    finished = subprocess.run(
-        [*torchrun, "several.py", json.dumps(commands)],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
+    torchrun = "--nproc-per-node=2 --local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+    out, err = children.launched(
+        "torchrun", [*torchrun.split(), "several.py", json.dumps(commands)], tmp_path
     )
-    assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("Wrote ") == finished.stderr.count("Video: ") == len(models)
+    assert out.count("Wrote ") == err.count("Video: ") == len(models)
     for name in models:
         one, two = (decode(tmp_path / f"{name}-{ranks}.mp4").astype(float) for ranks in ("one", "two"))
         assert np.abs(one - two).mean() < 0.5, name

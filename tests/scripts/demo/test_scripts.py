@@ -12,12 +12,14 @@ from safetensors.torch import load_file
 import evaluate_demo
 import evaluate_indexer
 import train_demo
+from demo import evaluation
 from demo import model as demo_model
 from demo.clips import Painter
 from demo.training import CaptureError
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import gate_parameters
 from vsa_pipelines.bench.workloads import Workload
+from vsa_pipelines.demo.prompts import PROMPTS
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -35,6 +37,12 @@ def small_model():
         yield
 
 
+@pytest.fixture
+def four_prompts(monkeypatch):
+    monkeypatch.setattr(evaluation, "PROMPTS", PROMPTS[:4])
+    monkeypatch.setattr(evaluation, "sample", partial(evaluation.sample, labels=range(4)))
+
+
 @pytest.fixture(scope="module")
 def runs(small_model, tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
@@ -47,12 +55,20 @@ def test_each_stage_writes_figures_and_a_sheet_and_keeps_the_other_network(runs)
     for stage in (runs / "first/vae", runs / "second/transformer"):
         figures = json.loads(stage.with_suffix(".json").read_text())
         assert figures["training"]["steps"] == 5
-        assert all(0 <= result["accuracy"]["all"] <= 1 for result in figures["check"].values())
+        assert [result["accuracy"]["all"] for result in figures["check"].values()] == [0] * 3  # untrained
         Image.open(stage.with_suffix(".png")).verify()
     torch.testing.assert_close(
         *(load_file(runs / run / "model/vae" / WEIGHTS) for run in ("first", "second"))
     )
     assert not any(str(runs) in path.read_text() for path in runs.rglob("*.json"))
+
+
+def test_a_check_counts_and_names_the_clips_that_miss_their_prompt(tmp_path, four_prompts):
+    painter, labels = Painter(64, 5), torch.tensor([0, 1, 2, 2])  # the four differ in direction alone
+    clips = painter(labels, painter.random_midpoints(labels))
+    (result,) = evaluation.score({"painted": clips}, tmp_path / "sheet.png").values()
+    assert result["accuracy"] == {"colour": 1, "shape": 1, "direction": 0.75, "all": 0.75}
+    assert result["wrong"] == {PROMPTS[3].caption: " ".join(PROMPTS[2])}
 
 
 def test_stock_diffusers_loads_the_model_in_float32(runs):
@@ -97,7 +113,7 @@ def test_mistakes_are_named_before_training(runs, capsys, stage, output, options
 
 
 @pytest.mark.filterwarnings("ignore:This video has fewer than")
-def test_evaluation_tells_the_variants_apart(tmp_path):
+def test_evaluation_tells_the_variants_apart(tmp_path, four_prompts):
     pipe = demo_model.build_pipeline()
     for layer in (pipe.transformer.proj_out, pipe.transformer.blocks[0].attn1.to_out[0]):
         torch.nn.init.normal_(layer.weight)

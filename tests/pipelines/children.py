@@ -10,17 +10,25 @@ import os
 import signal
 import socket
 import sys
+from unittest import mock
 
 import diffusers
 import torch
+from accelerate.commands import launch
+from matplotlib.figure import Figure
 from safetensors.torch import save_file
+from torch.distributed import run as torchrun
 
+from tests import ROOT
+from tests.pipelines.helpers import save_undrawn
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.finetune import checkpoints, losses, run
 
-PRELOADED = (diffusers.WanPipeline, run)  # or each child would import them when it first needs them
+# Or each child would import these when it first needs them.
+PRELOADED = (diffusers.WanPipeline, diffusers.HunyuanVideo15Pipeline, diffusers.LTXPipeline, run)
 gc.freeze()  # as in tests/conftest.py
+FORKS = not torch.cuda.is_available()
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 SUMMATION_ORDER = 1e-3  # AdamW magnifies the rounding of small gradients
 
@@ -33,11 +41,12 @@ def free_port():
 
 def exit_codes(target, *argument_lists):
     """Run `target` once for each list of arguments, all at the same time."""
-    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    context = multiprocessing.get_context("forkserver" if FORKS else "spawn")
     context.set_forkserver_preload([__name__])
     children = [context.Process(target=target, args=arguments) for arguments in argument_lists]
-    for child in children:
-        child.start()
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path])):
+        for child in children:
+            child.start()
     for child in children:
         child.join(90)
         child.kill()
@@ -53,9 +62,40 @@ def on_ranks(count, arguments, environment=()):
     assert exit_codes(finetune, *((arguments, rank) for rank in ranks(count, environment))) == [0] * count
 
 
-def finetune(arguments, environment=()):
+def _set_up(environment):
     os.environ.update(environment, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)
+    Figure.savefig = save_undrawn
+
+
+def launched(launcher, arguments, folder):
+    """What all ranks print to stdout and stderr, under `torchrun` or `accelerate launch` on the CPU."""
+    codes = exit_codes(_launch, [launcher, list(map(str, arguments)), folder])
+    out, err = ((folder / name).read_text() for name in ("stdout", "stderr"))
+    assert codes == [0], err
+    return out, err
+
+
+def _launch(launcher, arguments, folder):
+    """Both launchers end in torchrun's `run`. Here it forks the ranks, which would each take 10 s to import."""
+    _set_up({"CUDA_VISIBLE_DEVICES": ""})
+    for descriptor, name in enumerate(["stdout", "stderr"], 1):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    start_ranks = torchrun.run
+
+    def forking(options):
+        options.run_path, options.start_method = True, "fork"
+        start_ranks(options)
+
+    if FORKS:
+        torchrun.run = forking
+    sys.argv[1:] = arguments
+    {"torchrun": torchrun, "accelerate launch": launch}[launcher].main()
+
+
+def finetune(arguments, environment=()):
+    _set_up(environment)
     sys.exit(main(["finetune", *arguments]))
 
 
