@@ -55,9 +55,9 @@ def test_each_op_case_computes_what_its_name_says(monkeypatch):
     assert 0 < relative_error(results.pop("grouped, int8"), grouped) < 5e-2
     assert 0 < relative_error(results.pop("vsa, int8"), results["vsa"]) < 5e-2
     wanted = {
-        "vsa": exact(TOY.kept, gate=gate),
-        "pooled": exact(TOY.kept, mode="pooled"),
-        "vsa, kernel alone": exact(TOY.kept),
+        "vsa": exact(TOY.top_k, gate=gate),
+        "pooled": exact(TOY.top_k, mode="pooled"),
+        "vsa, kernel alone": exact(TOY.top_k),
         "dense": exact(TOY.tiling.tiles),
     }
     assert results.keys() == wanted.keys()
