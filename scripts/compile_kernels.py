@@ -56,6 +56,8 @@ def launch_everything(dim: int, only_int8: bool) -> None:
     kernels.add_mean_grads([x, x, x], joined, tiling)
     kernels.tile_scores(joined, joined, tiling, by_size=True)
     kernels.group_tokens(long, long)
+    kernels.top_k(torch.zeros(4, 9), 3)
+    grouped = grouped._replace(top_k=0, tolerance=50_000)
     torch.ops.vsa.grouped_attention_backward(long, *torch.ops.vsa.grouped_attention(*grouped), *grouped)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)
@@ -83,7 +85,6 @@ def compile_for(architecture: int, dim: int, only_int8: bool) -> list[Any]:
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "architecture", lambda device: architecture),
-        mock.patch.object(torch.Tensor, "scatter_", lambda x, *_: x),  # no kernel has written its indices
     ):
         launch_everything(dim, only_int8)
     return list(dict.fromkeys(compiled))

@@ -86,38 +86,70 @@ def segmented_coarse_term(q, k, v, cubes, segments, text_first):
     return (member.T @ (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1) @ v).transpose(1, 2)
 
 
-def grouped_scores(q, k, order):
-    """[batch, heads, tiles, tiles] for video tokens: the log-sum-exp of each mean query's logits on each tile."""
-    member = F.one_hot(order.argsort() // 64).mT.to(q.dtype)  # [batch, heads, tiles, tokens]
-    q_mean = member @ q.transpose(1, 2) / member.sum(-1, keepdim=True)
-    logits = q_mean @ k.permute(0, 2, 3, 1) / math.sqrt(q.shape[-1])
-    return (logits[:, :, :, None] + member.log()[:, :, None]).logsumexp(-1)
+def _runs(order, dtype):
+    """[batch, heads, tokens, tiles], 1 where the token lies in the tile."""
+    return F.one_hot(order.argsort() // 64).to(dtype)
 
 
-def grouped_attention(q, k, v, order, kept, *, text_first=False, text_mask=None, dtype=torch.float64):
-    """Tiles are runs of 64 in `order` [batch, heads, video tokens]. The other tokens are text."""
-    q, k, v = (x.to(dtype) for x in (q, k, v))
-    tokens, length, scale = q.shape[1], order.shape[-1], q.shape[-1] ** -0.5
-    video, text = (
-        (slice(tokens - length, None), slice(tokens - length))
-        if text_first
-        else (slice(length), slice(length, None))
+def _means(x, member):
+    return member.mT @ x / member.sum(2)[..., None]
+
+
+def _spreads(x, member):
+    """[batch, heads, tiles]: the RMS distance of a tile's rows from their mean."""
+    return _means((x - member @ _means(x, member)).square().sum(-1, keepdim=True), member)[..., 0].sqrt()
+
+
+def _scores(q, k, queries, keys):
+    """[batch, heads, tiles, tiles]: the log-sum-exp of each mean query's logits on each tile."""
+    logits = _means(q, queries) @ k.mT / math.sqrt(q.shape[-1])
+    return (logits[:, :, :, None] + keys.mT.log()[:, :, None]).logsumexp(-1)
+
+
+def grouped_ranks(q, k, v, order):
+    """The log of each pair's rank, for video tokens."""
+    q, k, v = (x.double().transpose(1, 2) for x in (q, k, v))
+    member, scale = _runs(order, q.dtype), q.shape[-1] ** -0.5
+    probes = [int((stratum + stratum * 40503 % 65536 / 65536) * q.shape[2] / 32) for stratum in range(32)]
+    centred = k[:, :, probes] - k[:, :, probes].mean(2, keepdim=True)
+    a, b = (
+        _spreads(scale * x @ y.mT, member) / math.sqrt(32) for x, y in ((q, centred), (k, q[:, :, probes]))
     )
-    scores = grouped_scores(q[:, video], k[:, video], order)
-    member = F.one_hot(order.argsort() // 64).to(dtype)  # [batch, heads, tokens, tiles]
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    q_mean, k_mean, v_mean = (member.mT @ x[:, :, video] / member.sum(2)[..., None] for x in (q, k, v))
-    is_kept = member @ (top_tiles(scores, kept) if isinstance(kept, int) else kept).to(dtype)  # by each token
+    weights = _spreads(v, member) * (b / (1 + b)) ** 2
+    weights = weights / weights.mean(-1, keepdim=True) + 2**-10
+    tempered = _scores(q, k, member, member) / (1 + a[..., None] ** 2 / 4).sqrt()
+    return tempered.log_softmax(-1) + weights.log()[:, :, None] + 2 * (a / (1 + a)).log()[..., None]
+
+
+def grouped_attention(
+    q, k, v, order, kept, *, key_order=None, text_first=False, text_mask=None, dtype=torch.float64
+):
+    """Tiles are runs of 64 in `order` [batch, heads, video tokens]. The other tokens are text.
+
+    `kept` is a [batch, heads, query tiles, key tiles] mask.
+    """
+    q, k, v = (x.to(dtype).transpose(1, 2) for x in (q, k, v))
+    tokens, length, scale = k.shape[2], q.shape[2] - order.shape[-1], q.shape[-1] ** -0.5
+    video, text = (
+        (slice(length, None), slice(length)) if text_first else (slice(-length or None), slice(-length, None))
+    )
+    queries, keys = _runs(order, dtype), _runs(order if key_order is None else key_order, dtype)
+    own_q, own_k, own_v = (x[:, :, video] for x in (q, k, v))
+    q_mean, k_mean, v_mean = _means(own_q, queries), _means(own_k, keys), _means(own_v, keys)
+    is_kept = queries @ kept.to(dtype)  # by each token
 
     hidden = q.new_zeros(*q.shape[:3], tokens, dtype=torch.bool)
-    hidden[:, :, video, video] = is_kept @ member.mT == 0
+    hidden[:, :, video, video] = is_kept @ keys.mT == 0
     if text_mask is not None:
         hidden[..., text] = ~text_mask[:, None, None]
-    pooled = q.new_full((*q.shape[:3], member.shape[-1]), -math.inf)
-    estimate = member @ scores + scale * (q[:, :, video] - member @ q_mean) @ k_mean.mT
+    pooled = q.new_full((*q.shape[:3], keys.shape[-1]), -math.inf)
+    estimate = queries @ _scores(own_q, own_k, queries, keys) + scale * (own_q - queries @ q_mean) @ k_mean.mT
     pooled[:, :, video] = estimate.masked_fill(is_kept > 0, -math.inf)
     weights = torch.cat([(scale * q @ k.mT).masked_fill(hidden, -math.inf), pooled], -1).softmax(-1)
 
-    covariance = (k[:, :, video] - member @ k_mean).mT @ (v[:, :, video] - member @ v_mean) / length
-    first_order = weights[..., tokens:].sum(-1, keepdim=True) * scale * q @ covariance
+    term = scale * q @ ((own_k - keys @ k_mean).mT @ (own_v - keys @ v_mean) / keys.shape[2])
+    with torch.no_grad():
+        limit = _spreads(own_v, keys).square().mean(-1).sqrt()[..., None, None]
+        factor = (limit / term.norm(dim=-1, keepdim=True)).nan_to_num(1).clamp(max=1)
+    first_order = weights[..., tokens:].sum(-1, keepdim=True) * factor * term
     return (weights @ torch.cat([v, v_mean], 2) + first_order).transpose(1, 2)

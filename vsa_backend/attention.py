@@ -1,6 +1,7 @@
 """Video Sparse Attention: checking a call, and deciding whether it is dense. ops/stages.py has what each mode does."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mean import block_mean
 from vsa_backend.ops.stages import Inputs, run_stages
 from vsa_backend.precision import read_precision
-from vsa_backend.selection import DEFAULT_SPARSITY, Selection, kept_tiles
+from vsa_backend.selection import DEFAULT_SPARSITY, Selection, in_millionths, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid, as_integer
 from vsa_backend.torch_backend.attention import sdpa
 from vsa_backend.torch_backend.mean import spread
@@ -51,6 +52,7 @@ def video_sparse_attention(
     scale: float | None = None,
     coarse_segments: Sequence[int] | None = None,
     precision: str | None = None,
+    tolerance: float | None = None,
 ) -> Tensor:
     """Attention in which each tile of 64 queries sees only the tiles of keys that score best.
 
@@ -59,7 +61,7 @@ def video_sparse_attention(
             k and v may have fewer heads, each shared by a run of q's (grouped-query attention).
         grid: the video's (frames, height, width) in tokens. "grouped" needs none, and takes tokens in any order.
         sparsity: the share of tiles dropped, 0.875 by default.
-        top_k: the number of tiles kept, in place of `sparsity`.
+        top_k: the number of tiles kept, in place of `sparsity`. In "grouped" mode both give the mean of a head's rows.
         gate: shaped like q; scales the coarse term, attention between the tile means. None means no such term.
         mode: "vsa" for weights trained with VSA, whose tiles are 4x4x4 cubes. "grouped" for stock weights: a tile
             holds tokens that are alike, and each dropped tile stays in the softmax as one corrected mean key.
@@ -72,6 +74,8 @@ def video_sparse_attention(
         coarse_segments: lengths that sum to `text_tokens`, for FastH3. Each such segment of the text is cut into runs
             of 64, which join the coarse term as tiles, and the gate then applies to the text too.
         precision: "int8" attends in INT8 and FP8, for inference. None or "native" is the inputs' dtype.
+        tolerance: in "grouped" mode, in place of `sparsity`. Each head keeps the fewest tiles with which the
+            relative L2 error of a sample of its queries stays within this.
 
     Returns:
         A tensor shaped like q, with first-order gradients for q, k, v and the gate.
@@ -94,15 +98,21 @@ def video_sparse_attention(
     inputs = Inputs(
         q=q, k=k, v=v, gate=gate, text_mask=text_mask, grid=() if mode == "grouped" else tiling.grid,
         text_tokens=text_tokens, text_first=text_first, mode=mode, backend=backend,
-        top_k=_top_k(sparsity, top_k, tiling.in_mode(mode).video_tiles),
+        top_k=_top_k(sparsity, top_k, tolerance, mode, tiling.in_mode(mode).video_tiles),
+        tolerance=0 if tolerance is None else in_millionths(tolerance),
         int8=precision is not None and read_precision(precision) == "int8",
     )  # fmt: skip
-    return attend(inputs, segments=_checked_segments(coarse_segments, gate, text_tokens, text_mask))
+    return attend(inputs, segments=_checked_segments(coarse_segments, gate, text_tokens, text_mask)).out
+
+
+class Result(NamedTuple):
+    out: Tensor
+    lengths: Tensor | None  # of a sparse `grouped` call's rows: int32 [batch, heads, query tiles]
 
 
 def attend(
     x: Inputs, *, selector: Selector | None = None, segments: Sequence[int] = (), dense: DenseAttention = sdpa
-) -> Tensor:
+) -> Result:
     """Run a call that has been checked. This is the one place that decides whether it is dense.
 
     Args:
@@ -120,23 +130,22 @@ def attend(
         raise RuntimeError(
             "precision='int8' has no gradients. Run under torch.no_grad(), or train with precision='native'"
         )
-    is_dense, queries = x.top_k == x.keys.video_tiles, x.queries
+    is_dense, queries, lengths = x.top_k == x.keys.video_tiles, x.queries, None
     term = coarse_term(x, segments) if x.gate is not None and (is_dense or segments) else None
     if not is_dense:
-        out = run_stages(prepared(x._replace(coarse=None if term is None else term.video), selector))
+        out, lengths = run_stages(prepared(x._replace(coarse=None if term is None else term.video), selector))
     elif x.int8 and quantises_dense(x.q.device):
         out = dense_int8(x.q, x.k, x.v, x.text_mask, x.text_tokens, x.text_first, _backend(x))
     else:
-        out = dense(x.q, x.k, x.v, _key_mask(x.keys, x.text_mask))
+        out = dense(x.q, x.k, x.v, key_mask(x.keys, x.text_mask))
 
-    if term is None or x.gate is None:
-        return out
-    if is_dense:
-        out = out + x.gate * spread(term.video, queries)
-    if term.text is None:
-        return out
-    text = queries.text
-    return out.slice_scatter(out[:, text] + x.gate[:, text] * term.text, 1, text.start, text.stop)
+    if term is not None and x.gate is not None:
+        if is_dense:
+            out = out + x.gate * spread(term.video, queries)
+        if term.text is not None:
+            text = queries.text
+            out = out.slice_scatter(out[:, text] + x.gate[:, text] * term.text, 1, text.start, text.stop)
+    return Result(out, lengths)
 
 
 def prepared(x: Inputs, selector: Selector | None = None) -> Inputs:
@@ -169,7 +178,7 @@ def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple
     return q, _head_for_each_query_head(k, q), _head_for_each_query_head(v, q)
 
 
-def _key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
+def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
     """What dense attention takes for `text_mask`: [batch, 1, 1, tokens]."""
     if text_mask is None:
         return None
@@ -201,7 +210,15 @@ def _check_mode(mode: str, gate: Tensor | None) -> None:
         raise ValueError(f"mode={mode!r} takes no gate: leave it out, or use mode='vsa'")
 
 
-def _top_k(sparsity: float | None, top_k: int | None, tiles: int) -> int:
+def _top_k(sparsity: float | None, top_k: int | None, tolerance: float | None, mode: str, tiles: int) -> int:
+    if tolerance is not None:
+        if sparsity is not None or top_k is not None:
+            raise ValueError("a tolerance chooses each head's sparsity: give it without sparsity and top_k")
+        if mode != "grouped":
+            raise ValueError(
+                f"a tolerance needs mode='grouped', got mode={mode!r}. Give that mode a sparsity"
+            )
+        return 0
     if top_k is None:
         return kept_tiles(DEFAULT_SPARSITY if sparsity is None else sparsity, tiles)
     if sparsity is not None:

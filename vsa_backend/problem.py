@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vsa_backend.selection import Selection
+from vsa_backend.selection import NO_SELECTION, Selection
 from vsa_backend.tiles import Tiling
 
 
@@ -14,7 +14,7 @@ class SparseProblem(NamedTuple):
     v: Tensor
     queries: Tiling
     keys: Tiling
-    selection: Selection
+    selection: Selection = NO_SELECTION
     text_mask: Tensor | None = None
     # Forward only. Tiles of queries are runs of this order, [batch, heads, tokens], which q and the output are not in.
     order: Tensor | None = None
@@ -32,12 +32,17 @@ class SparseProblem(NamedTuple):
     # [batch, heads, query tiles, key tiles padded to a multiple of 64], with -inf for padding and for kept tiles.
     bias: Tensor | None = None
     covariance: Tensor | None = None  # [batch, heads, dim, dim]: q @ covariance is the first-order term
+    term_limit: Tensor | None = (
+        None  # [batch, heads]: a longer term is shortened to this, by a constant factor
+    )
 
 
 class Attended(NamedTuple):
     out: Tensor
     lse: Tensor  # [batch, heads, tokens]: the base-2 log of each query's softmax denominator
-    dropped_weight: Tensor | None = None  # likewise, with corrections: each query's weight on the pooled keys
+    term_weight: Tensor | None = (
+        None  # likewise: the weight on the pooled keys, times the first-order term's factor
+    )
 
 
 class Gradients(NamedTuple):

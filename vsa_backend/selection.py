@@ -39,6 +39,18 @@ class Budget(NamedTuple):
 DENSE = Budget(1, 1)
 
 
+def in_millionths(tolerance: float) -> int:
+    """A checked tolerance as the op takes it."""
+    if torch.compiler.is_compiling():
+        tolerance = guard_scalar(tolerance)
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real) or not 0.001 <= tolerance < 1:
+        raise ValueError(
+            f"tolerance is a head's relative error, from 0.001 to below 1 (0.05 allows 5%), got {tolerance!r}. "
+            "For no error, give sparsity=0"
+        )
+    return round(float(tolerance) * 1e6)
+
+
 @lru_cache
 def _one_minus(decimal: str) -> tuple[int, int]:
     return (1 - Fraction(decimal)).as_integer_ratio()
@@ -96,6 +108,9 @@ class Selection:
 def equal_rows(indices: Tensor, key_tiles: int | None = None) -> Selection:
     """The selection that keeps every entry of `indices`."""
     return Selection(indices, indices.new_full(indices.shape[:-1], indices.shape[-1]), key_tiles)
+
+
+NO_SELECTION = equal_rows(torch.empty(0, 0, dtype=torch.int32, device="cpu"))
 
 
 def key_tiles_of(selection: Selection) -> int:

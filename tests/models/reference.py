@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import oracle
+from tests.ops.compare import kept_mask
 from vsa_backend.ops import group_tokens
 
 VIDEO_LAYER = re.compile(
@@ -39,8 +40,10 @@ def oracle_attention(model, grid, kept, mode, gates=None, text_first=False, segm
         mask = None if attn_mask is None else attn_mask[:, 0, 0, -text:]
         options = {"text_first": text_first, "text_mask": mask}
         if mode == "grouped":
-            order = group_tokens(*(x.narrow(1, text if text_first else 0, math.prod(grid)) for x in (q, k)))
-            out = oracle.grouped_attention(q, k, v, order, kept[name], **options)
+            video = [x.narrow(1, text if text_first else 0, math.prod(grid)) for x in (q, k, v)]
+            order = group_tokens(*video[:2])
+            mask = kept_mask(*video, None, kept[name], mode, "auto", order=order)
+            out = oracle.grouped_attention(q, k, v, order, mask, **options)
         else:
             out = oracle.attention(
                 q,

@@ -31,21 +31,13 @@ def assert_within(errors, tolerance):
 
 def with_selector(q, k, v, gate=None, **fields):
     """The route that an indexer takes: the selection is made outside the op."""
-    return attend(Inputs(q=q, k=k, v=v, gate=gate, **fields), selector=select_tiles)
+    return attend(Inputs(q=q, k=k, v=v, gate=gate, **fields), selector=select_tiles).out
 
 
-def kept_mask(q, k, v, grid, top_k, mode, backend, order=None):
+def kept_mask(q, k, v, grid, top_k, mode, backend, **fields):
     """The library's own selection: near-tied tiles may swap with rounding, so selection is tested apart."""
-    inputs = Inputs(
-        q=q,
-        k=k,
-        v=v,
-        order=order,
-        grid=() if mode == "grouped" else grid,
-        mode=mode,
-        top_k=top_k,
-        backend=backend,
-    )
+    grid = () if mode == "grouped" else grid
+    inputs = Inputs(q=q, k=k, v=v, grid=grid, mode=mode, top_k=top_k, backend=backend, **fields)
     return selection_of(prepared(inputs)).to_mask()
 
 
@@ -66,7 +58,7 @@ def attention_pair(inputs, grid, top_k, mode, backend, text_tokens=0, **text):
     video = slice(first, first + inputs[0].shape[1] - text_tokens)
     q, k, v = (x[:, video] for x in inputs[:3])
     order = group_tokens(q, k, backend=backend) if mode == "grouped" else None
-    kept = kept_mask(q, k, v, grid, top_k, mode, backend, order)
+    kept = kept_mask(q, k, v, grid, top_k, mode, backend, order=order)
 
     def ours(q, k, v, gate=None):
         return video_sparse_attention(

@@ -15,7 +15,6 @@ from tests.ops.compare import (
     attention_pair,
     direct_and_online,
     errors,
-    kept_mask,
     with_grads,
 )
 from vsa_backend import video_sparse_attention
@@ -174,18 +173,6 @@ def test_a_few_heads_at_a_time_give_the_same_bits(triton, monkeypatch):
     assert all(map(torch.equal, with_grads(attention, inputs, grad), want))
 
 
-def test_the_kept_tiles_are_those_that_the_mean_query_weighs_most(run):
-    q, k = run.randn(2, 500, 1, 64, count=2)
-    order = group_tokens(q, k, backend=run.backend)
-    kept = kept_mask(q, k, k, None, 3, "grouped", run.backend)
-    scores = oracle.grouped_scores(q.double(), k.double(), order)
-    assert (kept.sum(-1) == 3).all()
-    assert (
-        scores.masked_fill(kept, -torch.inf).amax(-1)
-        <= scores.masked_fill(~kept, torch.inf).amin(-1) + run.tolerance
-    ).all()
-
-
 def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run):
     q, k, v, grad = run.randn(1, 300, 1, 128, count=4)
     inputs = q + 1.5 * q[:, :1], k, v + k
@@ -194,6 +181,20 @@ def test_error_is_within_twice_pytorchs_own_where_the_corrections_are_large(run)
     assert_within(got, run.tolerance)
     if run.dtype != torch.float32:
         assert_within([ours / theirs for ours, theirs in zip(got, own, strict=True)], 2)
+
+
+@pytest.mark.parametrize(("side", "size"), [(1, 1000), (1, 10_000), (0, 1000)])
+def test_one_huge_key_or_query_leaves_the_output_within_the_range_of_v(run, side, size):
+    inputs = run.randn(1, 200, 1, 64, count=3)
+    inputs[2] = inputs[2] + inputs[1]  # values that follow their keys make the first-order term large
+    inputs[side][:, 3] *= size
+    assert grouped(run)(*inputs).abs().max() < 1.5 * inputs[2].abs().max()
+
+
+def test_a_shortened_first_order_term_has_the_oracles_gradients(run):
+    q, k, v = run.randn(1, 130, 1, 64, count=3)
+    inputs = [q * torch.linspace(1, 16, 130).to(q)[:, None, None], k, k + v / 4]
+    assert_within(attention_errors(inputs, None, 1, "grouped", run.backend), 5 * run.tolerance)
 
 
 def test_the_direct_softmax(triton, monkeypatch):

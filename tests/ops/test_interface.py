@@ -39,6 +39,15 @@ X = torch.zeros(1, 80, 2, 8)
             dict.fromkeys("qkv", torch.zeros(1, 12, 2048, 8)) | {"grid": None, "mode": "grouped"},
             r"transpose\(1, 2\)",
         ),
+        ({"tolerance": 0.1}, "needs mode='grouped'"),
+        *[
+            ({"mode": "grouped", "tolerance": 0.1, name: 1}, "without sparsity")
+            for name in ("sparsity", "top_k")
+        ],
+        *[
+            ({"mode": "grouped", "tolerance": bad}, "relative error, from")
+            for bad in (0, 5, math.nan, "0.1", True)
+        ],
         ({"backend": "cuda"}, "'auto', 'triton' or 'torch'"),
         ({"q": X[0]}, r"\[batch, tokens, heads, head_dim\]"),
         ({"v": X.half()}, "v must be like q"),

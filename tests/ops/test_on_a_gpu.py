@@ -15,6 +15,7 @@ from vsa_backend.torch_backend.attention import sdpa
 
 pytestmark = pytest.mark.gpu
 modes = pytest.mark.parametrize("mode", ["vsa", "grouped", "pooled"])
+budgets = pytest.mark.parametrize("mode", ["vsa", "grouped", "pooled", "tolerance"])
 
 
 def randn(*shape, dtype=torch.bfloat16, device="cuda"):
@@ -22,6 +23,8 @@ def randn(*shape, dtype=torch.bfloat16, device="cuda"):
 
 
 def layer(q, k, v, gate=None, *, grid, mode=None):
+    if mode == "tolerance":
+        return video_sparse_attention(q, k, v, mode="grouped", tolerance=0.3)
     mode = mode or ("pooled" if gate is None else "vsa")
     return video_sparse_attention(q, k, v, grid, gate=gate, mode=mode)
 
@@ -45,7 +48,7 @@ def test_hundreds_of_ragged_tiles(mode, top_k):
     assert_within(attention_errors(inputs_for(grid, mode, heads=1), grid, top_k, mode, "triton"), 1e-2)
 
 
-@modes
+@budgets
 def test_two_runs_give_identical_bits(mode):
     grid = (21, 30, 52)
     inputs = inputs_for(grid, mode)
@@ -55,7 +58,7 @@ def test_two_runs_give_identical_bits(mode):
     assert all(map(torch.equal, first, second))
 
 
-@modes
+@budgets
 def test_no_host_synchronisation(mode):
     inputs = inputs_for((5, 9, 13), mode)
     torch.cuda.set_sync_debug_mode("error")
@@ -70,7 +73,7 @@ def test_a_new_resolution_compiles_nothing(monkeypatch):
     import triton
 
     def step(grid):
-        for mode in "vsa", "grouped", "pooled":
+        for mode in "vsa", "grouped", "pooled", "tolerance":
             inputs = inputs_for(grid, mode)
             with_grads(partial(layer, grid=grid, mode=mode), inputs, inputs[2])
 

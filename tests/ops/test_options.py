@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests import FIXTURES, oracle
-from tests.ops.compare import assert_within, errors
+from tests.ops.compare import assert_within, errors, kept_mask
 from vsa_backend import ops, video_sparse_attention
 
 GRID, TOKENS = (4, 5, 6), 120  # 4 cubes
@@ -86,11 +86,20 @@ def test_with_every_tile_kept_scale_and_shared_heads_are_pytorchs(mode):
 def test_scale_and_shared_heads_have_the_oracles_gradients(run, mode):
     inputs = [run.randn(1, TOKENS, 2, 64), *run.randn(1, TOKENS, 1, 64, count=2)]
     order = ops.group_tokens(2 * inputs[0], inputs[1].repeat(1, 1, 2, 1), backend=run.backend)
+    kept = kept_mask(
+        2 * inputs[0],
+        *(x.repeat(1, 1, 2, 1) for x in inputs[1:]),
+        GRID,
+        1,
+        "grouped",
+        run.backend,
+        order=order,
+    )
 
     def reference(q, k, v):  # 1/4 is twice the usual scale
         q, k, v = 2 * q, k.expand_as(q), v.expand_as(q)
         if mode == "grouped":
-            return oracle.grouped_attention(q, k, v, order.long(), 1)
+            return oracle.grouped_attention(q, k, v, order.long(), kept)
         return oracle.attention(q, k, v, GRID, 1, mode=mode)
 
     ours = partial(video_sparse_attention, grid=GRID, top_k=1, mode=mode, scale=1 / 4, backend=run.backend)

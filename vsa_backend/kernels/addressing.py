@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from vsa_backend import grouping
 from vsa_backend.kernels.launch import has_tma
 from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS
 
 EDGE = tl.constexpr(TILE_EDGE)
 TILE = tl.constexpr(TILE_TOKENS)
 QUARTER = tl.constexpr(TILE_TOKENS // 4)
+JITTER, JITTER_RANGE = tl.constexpr(grouping.JITTER), tl.constexpr(grouping.JITTER_RANGE)
 
 
 class Strided(NamedTuple):
@@ -80,6 +82,11 @@ def channels_at(x: Strided, place: Place, token: tl.tensor, DIM: tl.constexpr) -
 
 
 @triton.jit
+def from_channel(x: Strided, channel: tl.tensor) -> Strided:
+    return Strided(x.base + channel, x.batch_stride, x.token_stride, x.head_stride)
+
+
+@triton.jit
 def head_start(place: Place, heads: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The offset of a head in a dense [batch, heads, tokens] tensor."""
     return (place.batch * heads + place.head).to(tl.int64) * tokens
@@ -125,6 +132,18 @@ def read_whole(
 def run_of_tokens(first: tl.tensor, length: tl.tensor) -> tl.tensor:
     tokens = first + tl.arange(0, TILE)
     return tl.where(tokens < length, tokens, -1)
+
+
+@triton.jit
+def sample_place(stratum: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """The position that is sampled in one of COUNT equal strata."""
+    offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
+    return (offset.to(tl.int64) * length // (COUNT * JITTER_RANGE)).to(tl.int32)
+
+
+@triton.jit
+def sample_places(length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return sample_place(tl.arange(0, COUNT), length, COUNT)
 
 
 @triton.jit

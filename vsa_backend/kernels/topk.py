@@ -60,13 +60,17 @@ def pass_threshold(
 
 
 @triton.jit
-def write_top_k(row: tl.tensor, length: tl.tensor, k: tl.tensor, indices: tl.tensor) -> None:
-    """Write where the k best of `length` scores lie, in ascending order."""
+def write_top_k(
+    row: tl.tensor, length: tl.tensor, k: tl.tensor, indices: tl.tensor, hide_in: tl.tensor = None
+) -> None:
+    """Write where the k best of `length` scores lie, in ascending order, and -inf in those places of `hide_in`."""
     threshold, ties = find_threshold(row, length, k, BLOCK)
     for start in range(0, length, BLOCK):
         at = start + tl.arange(0, BLOCK)
         kept, ties = pass_threshold(row, at, length, threshold, ties)
         tl.store(indices + tl.cumsum(kept.to(tl.int32)) - 1, at, mask=kept)
+        if hide_in is not None:
+            tl.store(hide_in + at, -float("inf"), mask=kept)
         indices += tl.sum(kept.to(tl.int32))
 
 

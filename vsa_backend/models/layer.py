@@ -125,7 +125,7 @@ class Processor(compat.DiffusersProcessor):
         later = forward.later_segments if gate else None
         lengths = () if later is None else (tiling.text_tokens - sum(later), *later)
         segments = [length for length in lengths if length > 0]
-        out = attend(inputs, selector=selector, segments=segments, dense=self._dense)
+        out = attend(inputs, selector=selector, segments=segments, dense=self._dense).out
         return out if ulysses is None else ulysses.gather_heads(out)
 
     def _dense(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

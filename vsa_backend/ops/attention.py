@@ -79,7 +79,7 @@ def block_sparse_attention(
         grid=tiling.grid, text_tokens=text_tokens, text_first=text_first,
         backend=choose_backend(backend, q.device, q.dtype, dim),
     )  # fmt: skip
-    return run_stages(inputs)
+    return run_stages(inputs)[0]
 
 
 def flash_attention(

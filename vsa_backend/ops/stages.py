@@ -13,8 +13,10 @@ from torch import Tensor
 from vsa_backend.ops.backend import implementation, without_autocast
 from vsa_backend.ops.registration import define_op
 from vsa_backend.ops.scores import best_cubes
+from vsa_backend.ops.tolerance import top_k_within
 from vsa_backend.precision import working_dtype
 from vsa_backend.problem import Attended, Gradients, SparseProblem
+from vsa_backend.ranking import Spreads, longest_row
 from vsa_backend.selection import Selection, equal_rows
 from vsa_backend.tiles import Tiling
 
@@ -40,7 +42,10 @@ class Inputs(NamedTuple):
     text_tokens: int = 0
     text_first: bool = False
     mode: str = "vsa"
-    top_k: int = 0
+    top_k: int = 0  # key tiles that a query tile keeps; in `grouped` mode, on average
+    tolerance: int = (
+        0  # in place of `top_k`, in millionths: compiled code takes a changing integer, but not a float
+    )
     int8: bool = False
     backend: str = "auto"
 
@@ -62,6 +67,7 @@ class _Tiles(NamedTuple):
     k: Tensor
     v: Tensor
     means: Sequence[Tensor]  # of q, k and v, or of as many of them as a later stage reads
+    spreads: Spreads | None = None
 
 
 class _Summary(NamedTuple):
@@ -72,6 +78,7 @@ class _Summary(NamedTuple):
     v_mean: Tensor | None = None
     bias: Tensor | None = None
     covariance: Tensor | None = None
+    term_limit: Tensor | None = None
     coarse_lse: Tensor | None = None  # for the backward
     scores: Tensor | None = None  # in `grouped` mode they come with the bias
 
@@ -84,9 +91,13 @@ def _tile(x: Inputs) -> _Tiles:
     """Cubes are read where they lie. `grouped` copies k and v into their order, so that a key tile is one load."""
     stages, queries, keys = implementation(x.backend), x.queries, x.keys
     if x.order is not None:
-        q_means, _ = stages.means_in_order([x.q], x.order, queries, copy=False)
-        key_means, (k, v) = stages.means_in_order([x.k, x.v], x.order, keys, copy=True)
-        return _Tiles(queries, keys, k, v, [*q_means, *key_means])
+        q_means, q_spreads, _ = stages.tile_in_order(
+            [x.q], x.order, queries, x.k[:, keys.video], are_queries=True
+        )
+        means, spreads, (k, v) = stages.tile_in_order(
+            [x.k, x.v], x.order, keys, x.q[:, queries.video], are_queries=False
+        )
+        return _Tiles(queries, keys, k, v, [*q_means, *means], Spreads(*q_spreads, *spreads))
     count = 3 if x.mode == "pooled" or _makes_coarse(x) else 2 if x.indices is None else 0
     means = stages.block_means([x.q, x.k, x.v][:count], keys).chunk(count) if count else ()
     return _Tiles(queries, keys, x.k, x.v, means)
@@ -94,11 +105,15 @@ def _tile(x: Inputs) -> _Tiles:
 
 def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
     stages = implementation(x.backend)
-    if x.mode == "grouped":
+    if tiles.spreads is not None:
         q_mean, k_mean, v_mean = tiles.means
         scores, bias = stages.score_and_bias(q_mean, k_mean, tiles.k, tiles.keys)
         covariance = stages.covariance(tiles.k, tiles.v, k_mean, tiles.keys)
-        return _Summary(k_mean=k_mean, v_mean=v_mean, bias=bias, covariance=covariance, scores=scores)
+        # Reweighting a tile's tokens moves its value about as far as its values lie from their mean.
+        limit = tiles.spreads.v.norm(dim=2).mul_(tiles.keys.video_tiles**-0.5)
+        return _Summary(
+            k_mean=k_mean, v_mean=v_mean, bias=bias, covariance=covariance, term_limit=limit, scores=scores
+        )
     if x.mode == "pooled":
         k_mean, v_mean = (mean.to(x.q.dtype) for mean in tiles.means[1:])
         return _Summary(k_mean=k_mean, v_mean=v_mean)
@@ -108,44 +123,54 @@ def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
     return _Summary(coarse=x.coarse, k_mean=x.k_mean, v_mean=x.v_mean)
 
 
-def _select(x: Inputs, tiles: _Tiles, summary: _Summary) -> Selection:
-    if x.indices is not None and x.counts is not None:
-        return Selection(x.indices, x.counts)
-    if x.mode == "grouped":
-        return equal_rows(implementation(x.backend).top_k(summary.scores, x.top_k), tiles.keys.video_tiles)
-    q_mean, k_mean = tiles.means[:2]
-    return equal_rows(best_cubes(q_mean, k_mean, tiles.keys.grid, x.top_k, x.mode == "pooled", x.backend))
-
-
-def _problem(x: Inputs, tiles: _Tiles, summary: _Summary, selection: Selection) -> SparseProblem:
-    """Takes over the summary's bias, and hides the kept tiles in it."""
-    bias = None if summary.bias is None else summary.bias.scatter_(3, selection.indices, -torch.inf)
-    return SparseProblem(
-        q=x.q, k=tiles.k, v=tiles.v, queries=tiles.queries, keys=tiles.keys, selection=selection,
-        text_mask=x.text_mask, order=x.order, int8=x.int8, gate=x.gate, coarse=summary.coarse,
-        k_mean=summary.k_mean, v_mean=summary.v_mean, bias=bias, covariance=summary.covariance,
+def _select(x: Inputs, tiles: _Tiles, summary: _Summary, earlier: Tensor | None = None) -> SparseProblem:
+    """All that attending needs. The backward gives the forward's `selected`. The kept tiles are hidden in the bias."""
+    stages, key_tiles = implementation(x.backend), tiles.keys.video_tiles
+    problem = SparseProblem(
+        q=x.q, k=tiles.k, v=tiles.v, queries=tiles.queries, keys=tiles.keys, text_mask=x.text_mask, order=x.order,
+        int8=x.int8, gate=x.gate, coarse=summary.coarse, k_mean=summary.k_mean, v_mean=summary.v_mean,
+        bias=summary.bias, covariance=summary.covariance, term_limit=summary.term_limit,
     )  # fmt: skip
+    if x.indices is not None and x.counts is not None:
+        return problem._replace(selection=Selection(x.indices, x.counts))
+    if x.mode != "grouped":
+        if earlier is None:
+            earlier = best_cubes(*tiles.means[:2], tiles.keys.grid, x.top_k, x.mode == "pooled", x.backend)
+        return problem._replace(selection=equal_rows(earlier))
+
+    ranks, lengths = stages.rank_pairs(summary.scores, tiles.spreads), earlier
+    if lengths is None:
+        if x.tolerance:
+            top_k = top_k_within(x.tolerance / 1e6, problem, ranks, x.backend)
+        else:
+            top_k = ranks.histogram.new_full((*ranks.pairs.shape[:2], 1), x.top_k)
+        lengths = stages.row_lengths(ranks, top_k)[:, :, 0]
+    width = key_tiles if x.tolerance else longest_row(x.top_k, key_tiles)
+    return problem._replace(selection=stages.keep_best(ranks.pairs, lengths, width, hide_in=summary.bias))
+
+
+def _problem(x: Inputs) -> SparseProblem:
+    """What only selecting needs is freed on return."""
+    tiles = _tile(x)
+    return _select(x, tiles, _summarise(x, tiles))
 
 
 class _Outputs(NamedTuple):
-    """`Attended`, and the indices that were selected. What a call does not make is empty."""
+    """`Attended`, and enough to make the selection again. What a call does not make is empty."""
 
     out: Tensor
     lse: Tensor
-    dropped_weight: Tensor
-    selected: Tensor
+    term_weight: Tensor
+    selected: Tensor  # the selection's indices or, in `grouped` mode, its counts
 
 
 def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
-    tiles = _tile(x)
-    summary = _summarise(x, tiles)
-    selection = _select(x, tiles, summary)
-    out, lse, dropped_weight = implementation(x.backend).sparse(_problem(x, tiles, summary, selection), out)
+    problem = _problem(x)
+    out, lse, term_weight = implementation(x.backend).sparse(problem, out)
+    if x.mode == "grouped":
+        return _Outputs(out, lse, term_weight, problem.selection.counts)
     return _Outputs(
-        out,
-        lse,
-        lse.new_empty(0) if dropped_weight is None else dropped_weight,
-        selection.indices if x.indices is None else x.indices.new_empty(0),
+        out, lse, lse.new_empty(0), problem.selection.indices if x.indices is None else x.indices.new_empty(0)
     )
 
 
@@ -153,15 +178,10 @@ def _backward_pass(grad: Tensor, saved: _Outputs, x: Inputs, into: Sequence[Tens
     """In `grouped` mode, the gradients of q, k and v are written `into` these tensors, if they are given."""
     stages, tiles = implementation(x.backend), _tile(x)
     summary = _summarise(x, tiles)
-    selection = (
-        equal_rows(saved.selected, tiles.keys.video_tiles)
-        if x.indices is None
-        else _select(x, tiles, summary)
-    )
-    problem, attended = _problem(x, tiles, summary, selection), Attended(saved.out, saved.lse)
+    problem, attended = _select(x, tiles, summary, saved.selected), Attended(saved.out, saved.lse)
     if x.mode == "grouped":
         q, out, grad = stages.in_order([x.q, saved.out, grad], x.order, tiles.queries)
-        problem, attended = problem._replace(q=q, order=None), Attended(out, saved.lse, saved.dropped_weight)
+        problem, attended = problem._replace(q=q, order=None), Attended(out, saved.lse, saved.term_weight)
     grads = stages.sparse_backward(grad, attended, problem)
 
     if x.mode == "grouped":
@@ -227,10 +247,12 @@ def empty_lse(q: Tensor) -> Tensor:
 
 
 def _fake(x: Inputs) -> _Outputs:
-    lse = empty_lse(x.q)
-    rows = (*lse.shape[:2], x.queries.video_tiles, x.top_k) if x.indices is None else 0
-    dropped_weight = lse.new_empty(lse.shape if x.mode == "grouped" else 0)
-    return _Outputs(x.q.new_empty(x.q.shape), lse, dropped_weight, lse.new_empty(rows, dtype=torch.int32))
+    out, lse = x.q.new_empty(x.q.shape), empty_lse(x.q)
+    rows = *lse.shape[:2], x.queries.video_tiles
+    if x.mode == "grouped":
+        return _Outputs(out, lse, torch.empty_like(lse), lse.new_empty(rows, dtype=torch.int32))
+    indices = lse.new_empty((*rows, x.top_k) if x.indices is None else 0, dtype=torch.int32)
+    return _Outputs(out, lse, lse.new_empty(0), indices)
 
 
 # One op under three names, by which profiles and checkpointing policies tell its uses apart.
@@ -240,15 +262,16 @@ _on_cubes, _grouped, _given_selection = (
 )
 
 
-def run_stages(x: Inputs) -> Tensor:
-    """The backend must have been chosen, and nothing is checked."""
-    op = _given_selection if x.indices is not None else _grouped if x.mode == "grouped" else _on_cubes
-    return op(*x)[0]
+def run_stages(x: Inputs) -> tuple[Tensor, Tensor | None]:
+    """The output and, in `grouped` mode, the rows' lengths. The backend must have been chosen."""
+    if x.mode == "grouped":
+        out, *_, lengths = _grouped(*x)
+        return out, lengths
+    return (_on_cubes if x.indices is None else _given_selection)(*x)[0], None
 
 
 @torch.no_grad()
 def selection_of(x: Inputs) -> Selection:
     """The tiles that `run_stages` keeps, for those who look into a layer."""
     with without_autocast(x.q.device):
-        tiles = _tile(x)
-        return _select(x, tiles, _summarise(x, tiles))
+        return _problem(x).selection

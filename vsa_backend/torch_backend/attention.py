@@ -12,6 +12,7 @@ from vsa_backend.precision import working_dtype
 from vsa_backend.problem import Attended, Gradients, SparseProblem
 from vsa_backend.selection import equal_rows, kept_or
 from vsa_backend.tiles import TILE_TOKENS, Tiling
+from vsa_backend.torch_backend.corrections import first_order_term
 from vsa_backend.torch_backend.mean import spread, tile_sizes, tile_sums
 from vsa_backend.torch_backend.quantise import rounded_inputs, sample_mean, weight_rounding
 from vsa_backend.torch_backend.reorder import in_order, write_back
@@ -100,7 +101,10 @@ def _chunks(problem: SparseProblem) -> Iterator[Chunk]:
     query_table = tile_table(problem.queries, problem.q.device)
     key_table = tile_table(problem.keys, problem.q.device, problem.text_mask)
     for tiles, kept in _kept_by_chunk(problem):
-        queries, keys = Rows(query_table[:, None, tiles]), Rows(covered_tokens(kept, key_table))
+        tokens = covered_tokens(kept, key_table)
+        if problem.bias is not None:  # most rows are far shorter than the widest that they may be
+            tokens = tokens[..., : int((tokens >= 0).sum(3).max())]
+        queries, keys = Rows(query_table[:, None, tiles]), Rows(tokens)
         q, k, v = queries.read(problem.q), keys.read(problem.k), keys.read(problem.v)
         bias = torch.where(keys.tokens < 0, -math.inf, 0.0)
         if problem.k_mean is not None and problem.v_mean is not None:
@@ -124,22 +128,21 @@ def sparse(problem: SparseProblem, out: Tensor | None = None) -> Attended:
         problem = rounded_inputs(problem)
         v_centre = sample_mean(problem.v, problem.keys)[:, :, None, None]
     total = out.new_zeros(out.shape, dtype=working_dtype(out.dtype))
-    lse, dropped_weight = total.new_zeros((2, *out.shape[:3], 1))
+    lse, term_weight = total.new_zeros((2, *out.shape[:3], 1))
     for chunk in _chunks(problem):
         rows = chunk.weights @ chunk.v
         if problem.int8:
             rows += weight_rounding(chunk.weights) @ (chunk.v - v_centre)
         if problem.covariance is not None:
-            rows += chunk.dropped_weight() * (chunk.q @ problem.covariance[:, :, None].to(total.dtype))
-            chunk.queries.add_to(dropped_weight, chunk.dropped_weight())
+            term, factor = first_order_term(chunk.q, problem)
+            rows += chunk.dropped_weight() * term
+            chunk.queries.add_to(term_weight, chunk.dropped_weight() * factor)
         chunk.queries.add_to(total, rows)
         chunk.queries.add_to(lse, chunk.lse.masked_fill(chunk.queries.tokens[..., None] < 0, 0) / math.log(2))
     if problem.gate is not None and problem.coarse is not None:
         total.addcmul_(problem.gate, spread(problem.coarse, problem.queries))
-    lse, dropped_weight = (
-        x[..., 0].mT.clone(memory_format=torch.contiguous_format) for x in (lse, dropped_weight)
-    )
-    return Attended(out.copy_(total), lse, None if problem.covariance is None else dropped_weight)
+    lse, term_weight = (x[..., 0].mT.clone(memory_format=torch.contiguous_format) for x in (lse, term_weight))
+    return Attended(out.copy_(total), lse, None if problem.covariance is None else term_weight)
 
 
 def sparse_backward(grad: Tensor, attended: Attended, problem: SparseProblem) -> Gradients:
@@ -153,10 +156,12 @@ def sparse_backward(grad: Tensor, attended: Attended, problem: SparseProblem) ->
         grad_out = chunk.queries.read(grad)
         grad_weights = grad_out @ chunk.v.mT
         if problem.covariance is not None:
+            term, factor = first_order_term(chunk.q, problem)
+            term_weight = chunk.dropped_weight() * factor
             through_term = grad_out @ problem.covariance[:, :, None].to(dtype).mT
-            grad_weights[..., chunk.pooled] += (through_term * chunk.q).sum(-1, keepdim=True)
-            chunk.queries.add_to(sums["q"], chunk.dropped_weight() * through_term)
-            sums["covariance"] += (chunk.dropped_weight() * chunk.q).flatten(2, 3).mT @ grad_out.flatten(2, 3)
+            grad_weights[..., chunk.pooled] += (grad_out * term).sum(-1, keepdim=True)
+            chunk.queries.add_to(sums["q"], term_weight * through_term)
+            sums["covariance"] += (term_weight * chunk.q).flatten(2, 3).mT @ grad_out.flatten(2, 3)
         delta = (chunk.weights * grad_weights).sum(-1, keepdim=True)
         grad_logits = grad_weights.sub_(delta).mul_(chunk.weights)
         if problem.bias is not None and chunk.tiles.start < queries.video_tiles:

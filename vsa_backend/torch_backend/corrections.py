@@ -65,6 +65,14 @@ def covariance(k: Tensor, v: Tensor, k_mean: Tensor, tiling: Tiling) -> Tensor:
     return total.mul_(k.shape[-1] ** -0.5 / tiling.video_tokens).to(k.dtype)
 
 
+def first_order_term(q: Tensor, problem: SparseProblem) -> tuple[Tensor, Tensor]:
+    """For queries [batch, heads, ..., dim]: the term, and the factor that has held it to the limit."""
+    assert problem.covariance is not None and problem.term_limit is not None
+    term = q.flatten(2, -2) @ problem.covariance.to(q.dtype)
+    factor = (problem.term_limit[..., None, None] / (term.norm(dim=3, keepdim=True) + 1e-30)).clamp(max=1)
+    return (term * factor).view_as(q), factor.view(*q.shape[:-1], 1)
+
+
 def add_correction_grads(grads: Gradients, problem: SparseProblem, q_mean: Tensor, scores: Tensor) -> Tensor:
     """Add what the corrections pass on to `grads.k` and `grads.v`, and return the gradient of `q_mean`."""
     assert grads.bias is not None and grads.covariance is not None

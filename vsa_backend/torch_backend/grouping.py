@@ -30,7 +30,7 @@ def group_tokens(q: Tensor, k: Tensor) -> Tensor:
     return order
 
 
-def _sample(length: Tensor | int, count: int, device: torch.device) -> Tensor:
+def sample_places(length: Tensor | int, count: int, device: torch.device) -> Tensor:
     """One position in each of `count` equal strata."""
     stratum = torch.arange(count, device=device)
     offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
@@ -49,10 +49,10 @@ def _orthonormal(columns: Tensor) -> Tensor:
 
 def _features(q: Tensor, k: Tensor) -> Tensor:
     """[tokens, features]: each token's logits as a key and as a query, along the sampled logits' singular vectors."""
-    sampled = _sample(len(q), LOGIT_SAMPLES, q.device)
+    sampled = sample_places(len(q), LOGIT_SAMPLES, q.device)
     k = k - k[sampled].mean(0)  # what all keys share changes no softmax
     queries, keys = q[sampled], k[sampled]
-    key_directions = q[_sample(len(q), DIRECTIONS, q.device)].T
+    key_directions = q[sample_places(len(q), DIRECTIONS, q.device)].T
     for _ in range(SUBSPACE_ROUNDS):
         query_directions = keys.T @ _orthonormal(keys @ key_directions)
         key_directions = queries.T @ _orthonormal(queries @ query_directions)
@@ -83,7 +83,7 @@ def _halve(features: Tensor) -> Tensor:
         halves = 2 << level
         bounds = (torch.arange(halves + 1, device=device) * tiles // halves * TILE_TOKENS).clamp_(max=tokens)
         starts, sizes = bounds[:-1:2], bounds[::2].diff()
-        sampled = starts[:, None] + _sample(sizes[:, None], CUT_SAMPLES, device)
+        sampled = starts[:, None] + sample_places(sizes[:, None], CUT_SAMPLES, device)
         directions = _cut_directions(features[order[sampled]], bounds.diff()[::2] * CUT_SAMPLES // sizes)
         half = torch.bucketize(position, bounds, right=True) - 1
         by_score = (features[order] * directions[half // 2]).sum(1).argsort(descending=True, stable=True)

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from vsa_backend.ranking import PROBES
 from vsa_backend.tiles import Tiling
-from vsa_backend.torch_backend.mean import block_means, spread, tile_sizes
+from vsa_backend.torch_backend.grouping import sample_places
+from vsa_backend.torch_backend.mean import block_means, spread, tile_sizes, tile_sums
 
 
 def _index(order: Tensor, x: Tensor) -> Tensor:
@@ -21,12 +24,23 @@ def in_order(xs: Sequence[Tensor], order: Tensor, tiling: Tiling) -> list[Tensor
     return [x.gather(1, _index(order, x)) for x in xs]
 
 
-def means_in_order(
-    xs: Sequence[Tensor], order: Tensor, tiling: Tiling, copy: bool
-) -> tuple[Sequence[Tensor], list[Tensor]]:
-    """The means of each tensor's tiles in `order`, in its own dtype, and if `copy` the tensors in that order."""
+def tile_in_order(
+    xs: Sequence[Tensor], order: Tensor, tiling: Tiling, other: Tensor, are_queries: bool
+) -> tuple[Sequence[Tensor], Sequence[Tensor], list[Tensor]]:
+    """The means of the tiles in `order`, their spreads and, unless `xs` are the queries, `xs` in that order.
+
+    `xs` is q, or k and v. The first one's spread is in logits, with a few of the `other` side's video tokens.
+    """
     xs = in_order(xs, order, tiling)
-    return block_means(xs, tiling).to(xs[0].dtype).chunk(len(xs)), xs if copy else []
+    means = block_means(xs, tiling).chunk(len(xs))
+    offsets = [(x - spread(mean, tiling))[:, tiling.video] for x, mean in zip(xs, means, strict=True)]
+    probes = other[:, sample_places(other.shape[1], PROBES, other.device)].to(means[0].dtype)
+    if are_queries:  # what all keys share changes no softmax
+        probes = probes - probes.mean(1, keepdim=True)
+    offsets[0] = torch.einsum("bthd,bphd->bthp", offsets[0], probes) * (PROBES * other.shape[-1]) ** -0.5
+    sizes = tile_sizes(tiling, order.device)
+    spreads = [(tile_sums(x.square().sum(3), tiling).mT / sizes).sqrt() for x in offsets]
+    return [mean.to(xs[0].dtype) for mean in means], spreads, [] if are_queries else xs
 
 
 def grads_from_order(

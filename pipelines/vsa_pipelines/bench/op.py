@@ -76,7 +76,7 @@ class OpBenchmark:
         def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return attend(
                 Inputs(q=q, k=k, v=v, order=order[:, -1:], mode="grouped", top_k=top_k, backend="torch")
-            )
+            ).out
 
         # Both sides take bf16, so that they round the mean queries alike and keep the same tiles.
         want = with_gradients(plain, [x[:, :, -1:] for x in (q, k, v)])

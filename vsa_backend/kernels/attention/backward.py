@@ -67,7 +67,7 @@ class Saved(NamedTuple):
 
 def saved_of(x: Operands, grad: Tensor, attended: Attended) -> Saved:
     pairs = attended.lse.new_empty(*attended.lse.shape, 2)
-    pooled_pairs = pairs if attended.dropped_weight is None else torch.empty_like(pairs)
+    pooled_pairs = pairs if attended.term_weight is None else torch.empty_like(pairs)
     return Saved(x.q, x.k, x.v, strided(grad), attended.lse.contiguous(), pairs, pooled_pairs)
 
 
@@ -164,10 +164,8 @@ def query_grads(x: Operands, saved: Saved, attended: Attended, schedule: Schedul
     given = {"q": x.q} | (x.gated._asdict() if x.gated else {})
     grads = {name: part.base.new_empty(part.base.shape) for name, part in given.items()}
     grad_q, grad_dropped_weight = strided(grads["q"]), None
-    if x.covariance is not None and attended.dropped_weight is not None:
-        grad_dropped_weight = first_order_grads(
-            x.q, saved.grad, x.covariance, attended.dropped_weight, grad_q
-        )
+    if x.first_order is not None and attended.term_weight is not None:
+        grad_dropped_weight = first_order_grads(x.q, saved.grad, x.first_order, attended.term_weight, grad_q)
     launch(
         _query_grads, (schedule.queries.tiles, heads, batch), attended.out.device, **shared_arguments(x, schedule),
         saved=saved, out=strided(attended.out), grad_q=grad_q, grad_dropped_weight=grad_dropped_weight,
@@ -364,15 +362,15 @@ def _pooled_key_grads(
 
 
 def pooled_key_grads(
-    saved: Saved, pooled: Pooled, dropped_weight: Tensor | None, schedule: Schedule
+    saved: Saved, pooled: Pooled, term_weight: Tensor | None, schedule: Schedule
 ) -> dict[str, Tensor]:
     """The gradients of the pooled keys and values, and of any corrections."""
     k, queries = pooled.k.base, schedule.queries
     batch, tiles, heads, dim = k.shape
     grads = {}
-    if dropped_weight is not None:
+    if term_weight is not None:
         grads["bias"] = pooled.bias.new_empty((batch, heads, queries.video_tiles, tiles))
-        grads["covariance"] = sum_outer_products(saved.q.base, saved.grad.base, weights=dropped_weight)
+        grads["covariance"] = sum_outer_products(saved.q.base, saved.grad.base, weights=term_weight)
     shares = k.new_empty((2, batch * POOLED_SHARES.value, tiles, heads, dim), dtype=torch.float32)
     launch(
         _pooled_key_grads, (ceil_div(tiles, TILE_TOKENS), shares.shape[1], heads), k.device,
@@ -390,7 +388,7 @@ def _backward(grad: Tensor, attended: Attended, x: Operands, schedule: Schedule)
     saved = saved_of(x, grad, attended)
     grads = query_grads(x, saved, attended, schedule)
     if x.pooled is not None:
-        grads |= pooled_key_grads(saved, x.pooled, attended.dropped_weight, schedule)
+        grads |= pooled_key_grads(saved, x.pooled, attended.term_weight, schedule)
     return Gradients(**grads, **key_grads(saved, schedule))
 
 

@@ -3,6 +3,8 @@
 All tensors are in the grouped order. torch_backend/corrections.py has the formulas.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -95,6 +97,26 @@ def read_covariance(covariances: tl.tensor, place: Place, DIM: tl.constexpr) -> 
     return tl.load(square_at(covariances, head_start(place, tl.num_programs(1), 1), DIM))
 
 
+class FirstOrder(NamedTuple):
+    covariance: Tensor
+    limit: Tensor
+
+    @staticmethod
+    def of(problem: SparseProblem) -> "FirstOrder | None":
+        if problem.covariance is None or problem.term_limit is None:
+            return None
+        return FirstOrder(problem.covariance, problem.term_limit)
+
+
+@triton.jit
+def first_order_term(q: tl.tensor, first_order: FirstOrder, place: Place) -> tl.tuple:
+    """The term for a tile of queries, and the factor that has held it to the limit."""
+    term = tl.dot(q, read_covariance(first_order.covariance, place, q.shape[1]))
+    limit = tl.load(first_order.limit + head_start(place, tl.num_programs(1), 1))
+    factor = tl.minimum(limit * tl.rsqrt(tl.sum(term * term, 1, keep_dims=True) + 1e-30), 1.0)
+    return term * factor, factor
+
+
 @triton.jit(do_not_specialize=["length"])
 def _sum_outer_products(
     x: Strided,
@@ -146,8 +168,8 @@ def covariance(k: Tensor, v: Tensor, k_mean: Tensor, tiling: Tiling) -> Tensor:
 def _first_order_grads(
     q: Strided,
     grad: Strided,
-    covariance: tl.tensor,
-    dropped_weight: tl.tensor,
+    first_order: FirstOrder,
+    term_weight: tl.tensor,
     grad_q: Strided,
     grad_dropped_weight: tl.tensor,
     length: tl.tensor,
@@ -155,31 +177,27 @@ def _first_order_grads(
 ) -> None:
     place, tokens = Place(tl.program_id(2), tl.program_id(1)), run_of_tokens(tl.program_id(0) * TILE, length)
     at = head_start(place, tl.num_programs(1), length) + tokens
-    through_term = tl.dot(gather(grad, place, tokens, DIM), read_covariance(covariance, place, DIM).T)
-    tl.store(
-        grad_dropped_weight + at, tl.sum(through_term * gather(q, place, tokens, DIM), 1), mask=tokens >= 0
+    grads, term = (
+        gather(grad, place, tokens, DIM),
+        first_order_term(gather(q, place, tokens, DIM), first_order, place)[0],
     )
-    scatter(
-        grad_q,
-        place,
-        tokens,
-        through_term * tl.load(dropped_weight + at, mask=tokens >= 0)[:, None],
-    )
+    tl.store(grad_dropped_weight + at, tl.sum(grads * term, 1), mask=tokens >= 0)
+    through_term = tl.dot(grads, read_covariance(first_order.covariance, place, DIM).T)
+    scatter(grad_q, place, tokens, through_term * tl.load(term_weight + at, mask=tokens >= 0)[:, None])
 
 
 def first_order_grads(
-    q: Strided, grad: Strided, covariance: Tensor, dropped_weight: Tensor, grad_q: Strided
+    q: Strided, grad: Strided, first_order: FirstOrder, term_weight: Tensor, grad_q: Strided
 ) -> Tensor:
-    """The gradients of the output's term dropped_weight * (q @ covariance).
+    """Fill `grad_q` with what the first-order term passes on, and return the gradient of the weight on pooled keys.
 
-    Fills `grad_q`, and returns the gradient of `dropped_weight`.
     Inside the query-major kernel, the covariance's shared memory would leave room for one program in place of two.
     """
     batch, length, heads, dim = q.base.shape
-    grad_dropped_weight = torch.empty_like(dropped_weight)
+    grad_dropped_weight = torch.empty_like(term_weight)
     launch(
-        _first_order_grads, (ceil_div(length, TILE_TOKENS), heads, batch), grad_dropped_weight.device,
-        q, grad, covariance, dropped_weight, grad_q, grad_dropped_weight, length, dim,
+        _first_order_grads, (ceil_div(length, TILE_TOKENS), heads, batch), term_weight.device,
+        q, grad, first_order, term_weight, grad_q, grad_dropped_weight, length, dim,
     )  # fmt: skip
     return grad_dropped_weight
 

@@ -14,7 +14,7 @@ from vsa_backend.kernels.addressing import (
     strided,
     through_order,
 )
-from vsa_backend.kernels.attention.corrections import read_covariance
+from vsa_backend.kernels.attention.corrections import first_order_term
 from vsa_backend.kernels.attention.loop import Keys, Pair, find_bundle, tokens_again
 from vsa_backend.kernels.attention.operands import (
     SIZES,
@@ -36,7 +36,7 @@ def _forward(
     x: Operands,
     out: Strided,
     lse: tl.tensor,
-    dropped_weight: tl.tensor,
+    term_weight: tl.tensor,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
     pooled_k_desc: tl.tensor_descriptor,
@@ -73,11 +73,11 @@ def _forward(
         result += gate * coarse
     sources, row_lse = through_order(x.order, place, tokens, query_tokens), row_max + tl.log2(row_sum)
     at = head_start(place, tl.num_programs(1), query_tokens) + tokens[:, None]
-    if dropped_weight is not None:
-        weight = 1 - tl.exp2(kept_lse - row_lse)
-        tl.store(dropped_weight + at, weight, mask=tokens[:, None] >= 0)
-        own = gather(x.q, place, sources, DIM)
-        result = tl.dot((own * weight).to(own.dtype), read_covariance(x.covariance, place, DIM), result)
+    if term_weight is not None:
+        dropped_weight = 1 - tl.exp2(kept_lse - row_lse)
+        term, factor = first_order_term(gather(x.q, place, sources, DIM), x.first_order, place)
+        tl.store(term_weight + at, dropped_weight * factor, mask=tokens[:, None] >= 0)
+        result += dropped_weight * term
     scatter(out, place, sources, result)
     tl.store(lse + at, row_lse, mask=tokens[:, None] >= 0)
 
@@ -87,16 +87,16 @@ def launch_forward(x: Operands, schedule: Schedule, out: Tensor | None = None) -
     batch, tokens, heads, _ = q.shape
     out = q.new_empty(q.shape) if out is None else out
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
-    dropped_weight = None if x.covariance is None else torch.empty_like(lse)
+    term_weight = None if x.first_order is None else torch.empty_like(lse)
     truncates = x.quantised is not None and is_hopper(q.device) and not schedule.has_long_rows
     # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
     limit = 0 if x.plan is None else DIRECT_LIMIT[q.dtype]
     launch(
         _forward, (schedule.queries.tiles, heads, batch), q.device, **shared_arguments(x, schedule),
-        out=strided(out), lse=lse, dropped_weight=dropped_weight, DIRECT_LIMIT=limit, TRUNCATES=truncates,
+        out=strided(out), lse=lse, term_weight=term_weight, DIRECT_LIMIT=limit, TRUNCATES=truncates,
         **HOPPER_INT8 if truncates else {},
     )  # fmt: skip
-    return Attended(out, lse, dropped_weight)
+    return Attended(out, lse, term_weight)
 
 
 def sparse(problem: SparseProblem, out: Tensor | None = None) -> Attended:

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend.kernels.addressing import Strided, descriptor, gather, strided
+from vsa_backend.kernels.attention.corrections import FirstOrder
 from vsa_backend.kernels.attention.loop import Bundle
 from vsa_backend.kernels.attention.pooled import Pooled, pooled_keys
 from vsa_backend.kernels.attention.schedule import Plan, Schedule
@@ -32,7 +33,7 @@ class Operands(NamedTuple):
     order: Tensor | None = None
     gated: Gated | None = None
     pooled: Pooled | None = None
-    covariance: Tensor | None = None
+    first_order: FirstOrder | None = None
     quantised: Quantised | None = None
 
 
@@ -47,7 +48,7 @@ def sparse_operands(problem: SparseProblem, schedule: Schedule) -> Operands:
     return Operands(
         q=strided(problem.q), k=strided(problem.k), v=strided(problem.v), query_table=schedule.query_table,
         plan=schedule.plan, kept=schedule.kept, order=problem.order, gated=gated, pooled=pooled,
-        covariance=problem.covariance, quantised=quantised,
+        first_order=FirstOrder.of(problem), quantised=quantised,
     )  # fmt: skip
 
 

@@ -135,7 +135,7 @@ def _dropped_by(
     return dropped
 
 
-@triton.jit(do_not_specialize=["width", "query_tiles", "tiles", "video_tiles", "room"])
+@triton.jit(do_not_specialize=["width", "query_tiles", "tiles", "video_tiles", "room", "spare"])
 def _pack(
     lists: TileLists,
     width: tl.tensor,
@@ -145,9 +145,10 @@ def _pack(
     tiles: tl.tensor,
     video_tiles: tl.tensor,
     room: tl.tensor,
+    spare: tl.tensor,
     QUANTISED: tl.constexpr,
 ) -> None:
-    """Lists own `room` entries a tile, filled with whole tiles from the front and quarters from the back."""
+    """A list owns `room` entries a tile and `spare` more: whole tiles from the front, and quarters from the back."""
     batch = tl.program_id(1)
     row = batch * tl.num_programs(0) + tl.program_id(0)
     # A head's last tile starts first.
@@ -157,7 +158,10 @@ def _pack(
         members = tl.load(plan.table.bundles + row % tiles)
         _note_kept(lists, width, kept, row, members, tiles)
     last, last_count = find_list(lists, width, row + tl.maximum(members - 1, 0))
-    front, back = find_list(lists, width, row)[0] * room, (last + last_count) * room
+    front, back = (
+        find_list(lists, width, row)[0] * room + row * spare,
+        (last + last_count) * room + (row + 1) * spare,
+    )
     wholes, quarters = 0, 0
     for member in range(members):
         start, count = find_list(lists, width, row + member)
@@ -211,12 +215,16 @@ def pack(
         query_tiles: of a head, if there is a list for each. The lists are then rotated.
         kept: `empty_bits` to note the kept tiles in. There is then a program for each bundle, not for each list.
     """
-    rows, samples, room = lists.counts.numel(), len(table.tokens), _most_quarters(tiling)
+    rows, samples, room, spare = lists.counts.numel(), len(table.tokens), _most_quarters(tiling), 0
+    if (
+        query_tiles is not None and kept is None
+    ):  # `grouped` mode, whose only partial tiles are the last and the text
+        room, spare = 1, 3 * (1 + tiling.text_tiles)
     spans = lists.tiles.new_empty((rows, 4), dtype=torch.int64)
-    plan = Plan(spans, lists.tiles.new_empty(lists.tiles.numel() * room), table)
+    plan = Plan(spans, lists.tiles.new_empty(lists.tiles.numel() * room + rows * spare), table)
     launch(
         _pack, (rows // samples, samples), spans.device,
-        lists, lists.width, kept, plan, query_tiles, tiling.tiles, tiling.video_tiles, room, quantised,
+        lists, lists.width, kept, plan, query_tiles, tiling.tiles, tiling.video_tiles, room, spare, quantised,
     )  # fmt: skip
     return plan
 

@@ -8,6 +8,7 @@ from vsa_backend.kernels.addressing import (
     TILE,
     Place,
     Strided,
+    from_channel,
     gather,
     head_start,
     run_of_tokens,
@@ -21,19 +22,14 @@ SLICE = tl.constexpr(32)  # channels of one product in fp32; more would not fit 
 
 
 @triton.jit
-def _from_channel(x: Strided, channel: tl.tensor) -> Strided:
-    return Strided(x.base + channel, x.batch_stride, x.token_stride, x.head_stride)
-
-
-@triton.jit
 def _products(
     q_mean: Strided, k_mean: Strided, place: Place, own: tl.tensor, block: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
     """With fp32's accuracy, which takes the matrix units three passes."""
     products = tl.zeros([TILE, TILE], tl.float32)
     for channel in range(0, DIM, SLICE):
-        q = gather(_from_channel(q_mean, channel), place, own, SLICE)
-        k = gather(_from_channel(k_mean, channel), place, block, SLICE)
+        q = gather(from_channel(q_mean, channel), place, own, SLICE)
+        k = gather(from_channel(k_mean, channel), place, block, SLICE)
         products = tl.dot(q, k.T, products, input_precision="tf32x3")
     return products
 

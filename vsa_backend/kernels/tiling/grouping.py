@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from vsa_backend import grouping as sizes
-from vsa_backend.kernels.addressing import TILE, Place, Strided, gather, head_start, run_of_tokens, strided
+from vsa_backend.kernels.addressing import (
+    TILE,
+    Place,
+    Strided,
+    gather,
+    head_start,
+    run_of_tokens,
+    sample_places,
+    strided,
+)
 from vsa_backend.kernels.launch import LARGE, LARGE_GROUP, SMALL, launch
 from vsa_backend.kernels.topk import find_threshold, pass_threshold
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
@@ -18,15 +27,6 @@ SUBSPACE_ROUNDS = tl.constexpr(sizes.SUBSPACE_ROUNDS)
 CUT_SAMPLES = tl.constexpr(sizes.CUT_SAMPLES)
 SQUARINGS = tl.constexpr(sizes.SQUARINGS)
 TWO_MEANS_ROUNDS = tl.constexpr(sizes.TWO_MEANS_ROUNDS)
-JITTER, JITTER_RANGE = tl.constexpr(sizes.JITTER), tl.constexpr(sizes.JITTER_RANGE)
-
-
-@triton.jit
-def _sample(length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """One position in each of COUNT equal strata."""
-    stratum = tl.arange(0, COUNT)
-    offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
-    return (offset.to(tl.int64) * length // (COUNT * JITTER_RANGE)).to(tl.int32)
 
 
 @triton.jit
@@ -54,10 +54,10 @@ def _find_bases(q: Strided, k: Strided, bases: tl.tensor, length: tl.tensor, DIM
     """Subspace iteration on the sampled logits, which are never formed: each half round multiplies by k or by q."""
     place = Place(tl.program_id(1), tl.program_id(0))
     head = head_start(place, tl.num_programs(0), 1)
-    directions = gather(q, place, _sample(length, DIRECTIONS), DIM).T
+    directions = gather(q, place, sample_places(length, DIRECTIONS), DIM).T
     for _ in range(SUBSPACE_ROUNDS):
         for side in tl.static_range(2):
-            rows = gather(q if side else k, place, _sample(length, LOGIT_SAMPLES), DIM)
+            rows = gather(q if side else k, place, sample_places(length, LOGIT_SAMPLES), DIM)
             mean = tl.sum(rows.to(tl.float32), 0) / LOGIT_SAMPLES
             tl.store(_basis_at(bases, head, side, DIM)[1], mean)
             if side == 0:  # what all keys share changes no softmax
@@ -143,7 +143,7 @@ def _halve(
     features += head * FEATURES
     order, scores, earlier_order = order + head + start, scores + head + start, earlier_order + head + start
 
-    samples = _read_features(features, tl.load(order + _sample(size, CUT_SAMPLES)))
+    samples = _read_features(features, tl.load(order + sample_places(size, CUT_SAMPLES)))
     direction = _cut_direction(samples, (first_half.to(tl.int64) * CUT_SAMPLES // size).to(tl.int32))
     for first_row in range(0, size, ROWS):
         row = first_row + tl.arange(0, ROWS)
