@@ -55,7 +55,7 @@ def launch_everything(dim: int, only_int8: bool) -> None:
     joined = kernels.block_means([x, x, x], tiling)
     kernels.add_mean_grads([x, x, x], joined, tiling)
     kernels.tile_scores(joined, joined, tiling, by_size=True)
-    kernels.group_tokens(long, long)
+    kernels.group_tokens(long, long, "both")
     kernels.top_k(torch.zeros(4, 9), 3)
     grouped = grouped._replace(top_k=0, tolerance=50_000)
     torch.ops.vsa.grouped_attention_backward(long, *torch.ops.vsa.grouped_attention(*grouped), *grouped)

@@ -1,6 +1,7 @@
 """Video Sparse Attention: checking a call, and deciding whether it is dense. ops/stages.py has what each mode does."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.attention import dense_int8
-from vsa_backend.ops.backend import check_backend, choose_backend, quantises_dense
+from vsa_backend.ops.backend import KERNEL_HEAD_DIMS, check_backend, choose_backend, quantises_dense
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
 from vsa_backend.ops.coarse import coarse_term
 from vsa_backend.ops.grouping import order_of
@@ -59,6 +60,7 @@ def video_sparse_attention(
     Args:
         q, k, v: [batch, tokens, heads, head_dim], video tokens in raster order. Views are read in place.
             k and v may have fewer heads, each shared by a run of q's (grouped-query attention).
+            In "grouped" mode they may have another number of tokens, of which `text_tokens` are text too.
         grid: the video's (frames, height, width) in tokens. "grouped" needs none, and takes tokens in any order.
         sparsity: the share of tiles dropped, 0.875 by default.
         top_k: the number of tiles kept, in place of `sparsity`. In "grouped" mode both give the mean of a head's rows.
@@ -91,14 +93,15 @@ def video_sparse_attention(
     """
     q, k, v = standard_form(_autocast(q), _autocast(k), _autocast(v), scale)
     gate = None if gate is None else _autocast(gate)
-    check_alike(q=q, k=k, v=v, gate=gate)
     _check_mode(mode, gate)
+    _check_tensors(q, k, v, gate, mode, text_tokens)
     check_backend(backend)
     tiling = checked_tiling(q, _video_shape(grid, mode, q, text_tokens), text_tokens, text_first, text_mask)
+    tiles = (Tiling((k.shape[1] - text_tokens,)) if mode == "grouped" else tiling).video_tiles
     inputs = Inputs(
         q=q, k=k, v=v, gate=gate, text_mask=text_mask, grid=() if mode == "grouped" else tiling.grid,
         text_tokens=text_tokens, text_first=text_first, mode=mode, backend=backend,
-        top_k=_top_k(sparsity, top_k, tolerance, mode, tiling.in_mode(mode).video_tiles),
+        top_k=_top_k(sparsity, top_k, tolerance, mode, tiles),
         tolerance=0 if tolerance is None else in_millionths(tolerance),
         int8=precision is not None and read_precision(precision) == "int8",
     )  # fmt: skip
@@ -135,9 +138,12 @@ def attend(
     if not is_dense:
         out, lengths = run_stages(prepared(x._replace(coarse=None if term is None else term.video), selector))
     elif x.int8 and quantises_dense(x.q.device):
-        out = dense_int8(x.q, x.k, x.v, x.text_mask, x.text_tokens, x.text_first, _backend(x))
+        y = _on_a_backend(x)
+        out = dense_int8(y.q, y.k, y.v, y.text_mask, y.text_tokens, y.text_first, y.backend)
     else:
         out = dense(x.q, x.k, x.v, key_mask(x.keys, x.text_mask))
+    if out.shape[3] != x.q.shape[3]:
+        out = out[..., : x.q.shape[3]]
 
     if term is not None and x.gate is not None:
         if is_dense:
@@ -150,9 +156,14 @@ def attend(
 
 def prepared(x: Inputs, selector: Selector | None = None) -> Inputs:
     """With its backend, and with what is made outside the stages: the grouped order, or a selector's selection."""
-    x = x._replace(backend=_backend(x))
+    x = _on_a_backend(x)
     if x.mode == "grouped":
-        return x._replace(order=order_of(x.q, x.k, x.keys, x.backend)) if x.order is None else x
+        if x.order is not None:
+            return x
+        group = partial(order_of, x.q, x.k, x.text_tokens, x.text_first, backend=x.backend)
+        if x.q.shape[1] == x.k.shape[1]:
+            return x._replace(order=group("both"))
+        return x._replace(order=group("queries"), key_order=group("keys"))
     if selector is None:
         return x
     q_mean, k_mean = (block_mean(y[:, x.keys.video], x.grid, backend=x.backend) for y in (x.q, x.k))
@@ -160,8 +171,16 @@ def prepared(x: Inputs, selector: Selector | None = None) -> Inputs:
     return x._replace(indices=selection.indices, counts=selection.counts)
 
 
-def _backend(x: Inputs) -> str:
-    return choose_backend(x.backend, x.q.device, x.q.dtype, x.q.shape[-1])
+def _on_a_backend(x: Inputs) -> Inputs:
+    """For the kernels, `grouped` mode pads each head with zeros to the next size that they take."""
+    dim = size = x.q.shape[3]
+    if x.mode == "grouped":
+        size = next((size for size in KERNEL_HEAD_DIMS if size >= dim), dim)
+    backend = choose_backend(x.backend, x.q.device, x.q.dtype, size)
+    if backend == "torch" or size == dim:
+        return x._replace(backend=backend)
+    q, k, v = (F.pad(y, (0, size - dim)) for y in (x.q * (size / dim) ** 0.5, x.k, x.v))
+    return x._replace(q=q, k=k, v=v, backend=backend)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -201,6 +220,16 @@ def _video_shape(grid: Sequence[int] | None, mode: str, q: Tensor, text_tokens: 
     if text_tokens >= tokens:
         raise ValueError(f"text_tokens={text_tokens} leaves no video among the input's {tokens} tokens")
     return (tokens - text_tokens,)
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, mode: str, text_tokens: int) -> None:
+    if mode != "grouped" or q.ndim != 4 or k.ndim != 4 or q.shape[1] == k.shape[1]:
+        check_alike(q=q, k=k, v=v, gate=gate)
+        return
+    check_alike(k=k, v=v)
+    check_alike(**{"a token of q": q[:, :1], "a token of k": k[:, :1]})
+    if text_tokens >= k.shape[1]:
+        raise ValueError(f"text_tokens={text_tokens} leaves no video among the {k.shape[1]} tokens of k")
 
 
 def _check_mode(mode: str, gate: Tensor | None) -> None:

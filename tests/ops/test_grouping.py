@@ -17,8 +17,11 @@ from tests.ops.compare import (
     errors,
     with_grads,
 )
+from tests.ops.conftest import Runner
 from vsa_backend import video_sparse_attention
+from vsa_backend.attention import prepared
 from vsa_backend.ops import group_tokens
+from vsa_backend.ops.stages import Inputs, selection_of
 from vsa_backend.torch_backend.attention import sdpa
 
 
@@ -104,6 +107,40 @@ def test_any_length_on_the_torch_backend(tokens, text_tokens, text_first, data):
     inputs = [torch.randn(2, tokens + text_tokens, 2, 6).double() for _ in "qkv"]
     text = {"text_tokens": text_tokens, "text_first": text_first}
     assert_within(attention_errors(inputs, None, top_k, "grouped", "torch", **text), 1e-10)
+
+
+def unequal_errors(run, queries, keys, top_k, dim=64, text_tokens=0, text_first=False):
+    inputs = [run.randn(1, queries + text_tokens, 1, dim), *run.randn(1, keys + text_tokens, 1, dim, count=2)]
+    text = {"text_tokens": text_tokens, "text_first": text_first}
+    ready = prepared(Inputs(*inputs, mode="grouped", top_k=top_k, backend=run.backend, **text))
+    start = text_tokens * text_first
+    order, key_order = (
+        x[..., start : start + n] - start for x, n in ((ready.order, queries), (ready.order_of_keys, keys))
+    )
+    kept = selection_of(ready).to_mask()
+    assert kept.shape[2:] == (-(-queries // 64), -(-keys // 64))
+    reference = partial(
+        oracle.grouped_attention, order=order, key_order=key_order, kept=kept, text_first=text_first
+    )
+    return errors(grouped(run, top_k=top_k, **text), reference, inputs, torch.randn_like(inputs[0]))
+
+
+@pytest.mark.parametrize(("queries", "keys", "dim", "text_tokens"), [(70, 260, 96, 0), (200, 70, 40, 5)])
+def test_keys_of_another_length_and_heads_of_any_size(run, queries, keys, dim, text_tokens):
+    assert_within(unequal_errors(run, queries, keys, 1, dim, text_tokens, text_first=True), run.tolerance)
+
+
+@given(st.integers(1, 300), st.integers(2, 300), st.integers(0, 70), st.booleans(), st.data())
+def test_any_two_lengths_on_the_torch_backend(queries, keys, text_tokens, text_first, data):
+    run, top_k = Runner("torch", "cpu", torch.float64, 1e-10), data.draw(st.integers(1, -(-keys // 64)))
+    assert_within(unequal_errors(run, queries, keys, top_k, 6, text_tokens, text_first), run.tolerance)
+
+
+def test_each_side_of_two_lengths_is_grouped_by_its_own_content(run):
+    (q, query_labels), (k, key_labels) = clustered(run, 2), clustered(run, 4)
+    ready = prepared(Inputs(q, k, k, mode="grouped", top_k=1, backend=run.backend))
+    for tiles in query_labels[ready.order.long()].view(2, 64), key_labels[ready.key_order.long()].view(4, 64):
+        assert (tiles == tiles[:, :1]).all()
 
 
 def test_a_grid_is_checked_and_changes_nothing(run):

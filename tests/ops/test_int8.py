@@ -72,6 +72,13 @@ def test_masked_text_sets_no_scale(run, mode, top_k, text_first):
     assert error(inputs, mode, run.backend, top_k=top_k, **text) < WITH_FP8
 
 
+@pytest.mark.parametrize("budget", [{"top_k": 2}, {"sparsity": 0}])
+def test_keys_of_another_length_with_padded_heads(run, budget):
+    q, (k, v) = run.randn(1, 70, 1, 48), run.randn(1, TOKENS, 1, 48, count=2)
+    attention = partial(video_sparse_attention, q, k, v, mode="grouped", backend=run.backend, **budget)
+    assert 0.005 < relative_error(attention(precision="int8"), attention()) < WITH_FP8
+
+
 def test_a_gpu_without_fp8_keeps_weights_and_values_in_16_bits(triton, pointer_path):
     assert 0.005 < error(triton.randn(1, TOKENS, 1, 64, count=3), "pooled", "triton") < WITHOUT_FP8
 

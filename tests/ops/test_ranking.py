@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests import oracle
 from tests.ops.compare import assert_within, errors, kept_mask, with_grads
+from tests.ops.conftest import Runner
 from vsa_backend import video_sparse_attention
 from vsa_backend.attention import attend, prepared
 from vsa_backend.error import error_and_share
@@ -69,17 +70,21 @@ def head_errors(got, want):
 
 @pytest.mark.parametrize("tolerance", [0.01, 0.03])
 def test_each_head_is_near_its_tolerance_with_its_own_share(tolerance):
-    class run:
-        device, dtype = "cpu", torch.float32
-
+    run = Runner("torch", "cpu", torch.float32, 0)
     inputs = Inputs(*uneven(run, 3000, heads=3), mode="grouped", tolerance=round(tolerance * 1e6))
     result = attend(inputs)
     true = head_errors(result.out, sdpa(*inputs[:3]))
     assert ((true > 0.6 * tolerance) & (true < 1.3 * tolerance)).all(), true
+    assert len(result.lengths.sum(2).unique()) == 3
+
+
+@pytest.mark.parametrize("budget", [{"top_k": 2}, {"tolerance": 20_000}])
+def test_the_measured_error_is_the_true_one_where_every_query_is_sampled(budget):
+    inputs = Inputs(*uneven(Runner("torch", "cpu", torch.float32, 0), 512, heads=3), mode="grouped", **budget)
+    result = attend(inputs)
     measured, shares = error_and_share(inputs, result)
-    torch.testing.assert_close(measured, true, rtol=0.2, atol=0)
+    torch.testing.assert_close(measured, head_errors(result.out, sdpa(*inputs[:3])))
     torch.testing.assert_close(shares, selection_of(prepared(inputs)).to_mask().float().mean((2, 3)))
-    assert len(shares.unique()) == 3
 
 
 def test_a_tolerance_matches_the_oracle_with_masked_text_and_both_backends_keep_alike(run):

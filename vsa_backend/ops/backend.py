@@ -89,7 +89,7 @@ def _input_obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
     if dtype == torch.bfloat16 and _interpreted():
         return "Triton's interpreter multiplies bfloat16 wrongly (use float16)"
     if head_dim not in KERNEL_HEAD_DIMS:
-        return f"they take head_dim 64 and 128, and the input has {head_dim}"
+        return f"they take head_dim 64 and 128 (in grouped mode, any up to 128), and the input has {head_dim}"
     return None
 
 

@@ -32,25 +32,25 @@ def group_tokens(q: Tensor, k: Tensor, *, backend: str = "auto") -> Tensor:
     return _group(q.detach(), k.detach(), choose_backend(backend, q.device, q.dtype, q.shape[-1]))
 
 
-def order_of(q: Tensor, k: Tensor, tiling: Tiling, backend: str) -> Tensor:
-    """The order of all tokens: the video is grouped, and any text stays where it is."""
-    order = _group(q.detach()[:, tiling.video], k.detach()[:, tiling.video], backend)
-    if not tiling.text_tokens:
+def order_of(q: Tensor, k: Tensor, text_tokens: int, text_first: bool, side: str, backend: str) -> Tensor:
+    """The order of the "queries", the "keys" or "both": the video is grouped, and any text stays where it is."""
+    queries, keys = (Tiling((x.shape[1] - text_tokens,), text_tokens, text_first) for x in (q, k))
+    order = _group(q.detach()[:, queries.video], k.detach()[:, keys.video], backend, side)
+    if not text_tokens:
         return order
+    tiling = keys if side == "keys" else queries
     text = torch.arange(tiling.text.start, tiling.text.stop, dtype=order.dtype, device=order.device)
     parts = order + tiling.video.start, text.expand(*order.shape[:2], -1)
-    return torch.cat(parts[::-1] if tiling.text_first else parts, -1)
+    return torch.cat(parts[::-1] if text_first else parts, -1)
 
 
-def _video_order(q: Tensor, k: Tensor, backend: str) -> Tensor:
+@torch.library.custom_op("vsa::group_tokens", mutates_args=())
+def _group(q: Tensor, k: Tensor, backend: str, side: str = "both") -> Tensor:
     with without_autocast(q.device):
-        return implementation(backend).group_tokens(q, k)
-
-
-_group = torch.library.custom_op("vsa::group_tokens", _video_order, mutates_args=())
+        return implementation(backend).group_tokens(q, k, side)
 
 
 @_group.register_fake
-def _(q: Tensor, k: Tensor, backend: str) -> Tensor:
-    batch, tokens, heads, _ = q.shape
+def _(q: Tensor, k: Tensor, backend: str, side: str = "both") -> Tensor:
+    batch, tokens, heads, _ = (k if side == "keys" else q).shape
     return q.new_empty((batch, heads, tokens), dtype=torch.int32)

@@ -24,12 +24,13 @@ from vsa_backend.tiles import Tiling
 class Inputs(NamedTuple):
     """One call of attention. It is also the schema of the op, so it is flat, with the tensors first."""
 
-    q: Tensor  # [batch, tokens, heads, dim], as are k, v and the gate
+    q: Tensor  # [batch, tokens, heads, dim], as are k, v and the gate. In `grouped` mode k and v may have other tokens
     k: Tensor
     v: Tensor
     gate: Tensor | None = None
     text_mask: Tensor | None = None
     order: Tensor | None = None  # in `grouped` mode, from `order_of`
+    key_order: Tensor | None = None  # where the keys are not as many as the queries, and cannot share theirs
 
     # A caller may bring a `Selection`, the coarse term or the pooled keys. The stages then do not make them.
     indices: Tensor | None = None
@@ -56,6 +57,10 @@ class Inputs(NamedTuple):
     @property
     def keys(self) -> Tiling:
         return self._tiling(self.k)
+
+    @property
+    def order_of_keys(self) -> Tensor | None:
+        return self.order if self.key_order is None else self.key_order
 
     def _tiling(self, x: Tensor) -> Tiling:
         return Tiling(tuple(self.grid) or (x.shape[1] - self.text_tokens,), self.text_tokens, self.text_first)
@@ -95,7 +100,7 @@ def _tile(x: Inputs) -> _Tiles:
             [x.q], x.order, queries, x.k[:, keys.video], are_queries=True
         )
         means, spreads, (k, v) = stages.tile_in_order(
-            [x.k, x.v], x.order, keys, x.q[:, queries.video], are_queries=False
+            [x.k, x.v], x.order_of_keys, keys, x.q[:, queries.video], are_queries=False
         )
         return _Tiles(queries, keys, k, v, [*q_means, *means], Spreads(*q_spreads, *spreads))
     count = 3 if x.mode == "pooled" or _makes_coarse(x) else 2 if x.indices is None else 0
@@ -189,7 +194,9 @@ def _backward_pass(grad: Tensor, saved: _Outputs, x: Inputs, into: Sequence[Tens
         result = Gradients(*into or (y.new_empty(y.shape) for y in (x.q, x.k, x.v)))
         stages.grads_from_order([grads.q], grad_q_mean, x.order, tiles.queries, [result.q])
         mean_grads = torch.cat([grads.k_mean, grads.v_mean])
-        stages.grads_from_order([grads.k, grads.v], mean_grads, x.order, tiles.keys, [result.k, result.v])
+        stages.grads_from_order(
+            [grads.k, grads.v], mean_grads, x.order_of_keys, tiles.keys, [result.k, result.v]
+        )
         return result
     if x.mode == "pooled":
         stages.add_mean_grads([grads.k, grads.v], torch.cat([grads.k_mean, grads.v_mean]), tiles.keys)
@@ -217,9 +224,9 @@ def _passes(x: Inputs) -> list[slice]:
 
 
 def _only(x: Inputs, heads: slice) -> Inputs:
-    assert x.order is not None
+    order, key_order = (None if y is None else y[:, heads].contiguous() for y in (x.order, x.key_order))
     return x._replace(
-        q=x.q[:, :, heads], k=x.k[:, :, heads], v=x.v[:, :, heads], order=x.order[:, heads].contiguous()
+        q=x.q[:, :, heads], k=x.k[:, :, heads], v=x.v[:, :, heads], order=order, key_order=key_order
     )
 
 

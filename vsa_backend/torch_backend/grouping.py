@@ -18,15 +18,15 @@ from vsa_backend.precision import working_dtype
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 
 
-def group_tokens(q: Tensor, k: Tensor) -> Tensor:
-    """int32 [batch, heads, tokens]."""
-    batch, tokens, heads, _ = q.shape
+def group_tokens(q: Tensor, k: Tensor, side: str) -> Tensor:
+    """int32 [batch, heads, tokens]: an order for the "queries", for the "keys", or one for "both"."""
+    batch, tokens, heads, _ = (k if side == "keys" else q).shape
     order = q.new_empty((batch, heads, tokens), dtype=torch.int32)
     # A head at a time: batched products round differently for each batch size, and that would change the order.
     for sample in range(batch):
         for head in range(heads):
-            own = (x[sample, :, head].to(working_dtype(x.dtype)).contiguous() for x in (q, k))
-            order[sample, head] = _halve(_features(*own))
+            own_q, own_k = (x[sample, :, head].to(working_dtype(x.dtype)).contiguous() for x in (q, k))
+            order[sample, head] = _halve(_features(own_q, own_k, side))
     return order
 
 
@@ -47,16 +47,17 @@ def _orthonormal(columns: Tensor) -> Tensor:
     return columns
 
 
-def _features(q: Tensor, k: Tensor) -> Tensor:
+def _features(q: Tensor, k: Tensor, side: str) -> Tensor:
     """[tokens, features]: each token's logits as a key and as a query, along the sampled logits' singular vectors."""
-    sampled = sample_places(len(q), LOGIT_SAMPLES, q.device)
+    sampled = sample_places(len(k), LOGIT_SAMPLES, q.device)
     k = k - k[sampled].mean(0)  # what all keys share changes no softmax
-    queries, keys = q[sampled], k[sampled]
+    queries, keys = q[sample_places(len(q), LOGIT_SAMPLES, q.device)], k[sampled]
     key_directions = q[sample_places(len(q), DIRECTIONS, q.device)].T
     for _ in range(SUBSPACE_ROUNDS):
         query_directions = keys.T @ _orthonormal(keys @ key_directions)
         key_directions = queries.T @ _orthonormal(queries @ query_directions)
-    return torch.cat([k @ key_directions, q @ query_directions], 1)
+    as_key, as_query = k @ key_directions, q @ query_directions
+    return as_key if side == "keys" else as_query if side == "queries" else torch.cat([as_key, as_query], 1)
 
 
 def _cut_directions(samples: Tensor, first_half: Tensor) -> Tensor:

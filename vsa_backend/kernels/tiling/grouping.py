@@ -21,7 +21,6 @@ from vsa_backend.kernels.topk import find_threshold, pass_threshold
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 
 DIRECTIONS = tl.constexpr(sizes.DIRECTIONS)
-FEATURES = tl.constexpr(2 * sizes.DIRECTIONS)
 LOGIT_SAMPLES = tl.constexpr(sizes.LOGIT_SAMPLES)
 SUBSPACE_ROUNDS = tl.constexpr(sizes.SUBSPACE_ROUNDS)
 CUT_SAMPLES = tl.constexpr(sizes.CUT_SAMPLES)
@@ -49,15 +48,19 @@ def _basis_at(bases: tl.tensor, head: tl.tensor, side: tl.tensor, DIM: tl.conste
     return first[:, None] + tl.arange(0, DIRECTIONS)[None, :] * DIM, first + DIRECTIONS * DIM
 
 
-@triton.jit(do_not_specialize=["length"])
-def _find_bases(q: Strided, k: Strided, bases: tl.tensor, length: tl.tensor, DIM: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["queries", "keys"])
+def _find_bases(
+    q: Strided, k: Strided, bases: tl.tensor, queries: tl.tensor, keys: tl.tensor, DIM: tl.constexpr
+) -> None:
     """Subspace iteration on the sampled logits, which are never formed: each half round multiplies by k or by q."""
     place = Place(tl.program_id(1), tl.program_id(0))
     head = head_start(place, tl.num_programs(0), 1)
-    directions = gather(q, place, sample_places(length, DIRECTIONS), DIM).T
+    directions = gather(q, place, sample_places(queries, DIRECTIONS), DIM).T
     for _ in range(SUBSPACE_ROUNDS):
         for side in tl.static_range(2):
-            rows = gather(q if side else k, place, sample_places(length, LOGIT_SAMPLES), DIM)
+            rows = gather(
+                q if side else k, place, sample_places(queries if side else keys, LOGIT_SAMPLES), DIM
+            )
             mean = tl.sum(rows.to(tl.float32), 0) / LOGIT_SAMPLES
             tl.store(_basis_at(bases, head, side, DIM)[1], mean)
             if side == 0:  # what all keys share changes no softmax
@@ -77,30 +80,34 @@ def _project(
     heads: tl.tensor,
     length: tl.tensor,
     DIM: tl.constexpr,
+    FIRST_SIDE: tl.constexpr,
+    SIDES: tl.constexpr,
 ) -> None:
-    """The features of 64 tokens, in units of logits. Also starts their order."""
+    """The features of 64 tokens as keys (side 0) and as queries, in units of logits. Also starts their order."""
     # Heads run fastest, so that programs in flight read neighbouring memory.
     place = Place(tl.program_id(1), tl.program_id(0) % heads)
     tokens = run_of_tokens(tl.program_id(0) // heads * TILE, length)
     at = head_start(place, heads, length) + tokens
     tl.store(order + at, tokens, mask=tokens >= 0)
-    for side in tl.static_range(2):
+    for side in tl.static_range(FIRST_SIDE, FIRST_SIDE + SIDES):
         rows = gather(q if side else k, place, tokens, DIM)
         directions, mean = _basis_at(bases, head_start(place, heads, 1), side, DIM)
         centred = (rows - tl.load(mean)[None, :]).to(rows.dtype)
         projected = tl.dot(centred, tl.load(directions).to(rows.dtype)) * DIM**-0.5
-        columns = side * DIRECTIONS + tl.arange(0, DIRECTIONS)
-        tl.store(features + at[:, None] * FEATURES + columns, projected, mask=tokens[:, None] >= 0)
+        columns = (side - FIRST_SIDE) * DIRECTIONS + tl.arange(0, DIRECTIONS)
+        tl.store(
+            features + at[:, None] * (SIDES * DIRECTIONS) + columns, projected, mask=tokens[:, None] >= 0
+        )
 
 
 @triton.jit
-def _read_features(features: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _read_features(features: tl.tensor, tokens: tl.tensor, FEATURES: tl.constexpr) -> tl.tensor:
     return tl.load(features + tokens[:, None] * FEATURES + tl.arange(0, FEATURES)).to(tl.float32)
 
 
 @triton.jit
 def _cut_direction(samples: tl.tensor, first_half: tl.tensor) -> tl.tensor:
-    """[1, FEATURES]: the normal of a plane that has `first_half` of the samples on its positive side."""
+    """[1, features]: the normal of a plane that has `first_half` of the samples on its positive side."""
     samples -= tl.sum(samples, 0, keep_dims=True) / CUT_SAMPLES
     power = tl.dot(samples.T, samples)
     for _ in tl.static_range(SQUARINGS):
@@ -108,7 +115,9 @@ def _cut_direction(samples: tl.tensor, first_half: tl.tensor) -> tl.tensor:
         power = tl.dot(power, power)
     lengths = tl.sum(power * power, 1)
     longest = tl.argmax(tl.where(lengths > 0, lengths, 0.0), 0)  # the interpreter's argmax raises on NaN
-    direction = tl.sum(tl.where(tl.arange(0, FEATURES)[:, None] == longest, power, 0.0), 0, keep_dims=True)
+    direction = tl.sum(
+        tl.where(tl.arange(0, samples.shape[1])[:, None] == longest, power, 0.0), 0, keep_dims=True
+    )
     for _ in range(TWO_MEANS_ROUNDS):
         scores = tl.sum(samples * direction, 1)
         rank = tl.sum((scores[None, :] > scores[:, None]).to(tl.int32), 1, keep_dims=True)
@@ -130,6 +139,7 @@ def _halve(
     scores: tl.tensor,
     earlier_order: tl.tensor,
     length: tl.tensor,
+    FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -143,12 +153,14 @@ def _halve(
     features += head * FEATURES
     order, scores, earlier_order = order + head + start, scores + head + start, earlier_order + head + start
 
-    samples = _read_features(features, tl.load(order + sample_places(size, CUT_SAMPLES)))
+    samples = _read_features(features, tl.load(order + sample_places(size, CUT_SAMPLES)), FEATURES)
     direction = _cut_direction(samples, (first_half.to(tl.int64) * CUT_SAMPLES // size).to(tl.int32))
     for first_row in range(0, size, ROWS):
         row = first_row + tl.arange(0, ROWS)
         token = tl.load(order + row, mask=row < size, other=0)
-        tl.store(scores + row, tl.sum(_read_features(features, token) * direction, 1), mask=row < size)
+        tl.store(
+            scores + row, tl.sum(_read_features(features, token, FEATURES) * direction, 1), mask=row < size
+        )
         tl.store(earlier_order + row, token, mask=row < size)
     tl.debug_barrier()
 
@@ -163,17 +175,29 @@ def _halve(
         moved += tl.sum(high.to(tl.int32))
 
 
-def group_tokens(q: Tensor, k: Tensor) -> Tensor:
-    """int32 [batch, heads, tokens]."""
-    batch, length, heads, dim = q.shape
-    tiles, inputs = ceil_div(length, TILE_TOKENS), (strided(q), strided(k))
+def group_tokens(q: Tensor, k: Tensor, side: str) -> Tensor:
+    batch, length, heads, dim = (k if side == "keys" else q).shape
+    tiles, inputs, sides = ceil_div(length, TILE_TOKENS), (strided(q), strided(k)), 2 if side == "both" else 1
     bases = q.new_empty((batch, heads, 2, DIRECTIONS.value + 1, dim), dtype=torch.float32)
-    features = q.new_empty((batch, heads, length, FEATURES.value))
+    features = q.new_empty((batch, heads, length, sides * DIRECTIONS.value))
     order = q.new_empty((batch, heads, length), dtype=torch.int32)
-    launch(_find_bases, (heads, batch), q.device, *inputs, bases, length, dim)
-    launch(_project, (tiles * heads, batch), q.device, *inputs, bases, features, order, heads, length, dim)
+    launch(_find_bases, (heads, batch), q.device, *inputs, bases, q.shape[1], k.shape[1], dim)
+    launch(
+        _project, (tiles * heads, batch), q.device, *inputs, bases, features, order, heads, length, dim,
+        FIRST_SIDE=int(side == "queries"), SIDES=sides,
+    )  # fmt: skip
     scratch = torch.empty_like(order, dtype=torch.float32), torch.empty_like(order)
     for level in sizes.halving_levels(tiles):
         options = LARGE if length >> level > LARGE_GROUP else SMALL
-        launch(_halve, (1 << level, heads, batch), q.device, features, order, *scratch, length, **options)
+        launch(
+            _halve,
+            (1 << level, heads, batch),
+            q.device,
+            features,
+            order,
+            *scratch,
+            length,
+            features.shape[3],
+            **options,
+        )
     return order
