@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vsa_backend.attention import video_sparse_attention
+from vsa_backend.config import Ramp
 
 if TYPE_CHECKING:
     from vsa_backend.models import (
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Family",
+    "Ramp",
     "VSAAttnProcessor",
     "__version__",
     "apply_vsa",

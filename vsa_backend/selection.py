@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +23,14 @@ def check_sparsity(sparsity: float) -> None:
 
 
 class Budget(NamedTuple):
-    """What one layer may spend in one forward: the share of the key tiles that it keeps, as an exact fraction.
+    """What one layer may spend in one forward: the share of the key tiles that it keeps, or a tolerance.
 
     It holds integers because compiled code can follow a changing integer, but is compiled again for each float.
     """
 
-    numerator: int
+    numerator: int  # 0 with a tolerance
     denominator: int
+    tolerance: int = 0  # in millionths
 
     def top_k(self, tiles: int) -> int:
         """How many of this many tiles are kept, rounded up."""
@@ -62,8 +63,10 @@ def _kept_share(sparsity: float) -> tuple[int, int]:
     return _one_minus(str(sparsity))
 
 
-def budget_of(sparsity: float) -> Budget:
-    """Exact on the decimal as written: 0.95 of 1,440 keeps 72, not floats' 73."""
+def budget_of(sparsity: Any, tolerance: float | None = None) -> Budget:
+    """Exact on the decimal as written: 0.95 of 1,440 keeps 72, not floats' 73. A tolerance takes its place."""
+    if tolerance is not None:
+        return Budget(0, 1, in_millionths(tolerance))
     if torch.compiler.is_compiling():
         sparsity = guard_scalar(sparsity)  # a float that changes between calls arrives as a symbol
     return Budget(*_kept_share(sparsity))

@@ -28,10 +28,12 @@ def each_grouping_once():
     def of_head(q, k):
         key = q.shape, q.dtype, q.device, hash(torch.cat([q, k]).detach().double().cpu().numpy().tobytes())
         if key not in orders:
-            orders[key] = group_tokens(q, k)
+            orders[key] = group_tokens(q, k, "both")
         return orders[key]
 
-    def remembered(q, k):
+    def remembered(q, k, side):
+        if side != "both":
+            return group_tokens(q, k, side)
         samples = [map(of_head, q[i, None].split(1, 2), k[i, None].split(1, 2)) for i in range(len(q))]
         return torch.cat([torch.cat(list(heads), 1) for heads in samples])
 

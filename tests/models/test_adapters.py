@@ -157,7 +157,7 @@ def test_a_save_that_is_cut_short_leaves_the_earlier_adapter(failing, tmp_path, 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format version 2"),
+        ('"format_version": 1', '"format_version": 3', "format version 3"),
         ('"sparsity": 0.7', '"sparsity": 70', "share of tiles dropped"),
         ('"sparsity": 0.7', '"sparsity": null', "'sparsity' is missing"),
         ('"sparsity"', '"sparseness"', "unknown settings"),

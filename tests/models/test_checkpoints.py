@@ -198,8 +198,8 @@ def test_the_settings_in_a_config_carry_a_version(tmp_path):
 
     settings = load({"format_version": 1, "sparsity": 0.6, "dense_layers": 2})
     assert (settings.sparsity, settings.dense_layers) == (0.6, 2)
-    with pytest.raises(ValueError, match="format version 2"):
-        load({"format_version": 2})
+    with pytest.raises(ValueError, match="format version 3"):
+        load({"format_version": 3})
 
 
 @pytest.mark.parametrize("mode", ["grouped", "pooled"])

@@ -8,7 +8,7 @@ from tests.models import cases, intercepted_cases
 from tests.models.cases import flat, generate, gradients, loss, make, run
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
-from vsa_backend import apply_vsa
+from vsa_backend import Ramp, apply_vsa
 from vsa_backend.models import dense_baseline
 
 
@@ -43,6 +43,22 @@ def test_blocks_are_not_compiled_again_for_each_step_or_layer():
     for _ in range(2):
         assert relative_error(generate(pipe, steps=4, guidance_scale=1), want) < 1e-5
     assert counter.frame_count <= 4  # dense and sparse steps, for the first layer and for the rest
+
+
+@pytest.mark.parametrize(
+    ("settings", "whole"),
+    [({"sparsity": Ramp(0.3, 0.85), "mode": "pooled"}, True), ({"tolerance": Ramp(0.01, 0.5)}, False)],
+)
+def test_one_graph_serves_every_step_of_a_ramp(settings, whole):
+    pipe, counter = tiny_wan_pipeline(num_layers=2 - whole), CompileCounterWithBackend("aot_eager")
+    apply_vsa(pipe, dense_layers=0, **settings)
+    want = generate(pipe, steps=3, guidance_scale=1)
+    if whole:
+        pipe.transformer = torch.compile(pipe.transformer, fullgraph=True, backend=counter)
+    else:
+        pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=counter)
+    assert relative_error(generate(pipe, steps=3, guidance_scale=1), want) < 1e-5
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("case", ["hunyuan", "cogvideox-2b", "cogvideox-5b", "ltx", "cosmos"])

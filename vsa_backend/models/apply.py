@@ -4,13 +4,20 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from diffusers.models.attention_processor import AttnProcessor2_0
 
-from vsa_backend.config import Settings, checked_settings, resolve_settings
+from vsa_backend.config import (
+    Ramp,
+    Settings,
+    checked_settings,
+    merged_settings,
+    resolve_settings,
+    stored_settings,
+)
 from vsa_backend.models.compat import context_parallel_config
 from vsa_backend.models.families import PIPELINES, family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily
@@ -31,31 +38,36 @@ logger = logging.getLogger(__name__)
 def apply_vsa(
     pipe_or_transformer: Any,
     *,
-    sparsity: float | Sequence[float] | None = None,
+    sparsity: float | Sequence[float] | Ramp | None = None,
     mode: str | None = None,
     dense_fraction: float | None = None,
     dense_layers: int | None = None,
     backend: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     precision: str | None = None,
+    tolerance: float | Ramp | None = None,
 ) -> None:
     """Switch a pipeline's transformers, or one transformer, to Video Sparse Attention, in place.
 
     A setting comes from its argument, else from an earlier call or adapter, else from the checkpoint,
-    else from its default. So a second call changes only what it names.
+    else from its default. So a second call changes only what it names, and a sparsity and a tolerance
+    replace each other.
 
     Args:
         pipe_or_transformer: a diffusers pipeline, modular or not, or a transformer.
-        sparsity: the share of key tiles dropped, or one share for each video attention layer. Default 0.875.
+        sparsity: the share of key tiles dropped, one share for each video attention layer, or a `Ramp` over the
+            steps. Default 0.875.
         mode: "vsa" uses the gates, and adds zero ones where there are none. "grouped" is for stock weights, and
             ignores any gates and indexers. "pooled" ignores gates. The default, "auto", is "vsa" if the model or
             its checkpoint has gates, "pooled" if it has only indexers, and otherwise "grouped".
-        dense_fraction: the share of the steps, from the first, kept dense. Default 0 in "vsa", else 0.2.
+        dense_fraction: the share of the steps, from the first, kept dense. Default 0.2, but 0 in "vsa" and with a
+            ramp or a tolerance.
         dense_layers: how many first layers of each transformer stay dense. Default 0 in "vsa", else 1.
         backend: "triton", "torch", or the default, "auto".
         checkpoint: a folder, safetensors file or Hub id to take the gates and indexers from. By default
             they are looked for where the model was loaded from.
         precision: "int8" attends in INT8 and FP8, for inference. The default, "native", is the model's dtype.
+        tolerance: in "grouped" mode, in place of `sparsity`: the relative error that each head may have, or a `Ramp`.
 
     Raises:
         TypeError: if the model is not supported.
@@ -74,6 +86,7 @@ def apply_vsa(
         dense_layers=dense_layers,
         backend=backend,
         precision=precision,
+        tolerance=tolerance,
     )
     check_backend(given.get("backend", "auto"))
     transformers = transformers_of(pipe_or_transformer)
@@ -138,15 +151,17 @@ def settings_of(pipe_or_transformer: Any) -> Settings:
         pipe_or_transformer: a transformer, or a pipeline, whose first transformer is read.
 
     Returns:
-        A frozen dataclass with `sparsity`, `mode`, `dense_fraction`, `dense_layers`, `backend` and `precision`.
+        A frozen dataclass with `sparsity`, `mode`, `dense_fraction`, `dense_layers`, `backend`, `precision` and
+        `tolerance`. One of `sparsity` and `tolerance` is None.
 
     Raises:
         ValueError: if `apply_vsa` was not called on the model.
 
     Example:
         >>> apply_vsa(pipe)
-        >>> settings_of(pipe)
-        Settings(sparsity=0.875, mode='grouped', dense_fraction=0.2, dense_layers=1, backend='auto', precision='native')
+        >>> settings = settings_of(pipe)
+        >>> settings.sparsity, settings.mode, settings.dense_fraction, settings.dense_layers
+        (0.875, 'grouped', 0.2, 1)
     """
     return _require_patch(next(iter(transformers_of(pipe_or_transformer).values()))).settings
 
@@ -217,10 +232,10 @@ def _require_patch(transformer: Any) -> Patch:
 
 
 def _settings_to_store(patch: Patch) -> dict[str, Any]:
-    settings = asdict(patch.settings) | {"backend": None, "precision": None}
+    settings = vars(patch.settings) | {"backend": None, "precision": None}
     if not patch.stepped:  # its fraction of 0 was not chosen, so a pipeline gets the default
         settings["dense_fraction"] = patch.given.get("dense_fraction")
-    return checked_settings(**settings)
+    return stored_settings(checked_settings(**settings))
 
 
 @dataclass(frozen=True)
@@ -270,7 +285,7 @@ def _prepare_change(
     released = found.settings if found else {}
     if recipe and (found or (patch is None and GATES in present)):
         released |= checked_settings(sparsity=recipe.sparsity)
-    given = released | earlier | _settings_of_bare_processor(layers[0]) | given
+    given = merged_settings(released, earlier, _settings_of_bare_processor(layers[0]), given)
     stepped = isinstance(target, PIPELINES) or (patch is not None and patch.stepped)
     kinds = present | set(found.weights if found else ())
     settings = resolve_settings(given, gated=GATES in kinds, indexed=INDEXERS in kinds, stepped=stepped)
@@ -287,7 +302,10 @@ def _prepare_change(
 def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:
     processor = attn.processor
     if isinstance(processor, VSAAttnProcessor) and processor._family is None:
-        return {name: getattr(processor, name) for name in ("sparsity", "mode", "backend", "precision")}
+        return {
+            name: getattr(processor, name)
+            for name in ("sparsity", "tolerance", "mode", "backend", "precision")
+        }
     return {}
 
 

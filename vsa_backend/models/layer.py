@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import Step
+from vsa_backend.error import error_and_share
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
 from vsa_backend.models.ulysses import Ulysses
@@ -44,6 +45,7 @@ class Forward(NamedTuple):
     # From `Family.segments`. The first is the prompt's, and is left out: compiled blocks would depend on its length.
     segment_tokens: int = 0
     later_segments: tuple[int, ...] | None = None
+    measure: bool = False  # for `measure_error`
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Running:
     step: Step | None = None  # None outside a pipeline's loop, as is `budgets`
     budgets: tuple[Budget, ...] | None = None
     baseline: bool = False
+    measuring: bool = False
     forward: Forward | None = None  # for `InterceptingProcessor`, during a forward
 
 
@@ -90,6 +93,7 @@ class Processor(compat.DiffusersProcessor):
 
     def __init__(self, family: Any, notices: Notices) -> None:
         self._family, self._notices = family, notices  # one that was set by hand has no family
+        self._measured: tuple[Tensor, ...] = ()  # `measure_error` takes these away after each forward
 
     def _ulysses(self, forward: Forward) -> Ulysses | None:
         if (parallel := compat.context_parallel_config(self)) is None:
@@ -113,20 +117,25 @@ class Processor(compat.DiffusersProcessor):
         # Without `len`, a compiled block would depend on the other layers' budgets too.
         budget = forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
         top_k = budget.top_k(tiling.video_tiles)
-        if top_k < tiling.video_tiles and tokens < DENSE_WINS_BELOW[mode]:
+        if tokens < DENSE_WINS_BELOW[mode] and top_k < tiling.video_tiles:
             self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
         inputs = Inputs(
             q=q, k=k, v=v, gate=gate[0] if gate else None, text_mask=text_mask,
             grid=() if tiling.is_flat else tiling.grid, text_tokens=tiling.text_tokens, text_first=tiling.text_first,
-            mode=mode, top_k=top_k, int8=forward.precision == "int8", backend=forward.backend,
+            mode=mode, top_k=top_k, tolerance=budget.tolerance, int8=forward.precision == "int8",
+            backend=forward.backend,
         )  # fmt: skip
-        if self._watcher is not None:  # under autocast, q and k may still be wider than v
-            self._watcher(LayerView(attn, inputs._replace(q=q.to(v.dtype), k=k.to(v.dtype)), selector))
         later = forward.later_segments if gate else None
         lengths = () if later is None else (tiling.text_tokens - sum(later), *later)
         segments = [length for length in lengths if length > 0]
-        out = attend(inputs, selector=selector, segments=segments, dense=self._dense).out
-        return out if ulysses is None else ulysses.gather_heads(out)
+        if self._watcher is not None:  # under autocast, q and k may still be wider than v
+            self._watcher(
+                LayerView(attn, inputs._replace(q=q.to(v.dtype), k=k.to(v.dtype)), selector, segments)
+            )
+        result = attend(inputs, selector=selector, segments=segments, dense=self._dense)
+        if forward.measure:
+            self._measured = (*self._measured, error_and_share(inputs, result))
+        return result.out if ulysses is None else ulysses.gather_heads(result.out)
 
     def _dense(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=compat.attention_backend(self))

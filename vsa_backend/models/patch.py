@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ _ROTARY_ARGUMENT = "image_rotary_emb"
 _UNFOLLOWED = (
     "The transformer is running outside the pipeline that apply_vsa was given, or in a loop that reports no steps, "
     "so no first steps are kept dense. If another pipeline shares it, call apply_vsa on that one too."
+)
+_RAMP_UNFOLLOWED = (
+    "A Ramp follows the steps of the pipeline that apply_vsa was given. The transformer is running outside it, "
+    "so the ramp stays at its last value. If a pipeline holds the transformer, call apply_vsa on that pipeline."
 )
 
 
@@ -59,7 +64,9 @@ class Patch:
 
         # A compiled block is tied to the entry of `Forward.budgets` that it reads, so layers with the same budget
         # read the same entry. Layers that once differed stay apart: an earlier forward may yet be recomputed.
-        histories = list(zip(self._slots, self._budgets, strict=True))
+        sparse_steps = replace(settings, dense_fraction=0)
+        at_first = [budget_for(sparse_steps, layer, Step(0, 1)) for layer in range(len(self.layers))]
+        histories = list(zip(self._slots, at_first, self._budgets, strict=True))
         self._slots = [histories.index(history) for history in histories]
         for index, attn in enumerate(self.layers):
             if not isinstance(attn.processor, Processor) or attn.processor._family is None:
@@ -116,18 +123,20 @@ class Patch:
 
     def _forward(self, grid: Shape, segments: tuple[int, ...] = ()) -> Forward:
         settings, running, budgets = self.settings, self.thread.running, self._budgets
-        if not torch.is_grad_enabled():  # training has no steps
+        is_inference = not torch.is_grad_enabled()
+        if is_inference:  # training has no steps
             if running.budgets is not None:
                 budgets = running.budgets
-            elif settings.dense_fraction > 0 and not running.baseline:
-                self._notices.warn(_UNFOLLOWED)
+            elif (settings.has_ramp or settings.dense_fraction > 0) and not running.baseline:
+                self._notices.warn(_RAMP_UNFOLLOWED if settings.has_ramp else _UNFOLLOWED)
         # Over one denominator, only one integer changes with the sparsity, so compiled blocks recompile once.
-        if grid:
+        if grid and settings.has_fixed_sparsity:
             tiles = Tiling(grid).in_mode(settings.mode).video_tiles
             budgets = tuple([Budget(budget.top_k(tiles), tiles) for budget in budgets])
         return Forward(
             grid=grid, budgets=budgets, mode=settings.mode, backend=settings.backend, precision=settings.precision,
             baseline=running.baseline, segment_tokens=sum(segments), later_segments=segments[1:] if segments else None,
+            measure=running.measuring and is_inference,
         )  # fmt: skip
 
 
@@ -147,7 +156,8 @@ class _FusedPatch(Patch):
         super().configure(transformer, given, settings)
         for attn, budget in zip(self.layers, self._budgets, strict=True):
             processor, dropped = attn.processor, budget.denominator - budget.numerator
-            processor.sparsity, processor.mode = dropped / budget.denominator, settings.mode
+            processor.sparsity = None if budget.tolerance else dropped / budget.denominator
+            processor.tolerance, processor.mode = budget.tolerance / 1e6 or None, settings.mode
             processor.backend, processor.precision = settings.backend, settings.precision
 
     def _new_processor(self, stock: Any) -> Processor:

@@ -8,7 +8,14 @@ from diffusers.models.normalization import RMSNorm
 from torch import Tensor, nn
 
 from vsa_backend import ops
-from vsa_backend.config import read_mode, read_sparsity, resolve_mode
+from vsa_backend.config import (
+    Ramp,
+    check_tolerance_suits,
+    checked_settings,
+    read_mode,
+    read_sparsity,
+    resolve_mode,
+)
 from vsa_backend.models import compat
 from vsa_backend.models.families import family_of_layer, stock_processor_of
 from vsa_backend.models.families.family import Family, FusedFamily, LayerInputs, Rotary
@@ -33,11 +40,12 @@ class VSAAttnProcessor(Processor):
     Cross-attention and text layers that are given this processor behave as stock.
 
     Args:
-        sparsity: the share of key tiles that each query tile drops, at least 0 and below 1.
+        sparsity: the share of key tiles that each query tile drops, at least 0 and below 1. Default 0.875.
         mode: "vsa" for weights trained with VSA, "grouped" for stock weights, "pooled", or "auto", which is
             "vsa" where the layer has a gate, "pooled" where it has an indexer, and otherwise "grouped".
         backend: "triton", "torch", or "auto" for Triton wherever its kernels cover the input.
         precision: "int8" attends in INT8 and FP8, for inference. None or "native" is the model's dtype.
+        tolerance: in "grouped" mode, in place of `sparsity`: the relative error that each head may have.
 
     Raises:
         ValueError: if a setting is out of range.
@@ -49,22 +57,31 @@ class VSAAttnProcessor(Processor):
     def __init__(
         self,
         *,
-        sparsity: float = DEFAULT_SPARSITY,
+        sparsity: float | None = None,
         mode: str = "auto",
         backend: str = "auto",
         precision: str | None = None,
+        tolerance: float | None = None,
     ) -> None:
         super().__init__(None, Notices())
         check_backend(backend)
-        self.sparsity = read_sparsity(sparsity)
+        given = checked_settings(sparsity=sparsity, tolerance=tolerance)
+        if any(isinstance(value, Ramp) for value in given.values()):
+            raise ValueError(
+                "a Ramp follows a pipeline's steps, which a processor cannot see: give it to apply_vsa(pipe)"
+            )
+        self.tolerance: float | None = given.get("tolerance")
+        self.sparsity = None if self.tolerance else read_sparsity(given.get("sparsity", DEFAULT_SPARSITY))
         self.mode = read_mode(mode)
+        check_tolerance_suits(self.mode, self.tolerance)
         self.backend = backend
         self.precision = read_precision(precision or "native")
         self._read_grid = GridReader()
 
     def __repr__(self) -> str:
         precision = "" if self.precision == "native" else f", precision={self.precision!r}"
-        return f"VSAAttnProcessor(sparsity={self.sparsity}, mode={self.mode!r}, backend={self.backend!r}{precision})"
+        budget = f"sparsity={self.sparsity}" if self.tolerance is None else f"tolerance={self.tolerance}"
+        return f"VSAAttnProcessor({budget}, mode={self.mode!r}, backend={self.backend!r}{precision})"
 
     def __call__(
         self,
@@ -111,6 +128,7 @@ class VSAAttnProcessor(Processor):
         mode = resolve_mode(
             self.mode, gated=hasattr(attn, GATES.attribute), indexed=hasattr(attn, INDEXERS.attribute)
         )
+        check_tolerance_suits(mode, self.tolerance)
         if sent is not None and (mode == "grouped" or not Tiling(sent.grid).is_flat):
             grid = sent.grid
         elif mode == "grouped":
@@ -119,8 +137,10 @@ class VSAAttnProcessor(Processor):
         else:
             grid = self._read_grid(inputs.rotary)
         is_dense_step = sent is not None and len(sent.budgets) == 0
-        budgets = () if is_dense_step else (budget_of(self.sparsity),) * (self._slot + 1)
-        return Forward(grid, budgets, mode, self.backend, self.precision)
+        budgets = () if is_dense_step else (budget_of(self.sparsity, self.tolerance),) * (self._slot + 1)
+        return Forward(
+            grid, budgets, mode, self.backend, self.precision, measure=sent is not None and sent.measure
+        )
 
 
 def _project_qkv(family: FusedFamily, attn: Any, inputs: LayerInputs, backend: str) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Looking into the video layers as they run, to measure or train their selection."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -26,6 +26,7 @@ class LayerView:
     attn: Any
     inputs: Inputs
     selector: Selector | None
+    segments: Sequence[int]
 
     @property
     def tiling(self) -> Tiling:

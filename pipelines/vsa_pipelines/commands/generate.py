@@ -24,11 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model_options(parser)
     options.add_video_options(parser)
-    options.add_attention_options(parser).add_argument(
+    add = options.add_attention_options(parser).add_mutually_exclusive_group().add_argument
+    add(
         "--sparsity",
         type=options.parse_sparsity,
         metavar="SHARE",
-        help="share of tiles dropped, or one a layer: 0,0.8,0.9 (default: the model's, else 0.875)",
+        help="share of tiles dropped; one a layer: 0,0.8,0.9; a ramp: 0.6:0.95 (default: the model's, else 0.875)",
+    )
+    add(
+        "--tolerance",
+        type=options.parse_tolerance,
+        metavar="ERROR",
+        help="relative error that each head may have, in place of a sparsity: 0.05; a ramp: 0.02:0.1",
     )
 
 
@@ -47,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     from vsa_pipelines.video import write_video
 
     ranks = Ranks.from_environment()
-    job = prepare_job(args, args.sparsity, ranks.device(args.device), len(prompts))
+    job = prepare_job(args, args.sparsity, ranks.device(args.device), len(prompts), args.tolerance)
     ranks.check(job.model, job.placement.device)
     if ranks.rank == 0:
         job.announce()

@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,15 @@ import torch
 from PIL import Image
 
 from vsa_backend import __version__, apply_vsa
-from vsa_backend._internal import DENSE_WINS_BELOW, Settings, Tiling, choose_backend, kept_tiles
+from vsa_backend._internal import (
+    DENSE_WINS_BELOW,
+    Settings,
+    Step,
+    Tiling,
+    budget_for,
+    choose_backend,
+    stored_settings,
+)
 from vsa_backend.models import ShortSequenceWarning, settings_of
 from vsa_backend.models._internal import configure_progress_bar, recorded_settings
 from vsa_pipelines import demo
@@ -146,9 +154,17 @@ class Job:
             raise UserError(_out_of_memory(self.placement)) from error
 
 
-def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str | None, videos: int) -> Job:
+def prepare_job(
+    args: argparse.Namespace,
+    sparsity: Sparsity | None,
+    device: str | None,
+    videos: int,
+    tolerance: float | str | None = None,
+) -> Job:
     """Everything that can be checked without the weights is checked here."""
     wanted = wanted_settings(args)
+    if tolerance is not None and args.mode in ("vsa", "pooled"):
+        raise UserError(f"--tolerance needs --mode grouped. Give --mode {args.mode} a --sparsity.")
     image = None if args.image is None else read_image(args.image)
     model = choose_model(
         args.model, args.adapter, wanted, mode=args.mode, from_image=image is not None,
@@ -174,7 +190,7 @@ def prepare_job(args: argparse.Namespace, sparsity: Sparsity | None, device: str
     job = Job(
         model=model,
         placement=placement,
-        attention=attention | {"sparsity": sparsity},
+        attention=attention | {"sparsity": sparsity, "tolerance": tolerance},
         backend=_backend(args.backend or "auto", model, placement),
         conditions=inputs,
         seed=args.seed,
@@ -276,10 +292,6 @@ def _out_of_memory(placement: Placement) -> str:
 
 def describe_attention(job: Job, pipe: Any) -> str:
     settings = settings_of(pipe)
-    tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
-    sparsities = settings.sparsity if isinstance(settings.sparsity, tuple) else (settings.sparsity,)
-    top_ks = [kept_tiles(sparsity, tiles) for sparsity in sparsities]
-    span = f"{min(top_ks)}" if min(top_ks) == max(top_ks) else f"{min(top_ks)} to {max(top_ks)}"
     dense_steps = settings.dense_steps(job.steps)
     dense = " and ".join(
         f"{count} {noun}{'s' * (count > 1)}"
@@ -288,7 +300,21 @@ def describe_attention(job: Job, pipe: Any) -> str:
     )
     exceptions = f" (first {dense} dense)" if dense else ""
     precision = "" if settings.precision == "native" else f", {settings.precision}"
-    return f"mode {settings.mode}, {span} of {tiles} tiles kept{exceptions}, backend {job.backend}{precision}"
+    return f"mode {settings.mode}, {_describe_budget(job, settings)}{exceptions}, backend {job.backend}{precision}"
+
+
+def _describe_budget(job: Job, settings: Settings) -> str:
+    if settings.tolerance is not None:
+        return f"tolerance {settings.tolerance}"
+    tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
+    all_sparse = replace(settings, dense_fraction=0, dense_layers=0)
+    top_ks = [
+        budget_for(all_sparse, layer, Step(step, job.steps)).top_k(tiles)
+        for step in (0, job.steps - 1)
+        for layer in range(job.model.source.layers)
+    ]
+    ends = (top_ks[0], top_ks[-1]) if settings.has_ramp else (min(top_ks), max(top_ks))
+    return f"{' to '.join(str(int(end)) for end in dict.fromkeys(ends))} of {tiles} tiles kept"
 
 
 def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
@@ -302,11 +328,12 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
         del chosen["guidance"]
     machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
     machine["compile"] = "on" if job.compiles else "off"
-    options = job.options | chosen | {"seed": job.seed} | asdict(attention[0]) | machine
+    stored = [stored_settings(vars(each)) for each in attention]
+    options = job.options | chosen | {"seed": job.seed} | stored[0] | machine
     options = {name: value for name, value in options.items() if value not in (None, [])}
     record = {"format_version": 1, "vsa_backend": __version__, "prompt": prompt, "options": options}
     if len(attention) > 1:
-        record["compared"] = list(map(asdict, attention))
+        record["compared"] = stored
     return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}
 
 

@@ -1,13 +1,14 @@
 """The options that `vsa generate` and `vsa compare` share. Imports nothing heavy."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import encoding_name
 from vsa_pipelines.model.defaults import DTYPES, OFFLOADS, SAMPLERS, Defaults, given_as_options
 
-Sparsity = float | tuple[float, ...]  # one for the model, or one for each layer
+Sparsity = float | tuple[float, ...] | str  # one for the model, one for each layer, or a ramp: "0.6:0.95"
 
 STRENGTH = 0.8  # diffusers' default
 SETTINGS = (
@@ -25,15 +26,29 @@ SETTINGS = (
 
 def parse_sparsity(text: str) -> Sparsity:
     try:
-        values = tuple(float(part) for part in text.split(","))
+        values = _ramp_ends(text) if ":" in text else tuple(map(float, text.split(",")))
         for value in values:
             Defaults(sparsity=value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(
-            "sparsity is the share of tiles dropped, at least 0 and below 1 (0.9 drops 90%), or one such "
-            f"value for each layer with commas between them, got {text!r}"
+            "sparsity is the share of tiles dropped, at least 0 and below 1 (0.9 drops 90%), one such value for "
+            f"each layer with commas between them, or a ramp over the steps such as 0.6:0.95, got {text!r}"
         ) from error
-    return values if len(values) > 1 else values[0]
+    return text if ":" in text else values if len(values) > 1 else values[0]
+
+
+def parse_tolerance(text: str) -> float | str:
+    with suppress(ValueError):
+        if all(0.001 <= value < 1 for value in _ramp_ends(text)):
+            return text if ":" in text else float(text)
+    raise argparse.ArgumentTypeError(
+        "tolerance is a head's relative error, from 0.001 to below 1 (0.05 allows 5%), or a ramp over the "
+        f"steps such as 0.02:0.1, got {text!r}"
+    )
+
+
+def _ramp_ends(text: str) -> tuple[float, ...]:
+    return tuple(map(float, text.split(":", 1)))
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +113,7 @@ def add_video_options(parser: argparse.ArgumentParser) -> None:
 def add_attention_options(
     parser: argparse.ArgumentParser, repeatable: bool = False
 ) -> argparse._ArgumentGroup:
-    """Returns the group, to which each command adds its own --sparsity."""
+    """Returns the group, to which each command adds its own --sparsity and --tolerance."""
     group = parser.add_argument_group("sparse attention")
     add = group.add_argument
     add(
@@ -115,7 +130,12 @@ def add_attention_options(
         help="repeatable; " * repeatable
         + "int8 attends in INT8 and FP8 (default: native, the model's dtype)",
     )
-    add("--dense-fraction", type=float, metavar="SHARE", help="first steps kept dense (default: 0.2; vsa: 0)")
+    add(
+        "--dense-fraction",
+        type=float,
+        metavar="SHARE",
+        help="first steps kept dense (default: 0.2; 0 for vsa, a ramp or a tolerance)",
+    )
     add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")
     add("--backend", choices=("auto", "triton", "torch"), help="default: triton on a GPU, torch elsewhere")
     return group

@@ -15,7 +15,8 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from vsa_backend import apply_vsa
+from vsa_backend import Ramp, apply_vsa
+from vsa_backend._internal import merged_settings
 from vsa_backend.models._internal import GATES, INDEXERS
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model import h3
@@ -50,7 +51,7 @@ def load_pipeline(
     model: PathLike | None = None,
     *,
     adapter: PathLike | None = None,
-    sparsity: float | Sequence[float] | None = None,
+    sparsity: float | Sequence[float] | Ramp | None = None,
     mode: str | None = None,
     dense_fraction: float | None = None,
     dense_layers: int | None = None,
@@ -67,6 +68,7 @@ def load_pipeline(
     video_to_video: bool = False,
     precision: str | None = None,
     compile: bool = False,
+    tolerance: float | Ramp | None = None,
 ) -> Any:
     """The diffusers pipeline that `vsa generate` runs, ready to call with a prompt.
 
@@ -74,7 +76,7 @@ def load_pipeline(
         model: a folder or a Hub ID. None is the model that the adapter records, or else the demo model.
         adapter, sampler, device, dtype, offload, flow_shift, revision: as the options of `vsa generate`.
         lora, transformer: as those options, each one value or a list.
-        sparsity, mode, dense_fraction, dense_layers, backend, precision: passed to `apply_vsa`.
+        sparsity, tolerance, mode, dense_fraction, dense_layers, backend, precision: passed to `apply_vsa`.
         compile: whether to compile the transformer's blocks. The first call then takes longer.
         image_to_video, video_to_video: choose the model's pipeline that takes `image=` or `video=`.
 
@@ -101,7 +103,13 @@ def load_pipeline(
     )
     chosen = with_weights(chosen, _as_list(lora), _as_list(transformer))
     placement = place(chosen, device, dtype, offload)
-    attention = {"sparsity": sparsity, "mode": mode, "backend": backend, "precision": precision}
+    attention = {
+        "sparsity": sparsity,
+        "tolerance": tolerance,
+        "mode": mode,
+        "backend": backend,
+        "precision": precision,
+    }
     if not isinstance(compile, bool):
         raise UserError(f"compile must be True or False, got {compile!r}.")
     pipe = load(
@@ -153,8 +161,7 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> An
     guard_decoding(pipe.vae, folder / "vae")
     if "guider" in pipe.components and model.settings.guidance is not None:
         pipe.guider = pipe.guider.new(guidance_scale=model.settings.guidance)
-    given: dict[str, Any] = {"sparsity": model.settings.sparsity}
-    given |= {name: value for name, value in attention.items() if value is not None}
+    given = merged_settings({"sparsity": model.settings.sparsity}, attention)
     with as_user_error():  # gates must exist before the offloading hooks are set
         if model.adapter is not None:
             load_adapter(pipe, model.adapter)

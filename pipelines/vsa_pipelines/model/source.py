@@ -218,7 +218,9 @@ class ModelSource(ModelConfigs):
     def defaults(self) -> Defaults:
         """The table's settings for this model, overridden by the file beside it."""
         known = known_defaults(self._own_name(), self.index, self.transformer.config)
-        if "sparsity" in recorded_settings(self.transformer):  # saved after apply_vsa, which restores it
+        if recorded_settings(
+            self.transformer
+        ):  # saved after apply_vsa, which restores its sparsity or tolerance
             known = replace(known, sparsity=None)
         if self.recipe is not None:
             known = replace(known, steps=len(self.recipe.timesteps))

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vsa_backend.config import checked_settings
+from vsa_backend.config import FORMAT_VERSIONS, checked_settings, format_version_for
 from vsa_backend.models.families import supported_class, video_layers
 from vsa_backend.models.weights.checkpoints import FoundWeights, download, is_hub_id
 from vsa_backend.models.weights.gates import GATES
@@ -24,7 +24,6 @@ from vsa_backend.models.weights.lora import Lora, check_lora_fits, extract_lora,
 from vsa_backend.models.weights.modules import check_shapes, head_shape
 
 MANIFEST = "vsa_adapter.json"
-FORMAT_VERSION = 1
 _WEIGHTS_PREFIX = "vsa_adapter-"
 WEIGHTS_PATTERN = f"{_WEIGHTS_PREFIX}{'[0-9a-f]' * 12}.safetensors"
 
@@ -62,7 +61,8 @@ def write_adapter(
     sharded = any(hasattr(weight, "full_tensor") for weight in weights.values())
     weights = {name: _whole(name, weight) for name, weight in weights.items()}
     if not sharded or torch.distributed.get_rank() == 0:
-        _write_files(folder, {"transformers": entries}, weights)
+        version = max(map(format_version_for, settings.values()))
+        _write_files(folder, version, entries, weights)
 
 
 def read_adapter(folder: Path, transformers: dict[str, Any]) -> list[Fitted]:
@@ -76,7 +76,7 @@ def read_adapter(folder: Path, transformers: dict[str, Any]) -> list[Fitted]:
     return parts
 
 
-def _write_files(folder: Path, description: Mapping[str, Any], weights: dict[str, Tensor]) -> None:
+def _write_files(folder: Path, version: int, entries: Mapping[str, Any], weights: dict[str, Tensor]) -> None:
     """Other files in the folder are left alone.
 
     The weights are named after their content and the manifest is renamed last, so a save that is cut short
@@ -91,7 +91,7 @@ def _write_files(folder: Path, description: Mapping[str, Any], weights: dict[str
             raise OSError(f"Cannot write the adapter to {folder}: {error}") from error
         checksum = _checksum(weights_draft)
         name = _weights_name(checksum)
-        manifest = {"format_version": FORMAT_VERSION, "weights": name, "sha256": checksum, **description}
+        manifest = {"format_version": version, "weights": name, "sha256": checksum, "transformers": entries}
         manifest_draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
         weights_draft.chmod(manifest_draft.stat().st_mode)  # safetensors ignores the umask
         weights_draft.replace(folder / name)
@@ -131,10 +131,10 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
 
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if version != FORMAT_VERSION:
+    if version not in FORMAT_VERSIONS:
         raise ValueError(
-            f"{path} has format version {version!r}, and this vsa-backend reads version {FORMAT_VERSION}. "
-            "If the adapter is newer, upgrade vsa-backend"
+            f"{path} has format version {version!r}, and this vsa-backend reads up to version "
+            f"{FORMAT_VERSIONS[-1]}. If the adapter is newer, upgrade vsa-backend"
         )
     name = manifest.get("weights")
     if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
@@ -234,7 +234,8 @@ def _fit(transformer: Any, entry: dict[str, Any], weights: dict[str, Tensor], fo
 
 def _read_settings(record: dict[str, Any]) -> dict[str, Any]:
     settings = checked_settings(**record)
-    for name in ("sparsity", "mode", "dense_layers"):  # a default may not suit the trained weights
+    budget = "tolerance" if "tolerance" in settings else "sparsity"
+    for name in (budget, "mode", "dense_layers"):  # a default may not suit the trained weights
         if name not in settings:
             raise KeyError(name)
     settings.pop("backend", None)  # it belongs to the machine

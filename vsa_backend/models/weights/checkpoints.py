@@ -15,7 +15,14 @@ from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vsa_backend.config import Settings, checked_settings
+from vsa_backend.config import (
+    FORMAT_VERSIONS,
+    Settings,
+    checked_settings,
+    format_version_for,
+    merged_settings,
+    stored_settings,
+)
 from vsa_backend.models.compat import loaded_from, remove_from_config
 from vsa_backend.models.families import COMPONENTS, family_of, supported_class
 from vsa_backend.models.weights import fasth3
@@ -26,7 +33,6 @@ from vsa_backend.releases import release_sparsity
 
 # diffusers saves and loads config keys that start with an underscore, and complains about none of them.
 _CONFIG_KEY = "_vsa"
-_CONFIG_VERSION = 1
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _BESIDE_FP8 = re.compile(r"\.(weight_scale|scale_weight|input_scale|scale_input|comfy_quant)$")
@@ -115,24 +121,24 @@ def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> 
 
 def recorded_settings(transformer: Any) -> dict[str, Any]:
     """What `record_settings` put in the config of the model that was saved."""
-    record = dict(transformer.config.get(_CONFIG_KEY) or {"format_version": _CONFIG_VERSION})
+    record = dict(transformer.config.get(_CONFIG_KEY) or {"format_version": 1})
     version = record.pop("format_version", None)
-    if version != _CONFIG_VERSION:
+    if version not in FORMAT_VERSIONS:
         raise ValueError(
             f"This model's config holds VSA settings of format version {version}, and this vsa-backend reads "
-            f"version {_CONFIG_VERSION}: upgrade vsa-backend"
+            f"up to version {FORMAT_VERSIONS[-1]}: upgrade vsa-backend"
         )
     return checked_settings(**record)
 
 
 def record_settings(transformer: Any, given: Mapping[str, Any], settings: Settings) -> None:
     """Put the settings that were asked for, and the sparsity, where `save_pretrained` will write them."""
-    record = {**given, "sparsity": settings.sparsity}
+    record = stored_settings(merged_settings(given, {"sparsity": settings.sparsity}))
     for of_the_machine in "backend", "precision":
         record.pop(of_the_machine, None)
     if record.get("mode") in ("auto", "vsa"):  # `vsa` must follow from gates that are really found on loading
         del record["mode"]
-    transformer.register_to_config(**{_CONFIG_KEY: {"format_version": _CONFIG_VERSION, **record}})
+    transformer.register_to_config(**{_CONFIG_KEY: {"format_version": format_version_for(record), **record}})
 
 
 def forget_settings(transformer: Any) -> None:
