@@ -12,7 +12,7 @@ from tests.models.cases import GRID, flat, gradients, inputs_for, loss, make, ru
 from tests.models.reference import oracle_attention
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
-from vsa_backend import apply_vsa, remove_vsa
+from vsa_backend import Ramp, apply_vsa, remove_vsa
 from vsa_backend.config import Settings, Step, budget_for
 from vsa_backend.models import dense_baseline, gate_parameters, settings_of
 
@@ -56,6 +56,11 @@ def test_a_bare_transformer_has_no_steps():
         ({"dense_layers": 0.5}, "number of first layers"),
         ({"sparsity": [0.5] * 3}, "3 values, but the transformer has 2"),
         ({"sparsity": [0.5, 50]}, "share of tiles dropped"),
+        ({"sparsity": Ramp(0.5, 1)}, "share of tiles dropped"),
+        ({"sparsity": "0.5:0.6:0.7"}, "a ramp is two numbers"),
+        ({"tolerance": Ramp(0, 0.1)}, "a head's relative error"),
+        ({"tolerance": 0.1, "sparsity": 0.5}, "not both"),
+        ({"tolerance": 0.1}, "needs mode 'grouped'"),
     ],
 )
 def test_a_bad_setting_changes_nothing(options, message):

@@ -12,7 +12,7 @@ from tests.models.cases import flat, generate, make, run
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from tests.tiny.parts import quiet
-from vsa_backend import apply_vsa
+from vsa_backend import Ramp, apply_vsa
 from vsa_backend.models import gate_parameters, settings_of
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -198,6 +198,7 @@ def test_the_settings_in_a_config_carry_a_version(tmp_path):
 
     settings = load({"format_version": 1, "sparsity": 0.6, "dense_layers": 2})
     assert (settings.sparsity, settings.dense_layers) == (0.6, 2)
+    assert load({"format_version": 2, "tolerance": "0.02:0.1"}).tolerance == Ramp(0.02, 0.1)
     with pytest.raises(ValueError, match="format version 3"):
         load({"format_version": 3})
 

@@ -9,7 +9,7 @@ from tests.models.cases import flat, generate, gradients, loss, make, run
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import Ramp, apply_vsa
-from vsa_backend.models import dense_baseline
+from vsa_backend.models import dense_baseline, measure_error
 
 
 @pytest.fixture(autouse=True)
@@ -49,22 +49,30 @@ def test_blocks_are_not_compiled_again_for_each_step_or_layer():
     ("settings", "whole"),
     [({"sparsity": Ramp(0.3, 0.85), "mode": "pooled"}, True), ({"tolerance": Ramp(0.01, 0.5)}, False)],
 )
-def test_one_graph_serves_every_step_of_a_ramp(settings, whole):
+def test_one_graph_serves_every_step_of_a_ramp_while_its_error_is_measured(settings, whole):
+    def measured():
+        with measure_error(pipe) as rows:
+            return generate(pipe, steps=3), torch.tensor(rows)
+
     pipe, counter = tiny_wan_pipeline(num_layers=2 - whole), CompileCounterWithBackend("aot_eager")
     apply_vsa(pipe, dense_layers=0, **settings)
-    want = generate(pipe, steps=3, guidance_scale=1)
+    want = measured()
     if whole:
         pipe.transformer = torch.compile(pipe.transformer, fullgraph=True, backend=counter)
     else:
         pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=counter)
-    assert relative_error(generate(pipe, steps=3, guidance_scale=1), want) < 1e-5
+    torch.testing.assert_close(measured(), want)
     assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("case", ["hunyuan", "cogvideox-2b", "cogvideox-5b", "ltx", "cosmos"])
 def test_the_other_families_compile_whole(case):
     model, inputs = make(case, num_layers=1)
-    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    apply_vsa(
+        model,
+        dense_layers=0,
+        **{"tolerance": 0.1, "precision": "int8"} if case == "hunyuan" else {"sparsity": 0.7},
+    )
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert relative_error(run(compiled, inputs), run(model, inputs)) < 1e-5
 
@@ -145,7 +153,7 @@ def test_blocks_with_stock_layers_are_one_whole_graph_in_every_layer_and_thread(
 
 def test_compiled_blocks_train_with_stock_layers_under_checkpointing():
     model, inputs = intercepted_cases.make("h3", num_layers=1)
-    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    apply_vsa(model, tolerance=0.1, dense_layers=0)
     intercepted_cases.loss(model, inputs).backward()
     want = flat(gradients(model))
     model.enable_gradient_checkpointing()

@@ -18,6 +18,7 @@ from tests.models import cases, intercepted_cases
 from tests.models.cases import flat, gradients, inputs_for, make, output_after_backward, run
 from tests.oracle import relative_error
 from vsa_backend import apply_vsa, load_vsa, save_vsa
+from vsa_backend.models import measure_error
 
 RANKS = 2
 ODD_GRID = (5, 5, 9)
@@ -33,7 +34,7 @@ SCENARIOS = {
     "ltx, grouped, parallel first": {"case": "ltx", "mode": "grouped", "parallel_first": True},
     "ltx": {"case": "ltx", "mode": "vsa"},
     "ltx, pooled, parallel first": {"case": "ltx", "mode": "pooled", "parallel_first": True},
-    "h3, grouped": {"case": "h3", "mode": "grouped"},
+    "h3, a tolerance": {"case": "h3", "mode": "grouped", "tolerance": 0.1},
     "h3, parallel first, odd tokens": {
         "case": "h3",
         "mode": "vsa",
@@ -61,13 +62,15 @@ def gather_uneven(outputs, tensor, group):
         dist.broadcast(output, group=group, group_src=rank)
 
 
-def results(parallel, case, mode, grid=cases.GRID, parallel_first=False, indexers=False, **config):
-    """The output, and the gradients or the reason why there are none."""
+def results(
+    parallel, case, mode, grid=cases.GRID, parallel_first=False, indexers=False, tolerance=None, **config
+):
+    """The output, with the measured errors if there is a tolerance, and the gradients or the reason why there are none."""
     source = cases if case in cases.CASES else intercepted_cases
     model, inputs = source.make(case, grid=grid, batch=cases.batch_for(case, mode), num_attention_heads=4)
     if parallel and parallel_first:
         parallelise(model, ulysses_degree=RANKS, **config)
-    apply_vsa(model, mode=mode, sparsity=0.7)
+    apply_vsa(model, mode=mode, sparsity=None if tolerance else 0.7, tolerance=tolerance)
     cases.train_gates(model)
     if indexers:
         cases.train_indexers(model)
@@ -77,7 +80,8 @@ def results(parallel, case, mode, grid=cases.GRID, parallel_first=False, indexer
     if (
         source is intercepted_cases
     ):  # these families mend diffusers' plan in each forward, so look at the second
-        source.run(model, inputs)
+        with measure_error(model) as rows:
+            source.run(model, inputs)
     try:
         out = output_after_backward(model, inputs)
     except ValueError as error:
@@ -85,7 +89,7 @@ def results(parallel, case, mode, grid=cases.GRID, parallel_first=False, indexer
     grads = flat(gradients(model))
     if parallel:
         dist.all_reduce(grads)
-    return out, grads
+    return (torch.cat([out, torch.tensor([row[1:] for row in rows]).flatten()]) if tolerance else out), grads
 
 
 def refusal_of_pan2():

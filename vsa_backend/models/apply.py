@@ -21,7 +21,14 @@ from vsa_backend.config import (
 from vsa_backend.models.compat import context_parallel_config
 from vsa_backend.models.families import PIPELINES, family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily
-from vsa_backend.models.patch import Patch, new_patch, no_grid_message, patch_of, swap_processor
+from vsa_backend.models.patch import (
+    Patch,
+    new_patch,
+    no_grid_message,
+    patch_of,
+    require_patch,
+    swap_processor,
+)
 from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.steps import follow_steps, unfollow_steps
 from vsa_backend.models.ulysses import check_parallelism
@@ -163,7 +170,7 @@ def settings_of(pipe_or_transformer: Any) -> Settings:
         >>> settings.sparsity, settings.mode, settings.dense_fraction, settings.dense_layers
         (0.875, 'grouped', 0.2, 1)
     """
-    return _require_patch(next(iter(transformers_of(pipe_or_transformer).values()))).settings
+    return require_patch(next(iter(transformers_of(pipe_or_transformer).values()))).settings
 
 
 def save_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -189,7 +196,7 @@ def save_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str], *, overwr
         raise FileExistsError(f"{folder} already holds an adapter: pass overwrite=True to replace it")
     transformers = transformers_of(pipe_or_transformer)
     settings = {
-        name: _settings_to_store(_require_patch(transformer)) for name, transformer in transformers.items()
+        name: _settings_to_store(require_patch(transformer)) for name, transformer in transformers.items()
     }
     adapters.write_adapter(folder, transformers, settings)
 
@@ -222,13 +229,6 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
         if change.found is None or INDEXERS not in change.found.weights:
             INDEXERS.delete(part.transformer)  # earlier ones were fitted to other weights
         replace_lora(part.transformer, part.lora)
-
-
-def _require_patch(transformer: Any) -> Patch:
-    patch = patch_of(transformer)
-    if patch is None:
-        raise ValueError(f"This {type(transformer).__name__} has no VSA settings: call apply_vsa on it first")
-    return patch
 
 
 def _settings_to_store(patch: Patch) -> dict[str, Any]:

@@ -134,7 +134,8 @@ class Processor(compat.DiffusersProcessor):
             )
         result = attend(inputs, selector=selector, segments=segments, dense=self._dense)
         if forward.measure:
-            self._measured = (*self._measured, error_and_share(inputs, result))
+            figures = error_and_share(inputs, result)
+            self._measured = (*self._measured, figures if ulysses is None else ulysses.share_heads(figures))
         return result.out if ulysses is None else ulysses.gather_heads(result.out)
 
     def _dense(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -247,6 +247,13 @@ def patch_of(transformer: Any) -> Patch | None:
     return getattr(transformer, "_vsa_patch", None)
 
 
+def require_patch(transformer: Any) -> Patch:
+    patch = patch_of(transformer)
+    if patch is None:
+        raise ValueError(f"This {type(transformer).__name__} has no VSA settings: call apply_vsa on it first")
+    return patch
+
+
 def no_grid_message(family: str, mode: str) -> str:
     return f"Mode {mode!r} needs one frames x height x width grid, and {family}'s tokens form none: use 'grouped'"
 

@@ -29,6 +29,11 @@ class Ulysses:
         incoming = self._exchange(x.transpose(0, 1), self.shares, [self.share] * self.ranks)
         return incoming.unflatten(0, (self.ranks, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
 
+    def share_heads(self, x: Tensor) -> Tensor:
+        """[..., heads / ranks] -> [..., heads], on every rank"""
+        outgoing, ones = x.expand(self.ranks, *x.shape), [1] * self.ranks
+        return self._exchange(outgoing, ones, ones).movedim(0, -2).flatten(-2)
+
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return wait_tensor(all_to_all_single_autograd(rows.contiguous(), received, sent, self.group))
 

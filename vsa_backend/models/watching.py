@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from vsa_backend.attention import Selector, prepared
+from vsa_backend.attention import Selector, attend, prepared
+from vsa_backend.error import error_and_share
 from vsa_backend.models.families import transformers_of, video_layers
 from vsa_backend.ops import block_mean
 from vsa_backend.ops.mass import tile_mass
@@ -54,11 +55,15 @@ class LayerView:
             backend=x.backend,
         )  # fmt: skip
 
-    def selection(self, top_k: int) -> Selection:
-        """What the layer selects when it keeps this many tiles."""
-        return selection_of(
-            prepared(self.inputs._replace(gate=None, top_k=top_k, order=self.order), self.selector)
-        )
+    def selection(self, top_k: int, tolerance: int = 0) -> Selection:
+        """What the layer selects when it keeps this many tiles, or has this tolerance in millionths."""
+        x = self.inputs._replace(gate=None, top_k=top_k, tolerance=tolerance, order=self.order)
+        return selection_of(prepared(x, self.selector))
+
+    def error_and_share(self, top_k: int, tolerance: int, int8: bool) -> Tensor:
+        """[2, batch, heads]: what `measure_error` would find, had the layer these settings."""
+        x = self.inputs._replace(top_k=top_k, tolerance=tolerance, int8=int8, order=self.order)
+        return error_and_share(x, attend(x, selector=self.selector, segments=self.segments))
 
     def token_mean(self, rows: Tensor) -> Tensor:
         """The mean of [batch, heads, query tiles], in which a tile counts once for each of its tokens."""

@@ -1,5 +1,6 @@
 import argparse
 from pathlib import Path
+from typing import Any
 
 from vsa_pipelines.console import UserError, report, say
 from vsa_pipelines.files import check_writable, write_json
@@ -8,11 +9,25 @@ from vsa_pipelines.generation.prompts import given_prompts
 
 HELP = "Generate prompts densely and sparsely from one seed, and show what sparsity costs."
 
-FILES = ("report.json", "comparison.mp4", "mass.png", "quality.png", "tiles.png")
-REPORT, VIDEO, MASS, QUALITY, TILES = FILES
+FILES = ("report.json", "comparison.mp4", "error.png", "quality.png", "tiles.png")
+REPORT, VIDEO, ERROR, QUALITY, TILES = FILES
+
+
+class _StoreOnce(argparse.Action):
+    """Some options repeat to make more runs, so one that does not must not drop its first value in silence."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+        if vars(namespace).setdefault("first_values", {}).setdefault(self.dest, value) != value:
+            raise argparse.ArgumentError(
+                self,
+                "given twice, but all runs share it. --sparsity, --tolerance, --mode and --precision may "
+                "repeat; for another value of this option, run the command again",
+            )
+        setattr(namespace, self.dest, value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.register("action", None, _StoreOnce)
     options.add_prompt_options(parser)
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="FOLDER", help=f"for {', '.join(FILES)}"
@@ -25,14 +40,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model_options(parser)
     options.add_video_options(parser)
-    options.add_attention_options(parser, repeatable=True).add_argument(
+    add = options.add_attention_options(parser, repeatable=True).add_argument
+    add(
         "--sparsity",
         type=options.parse_sparsity,
         nargs="+",
         action="extend",
         default=[],
         metavar="SHARE",
-        help="shares of tiles dropped, a run each: 0.75 0.875; with commas, per layer (default: the model's)",
+        help="shares of tiles dropped, a run each: 0.875; per layer 0,0.9; a ramp 0.6:0.95 (default: the model's)",
+    )
+    add(
+        "--tolerance",
+        type=options.parse_tolerance,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ERROR",
+        help="relative errors that each head may have, a run each, in grouped mode: 0.05; a ramp 0.02:0.1",
     )
 
 
@@ -42,8 +67,11 @@ def run(args: argparse.Namespace) -> None:
     if args.min_psnr is not None and not 0 <= args.min_psnr <= 100:
         raise UserError(f"--min-psnr is in dB, from 0 to 100, got {args.min_psnr}.")
     modes, precisions = (list(dict.fromkeys(given or ())) for given in (args.mode, args.precision))
+    others = [mode for mode in modes if mode in ("vsa", "pooled")]
+    if args.tolerance and others and not ("grouped" in modes and args.sparsity):
+        raise UserError(f"--tolerance needs --mode grouped, and --mode {others[0]} needs a --sparsity.")
 
-    from vsa_pipelines.comparison.plots import montage, plot_mass, plot_quality, plot_tiles, save_figure
+    from vsa_pipelines.comparison.plots import montage, plot_error, plot_quality, plot_tiles, save_figure
     from vsa_pipelines.comparison.report import build_report, summary
     from vsa_pipelines.comparison.runs import compare
     from vsa_pipelines.generation.job import check_layer_count, prepare_job, video_metadata
@@ -58,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
     job.announce()
     if taken := [name for name in FILES if (folder / name).exists()]:
         say(f"Will replace {', '.join(taken)} in {folder}")
-    results = compare(job, prompts, modes, args.sparsity, precisions or ["native"])
+    results = compare(job, prompts, modes, args.sparsity, precisions or ["native"], args.tolerance)
 
     labels = [run.label for run in results.runs]
     frames = montage([video.frames for video in results.shown], ["dense", *labels])
@@ -67,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
     metadata = video_metadata(job, [run.settings for run in results.runs], figures["prompt"])
     write_video(frames, folder / VIDEO, job.model.fps, sounds, metadata)
     write_json(folder / REPORT, figures)
-    save_figure(plot_mass(results.runs), folder / MASS)
+    save_figure(plot_error(results.runs), folder / ERROR)
     save_figure(plot_quality(results), folder / QUALITY)
     save_figure(
         plot_tiles(results.snapshot_frames, job.model.grid, results.snapshot, labels[0]), folder / TILES

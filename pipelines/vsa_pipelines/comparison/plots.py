@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from vsa_backend._internal import Grid, Tiling
-from vsa_pipelines.comparison.mass import Snapshot
+from vsa_pipelines.comparison.recording import Snapshot
 from vsa_pipelines.comparison.runs import Results, SparseRun
 from vsa_pipelines.files import atomic_path
 from vsa_pipelines.video import Frames
@@ -28,27 +30,40 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(partial, dpi=120)
 
 
-def plot_mass(runs: Sequence[SparseRun]) -> Figure:
-    figure = Figure(figsize=(2.4 + 3.6 * len(runs), 4.4), layout="constrained")
-    panels = figure.subplots(1, len(runs), squeeze=False)[0]
-    for axes, run in zip(panels, runs, strict=True):
-        image = axes.imshow(
-            run.mass_kept, vmin=0, vmax=1, cmap="viridis", aspect="auto", interpolation="nearest"
-        )
-        axes.set(title=f"{run.label}: {run.mass_kept.mean():.0%} on average", xlabel="step")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-        _mark_dense(axes, run)
-    panels[0].set_ylabel("layer")
-    figure.colorbar(image, ax=panels, format=PercentFormatter(1))
-    figure.suptitle("Share of dense attention that falls on the kept tiles")
-    if any(axes.patches for axes in panels):
+def plot_error(runs: Sequence[SparseRun]) -> Figure:
+    """A column for each run: its error above, and the tiles that it kept below. Each row has one scale."""
+    figure = Figure(figsize=(2.4 + 3.6 * len(runs), 6.6), layout="constrained")
+    above, below = figure.subplots(2, len(runs), squeeze=False, sharex=True, sharey=True)
+    errors, shares = [run.figures.error for run in runs], [run.figures.share_kept for run in runs]
+    figure.colorbar(_heat_maps(above, errors, "magma"), ax=above, label="relative error, mean of the heads")
+    figure.colorbar(
+        _heat_maps(below, shares, "viridis"), ax=below, label="tiles kept", format=PercentFormatter(1)
+    )
+    for run, error, share in zip(runs, above, below, strict=True):
+        error.set_title(f"{run.label}\nerror {run.error:.3f}, worst head {run.worst_error:.3f}", fontsize=11)
+        share.set_title(f"{run.share_kept:.0%} of the tiles kept", fontsize=11)
+        share.set_xlabel("step")
+        _mark_dense(error, run)
+        _mark_dense(share, run)
+    figure.suptitle("Error against dense attention, by layer and step")
+    if any(run.ran_dense.any() for run in runs):
         _add_legend(figure, [Patch(label="ran dense; shown as if sparse", edgecolor="grey", **_HATCH)])
     return figure
 
 
+def _heat_maps(panels: Sequence[Axes], values: Sequence[NDArray[np.float64]], colours: str) -> AxesImage:
+    """Returns an image for the colour bar."""
+    scale = Normalize(0, max(np.nanmax(values), 1e-3))
+    for axes, value in zip(panels, values, strict=True):
+        image = axes.imshow(value, norm=scale, cmap=colours, aspect="auto", interpolation="nearest")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    panels[0].set_ylabel("layer")
+    return image
+
+
 def _mark_dense(axes: Axes, run: SparseRun) -> None:
-    layers, steps = run.mass_kept.shape
+    layers, steps = run.ran_dense.shape
     if dense_steps := run.settings.dense_steps(steps):
         axes.axvspan(-0.5, dense_steps - 0.5, edgecolor="white", **_HATCH)
     if dense_layers := min(run.settings.dense_layers, layers):

@@ -1,7 +1,6 @@
 """The figures of a comparison, as report.json and as lines for the terminal."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import diffusers
@@ -9,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vsa_backend._internal import Tiling
-from vsa_pipelines.comparison.runs import Results, SparseRun, for_each_layer
+from vsa_backend._internal import Tiling, stored_settings
+from vsa_pipelines.comparison.runs import Results, SparseRun, budget_option
 from vsa_pipelines.generation.job import Job
 
 FORMAT_VERSION = 1
@@ -23,7 +22,7 @@ _MOST_DENSE = 0.25
 
 def layers_to_keep_dense(mass_kept: NDArray[np.float64]) -> list[int]:
     """From the mass kept, [layers, steps]: the few layers that keep far less than the others."""
-    by_layer = mass_kept.mean(axis=1)
+    by_layer = np.nanmean(mass_kept, axis=1)
     worst = np.argsort(by_layer, kind="stable")[: max(1, int(_MOST_DENSE * len(by_layer)))]
     return sorted(int(layer) for layer in worst if by_layer[layer] <= np.median(by_layer) - _STANDS_OUT)
 
@@ -67,22 +66,29 @@ def build_report(
 
 
 def _describe_run(results: Results, run: SparseRun) -> dict[str, Any]:
-    dense_layers = layers_to_keep_dense(run.mass_kept)
-    sparsities = for_each_layer(run.settings.sparsity, len(run.mass_kept))
+    settings, dense_layers = run.settings, layers_to_keep_dense(run.figures.mass_kept)
+    suggested = None
+    if settings.has_fixed_sparsity:
+        sparsities = np.broadcast_to(np.array(settings.sparsity), len(run.figures.mass_kept)).tolist()
+        suggested = [0 if layer in dense_layers else value for layer, value in enumerate(sparsities)]
     return {
         "label": run.label,
-        **{name: value for name, value in asdict(run.settings).items() if name != "backend"},
+        **{name: value for name, value in stored_settings(vars(settings)).items() if name != "backend"},
         **run.mean._asdict(),
         "worst_psnr": run.worst_psnr,
         "psnr_by_prompt": [score.psnr for score in run.scores],
         "speedup": results.speedup(run),
         "denoising_speedup": results.dense.denoising_seconds / run.mean.denoising_seconds,
-        "mass_kept": float(run.mass_kept.mean()),
+        "error": run.error,
+        "worst_error": run.worst_error,
+        "share_kept": run.share_kept,
+        "mass_kept": float(np.nanmean(run.figures.mass_kept)),
         "suggested_dense_layers": dense_layers,
-        "suggested_sparsity": [
-            0 if layer in dense_layers else value for layer, value in enumerate(sparsities)
-        ],
-        "mass_kept_by_layer_and_step": run.mass_kept.round(4).tolist(),
+        "suggested_sparsity": suggested,
+        **{
+            f"{name}_by_layer_and_step": np.where(np.isnan(figure), np.array(None), figure.round(4)).tolist()
+            for name, figure in run.figures._asdict().items()
+        },
     }
 
 
@@ -90,15 +96,16 @@ def summary(results: Results, min_psnr: float | None = None) -> list[str]:
     """With several prompts, the figures are means, and the worst PSNR has a column."""
     worst = "{2:>10}" if len(results.dense_scores) > 1 else ""
     width = max(20, *(len(run.label) + 1 for run in results.runs))
-    row = (f"{{0:<{width}}}{{1:>10}}{worst}" + "{3:>8}{4:>11}{5:>10}{6:>10}").format
+    row = (f"{{0:<{width}}}{{1:>10}}{worst}" + "{3:>8}{4:>12}{5:>8}{6:>12}{7:>10}{8:>10}").format
     lines = [
-        row("", "PSNR", "worst", "SSIM", "mass kept", "time", "speed-up"),
-        row("dense", "", "", "", "", f"{results.dense.seconds:.1f} s", "").rstrip(),
+        row("", "PSNR", "worst", "SSIM", "tiles kept", "error", "worst head", "time", "speed-up"),
+        row("dense", *[""] * 6, f"{results.dense.seconds:.1f} s", "").rstrip(),
     ]
     for run in results.runs:
         quality = f"{run.mean.psnr:.1f} dB", f"{run.worst_psnr:.1f} dB", f"{run.mean.ssim:.3f}"
         cost = f"{run.mean.seconds:.1f} s", f"{results.speedup(run):.2f}x"
-        lines.append(row(run.label, *quality, f"{run.mass_kept.mean():.0%}", *cost))
+        attention = f"{run.share_kept:.0%}", f"{run.error:.3f}", f"{run.worst_error:.3f}"
+        lines.append(row(run.label, *quality, *attention, *cost))
     if all(results.speedup(run) < 1 for run in results.runs):
         lines.append("Dense attention was faster here. Sparsity pays on long or large videos, on a GPU.")
     return lines if min_psnr is None else [*lines, _verdict(results, min_psnr)]
@@ -106,9 +113,9 @@ def summary(results: Results, min_psnr: float | None = None) -> list[str]:
 
 def _verdict(results: Results, min_psnr: float) -> str:
     if (run := fastest_holding(results, min_psnr)) is None:
-        return f"No setting holds {min_psnr:g} dB on every prompt. Try a lower --sparsity."
-    values = run.settings.sparsity if isinstance(run.settings.sparsity, tuple) else (run.settings.sparsity,)
-    options = f"--mode {run.settings.mode} --sparsity {','.join(f'{value:g}' for value in values)}"
+        return f"No setting holds {min_psnr:g} dB on every prompt. Try a lower --sparsity or --tolerance."
+    name, value = budget_option(run.settings)
+    options = f"--mode {run.settings.mode} --{name} {value}"
     if run.settings.precision != "native":
         options += f" --precision {run.settings.precision}"
     return f"The fastest setting that holds {min_psnr:g} dB on every prompt: {options}"

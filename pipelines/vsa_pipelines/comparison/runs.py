@@ -1,24 +1,24 @@
-"""Running prompts against the clock, densely and in each mode at each sparsity and precision."""
+"""Running prompts against the clock, densely and in each mode at each sparsity or tolerance, and precision."""
 
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vsa_backend import apply_vsa
+from vsa_backend import Ramp, apply_vsa
 from vsa_backend._internal import Settings
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import configure_progress_bar, transformers_of, without_vsa
-from vsa_pipelines.comparison.mass import MassRecorder, Snapshot
 from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr, ssim
-from vsa_pipelines.console import say
+from vsa_pipelines.comparison.recording import Figures, Recorder, Snapshot
+from vsa_pipelines.console import as_user_error, say
 from vsa_pipelines.generation.job import Job, show_progress
 from vsa_pipelines.generation.options import Sparsity
 from vsa_pipelines.video import Frames, Sound
@@ -90,7 +90,7 @@ class Score(NamedTuple):
 class SparseRun:
     label: str
     settings: Settings
-    mass_kept: NDArray[np.float64]  # [layers, steps], for the first prompt
+    figures: Figures  # for the first prompt
     scores: list[Score] = field(default_factory=list)  # by prompt
 
     @property
@@ -100,6 +100,27 @@ class SparseRun:
     @property
     def worst_psnr(self) -> float:
         return min(score.psnr for score in self.scores)
+
+    @property
+    def ran_dense(self) -> NDArray[np.bool_]:
+        """[layers, steps]: the first steps and layers, whose `figures` are as if they had been sparse."""
+        layer, step = np.indices(self.figures.error.shape)
+        return (layer < self.settings.dense_layers) | (step < self.settings.dense_steps(step.shape[1]))
+
+    @property
+    def error(self) -> float:
+        return float(np.nanmean(self._as_run(self.figures.error, 0)))
+
+    @property
+    def worst_error(self) -> float:
+        return float(np.nanmax(self._as_run(self.figures.worst_error, 0)))
+
+    @property
+    def share_kept(self) -> float:
+        return float(np.nanmean(self._as_run(self.figures.share_kept, 1)))
+
+    def _as_run(self, figure: NDArray[np.float64], when_dense: float) -> NDArray[np.float64]:
+        return np.where(self.ran_dense & ~np.isnan(figure), when_dense, figure)
 
 
 @dataclass
@@ -129,12 +150,20 @@ def compare(
     modes: Sequence[str],
     sparsities: Sequence[Sparsity],
     precisions: Sequence[str],
+    tolerances: Sequence[float | str] = (),
 ) -> Results:
-    """With no `modes` or no `sparsities`, the model's own is compared."""
+    """With no `modes`, or neither `sparsities` nor `tolerances`, the model's own is compared."""
     pipe = job.load()
+    own = settings_of(pipe)
+    budgets = [{"sparsity": each} for each in sparsities] + [{"tolerance": each} for each in tolerances]
+    budgets = budgets or [{"sparsity": own.sparsity, "tolerance": own.tolerance}]
+    with as_user_error():
+        by_mode = [
+            _settings_in(pipe, mode, budgets, precisions, alone=len(modes) < 2)
+            for mode in modes or [own.mode]
+        ]
     with torch.compiler.set_stance("force_eager"):  # what observes a layer cannot be compiled
-        results = _observe(job, pipe, prompts[0], modes, sparsities or [settings_of(pipe).sparsity])
-    results.runs = [_in_precision(run, precision) for run in results.runs for precision in precisions]
+        results = _observe(job, pipe, prompts[0], by_mode)
     lowest = math.inf
     for number, prompt in enumerate(prompts):
         if len(prompts) > 1:
@@ -142,7 +171,7 @@ def compare(
         with without_vsa(pipe):
             videos = [_video(job, pipe, prompt, "Dense", warm=number > 0)]
         for run in results.runs:
-            apply_vsa(pipe, **asdict(run.settings))
+            apply_vsa(pipe, **vars(run.settings))
             videos.append(_video(job, pipe, prompt, run.label.capitalize(), warm=number > 0))
         dense = videos[0]
         results.dense_scores.append(Score(PSNR_CEILING, 1, dense.seconds, dense.denoising_seconds))
@@ -154,11 +183,6 @@ def compare(
     return results
 
 
-def _in_precision(run: SparseRun, precision: str) -> SparseRun:
-    label = run.label if precision == "native" else f"{run.label}, {precision}"
-    return SparseRun(label, replace(run.settings, precision=precision), run.mass_kept)
-
-
 def _video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
     if not warm:
         _warm_up(job, pipe, prompt)
@@ -166,36 +190,50 @@ def _video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
     return timed_run(job, pipe, prompt)
 
 
-def for_each_layer(sparsity: Sparsity, layers: int) -> tuple[float, ...]:
-    return sparsity if isinstance(sparsity, tuple) else (sparsity,) * layers
+def _settings_in(
+    pipe: Any, mode: str, budgets: Sequence[Mapping[str, Any]], precisions: Sequence[str], alone: bool
+) -> dict[str, Settings]:
+    """One mode's runs by label, with the defaults filled in. Among several modes, tolerances are for `grouped`."""
+    runs = {}
+    for number, budget in enumerate(budgets, start=1):
+        if "sparsity" not in budget and mode != "grouped" and not alone:
+            continue
+        apply_vsa(pipe, mode=mode, **budget)
+        settings = settings_of(pipe)
+        label = (
+            f"per layer (run {number})"
+            if isinstance(settings.sparsity, tuple)
+            else " ".join(budget_option(settings))
+        )
+        label = label if alone else f"{settings.mode}, {label}"
+        for precision in precisions:
+            runs[label if precision == "native" else f"{label}, {precision}"] = replace(
+                settings, precision=precision
+            )
+    return runs
 
 
-def _observe(
-    job: Job, pipe: Any, prompt: str, modes: Sequence[str], sparsities: Sequence[Sparsity]
-) -> Results:
+def budget_option(settings: Settings) -> tuple[str, str]:
+    """The name and the value of the option that gives this sparsity or tolerance."""
+    name = "sparsity" if settings.tolerance is None else "tolerance"
+    value = getattr(settings, name)
+    if isinstance(value, Ramp):
+        return name, f"{value.first:g}:{value.last:g}"
+    return name, ",".join(f"{each:g}" for each in np.atleast_1d(value))
+
+
+def _observe(job: Job, pipe: Any, prompt: str, by_mode: Sequence[Mapping[str, Settings]]) -> Results:
     """One run in each mode, off the clock since observing takes time. It decodes too, which warms the VAE up."""
-    runs, snapshots = [], []
-    by_layer = [for_each_layer(sparsity, job.model.source.layers) for sparsity in sparsities]
-    for mode in modes or [settings_of(pipe).mode]:
-        recorder = MassRecorder(job, by_layer)
-        apply_vsa(pipe, mode=mode, sparsity=sparsities[0])
+    runs: list[SparseRun] = []
+    snapshots = []
+    for labelled in by_mode:
+        settings = list(labelled.values())
+        recorder = Recorder(job, settings)
+        apply_vsa(pipe, **vars(settings[0]))
         show_progress(pipe, "Measuring attention")
         with recorder.watching(pipe):
             frames, _ = job.video(pipe, prompt)
         assert recorder.snapshot is not None
         snapshots.append((recorder.snapshot, frames))
-        for label, sparsity, mass_kept in zip(
-            _labels(sparsities), sparsities, recorder.mass_kept, strict=True
-        ):
-            settings = replace(settings_of(pipe), sparsity=sparsity)
-            runs.append(
-                SparseRun(f"{settings.mode}, {label}" if len(modes) > 1 else label, settings, mass_kept)
-            )
+        runs += map(SparseRun, labelled, settings, recorder.figures)
     return Results(runs, *snapshots[0])
-
-
-def _labels(sparsities: Sequence[Sparsity]) -> list[str]:
-    return [
-        f"per layer (run {number})" if isinstance(sparsity, tuple) else f"sparsity {sparsity:g}"
-        for number, sparsity in enumerate(sparsities, start=1)
-    ]

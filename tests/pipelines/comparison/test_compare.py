@@ -12,10 +12,12 @@ from tests import tiny
 from tests.models.cases import train_indexers
 from tests.pipelines.helpers import TINY, decode, planned, save
 from vsa_backend.config import Settings
+from vsa_backend.models import measure_error, settings_of
 from vsa_backend.ops import stages
-from vsa_pipelines.comparison.mass import MassRecorder
+from vsa_pipelines.cli import build_parser
 from vsa_pipelines.comparison.plots import _frame_spans, montage
 from vsa_pipelines.comparison.quality import psnr, ssim
+from vsa_pipelines.comparison.recording import Figures, Recorder
 from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
 from vsa_pipelines.comparison.runs import Results, Score, SparseRun
 
@@ -35,9 +37,10 @@ def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, til
     assert sparse["psnr"] < dense["psnr"]
     assert sparse["mass_kept"] < per_layer["mass_kept"] < dense["mass_kept"] == 1
     assert per_layer["mass_kept_by_layer_and_step"][0] == [1, 1]
+    assert sparse["worst_error"] > sparse["error"] > per_layer["error"] > dense["error"]
     assert f"{sparse['psnr']:.1f} dB" in finished.out
     assert decode(tmp_path / "out/comparison.mp4").shape == (13, 2 * (80 + 16), 2 * 96 + 4, 3)
-    for name in ("mass", "quality", "tiles"):
+    for name in ("error", "quality", "tiles"):
         with Image.open(tmp_path / f"out/{name}.png") as plot:
             assert np.asarray(plot).std() > 10
 
@@ -58,11 +61,24 @@ def test_compare_runs_in_half_precision_over_two_transformers(vsa, tmp_path, dev
     assert all(0 < share < 1 for layer in report["runs"][0]["mass_kept_by_layer_and_step"] for share in layer)
 
 
-def test_a_list_of_the_wrong_length_is_refused_early(vsa, weightless):
-    finished = vsa(
-        "compare", "a cat", "-o", "out", "--model", weightless, "--sparsity", "0.5,0.7,0.9", status=1
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--sparsity 0.5,0.7,0.9", "3 values between commas, and the model has 2 layers"),
+        ("--tolerance 0.1 --mode pooled --sparsity 0.5", "--tolerance needs --mode grouped"),
+        ("--tolerance 0.1 --mode grouped --mode vsa", "--mode vsa needs a --sparsity"),
+    ],
+)
+def test_runs_that_cannot_be_made_are_refused_early(vsa, weightless, options, message):
+    assert (
+        message in vsa("compare", "a cat", "-o", "out", "--model", weightless, *options.split(), status=1).err
     )
-    assert "3 values between commas, and the model has 2 layers" in finished.err
+
+
+def test_an_option_that_all_runs_share_is_refused_twice(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["compare", "a cat", "-o", "out", "--steps", "8", "--steps", "2"])
+    assert "--steps: given twice" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("indexed", [False, True])
@@ -87,19 +103,21 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
         text = {"text_tokens": x.text_tokens, "text_first": x.text_first, "text_mask": x.text_mask}
         shares.append(share_on_kept_tokens(x.q[-1], x.k[-1], x.grid, selection.to_mask()[-1], **text))
 
-    watch_the_op(monkeypatch, look)
-    pipe, recorder = job.load(), MassRecorder(job, [(0.7, 0.7)])
+    pipe = job.load()
+    recorder = Recorder(job, [settings_of(pipe)])
     if indexed:
         train_indexers(pipe.transformer)
     with recorder.watching(pipe):
         job.run(pipe, "a cat", "latent")
+    watch_the_op(monkeypatch, look)
+    job.run(pipe, "a cat", "latent")
     expected = np.reshape([shares[call] for call in calls_of_the_prompt], (2, 2)).T
-    np.testing.assert_allclose(recorder.mass_kept[0], expected, atol=1e-5)
+    np.testing.assert_allclose(recorder.figures[0].mass_kept, expected, atol=1e-5)
 
 
 def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkeypatch):
     model = save(tiny.tiny_cogvideox_pipeline(), tmp_path, replace(TINY, text_length=None))
-    job = planned("--model", model, "--sparsity", 0.5, "--dense-layers", 0, "--dense-fraction", 0)
+    job = planned("--model", model, "--sparsity", "0.3:0.7", "--dense-layers", 0, "--guidance", 1)
     shares, tiles = [], []
 
     def look(x, selection):
@@ -110,11 +128,16 @@ def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkey
         logits = torch.einsum("qhd,khd->hqk", x.q[-1, text:], x.k[-1]) / x.q.shape[-1] ** 0.5
         shares.append(1 - (logits.softmax(-1)[..., text:] * (1 - kept)).sum(-1).mean().item())
 
-    watch_the_op(monkeypatch, look)
-    pipe, recorder = job.load(), MassRecorder(job, [(0.5, 0.5)])
-    with recorder.watching(pipe):
+    pipe = job.load()
+    recorder = Recorder(job, [settings_of(pipe)])
+    with recorder.watching(pipe), measure_error(pipe) as rows:
         job.run(pipe, "a cat", "latent")
-    np.testing.assert_allclose(recorder.mass_kept[0], np.reshape(shares, (2, 2)).T, atol=1e-5)
+    watch_the_op(monkeypatch, look)
+    job.run(pipe, "a cat", "latent")
+    for name in ("error", "worst_error", "share_kept"):
+        measured = np.reshape([getattr(row, name) for row in rows], (2, 2)).T
+        np.testing.assert_allclose(getattr(recorder.figures[0], name), measured, atol=1e-5)
+    np.testing.assert_allclose(recorder.figures[0].mass_kept, np.reshape(shares, (2, 2)).T, atol=1e-5)
     assert recorder.snapshot.tile_of_token.tolist() == tiles[3][0].tolist()
 
 
@@ -122,9 +145,10 @@ def watch_the_op(monkeypatch, look):
     """`look` gets the inputs of each call that attends, and the tiles that it attends to."""
     stock = stages._problem
 
-    def spy(x, tiles, summary, selection):
-        look(x, selection)
-        return stock(x, tiles, summary, selection)
+    def spy(x):
+        problem = stock(x)
+        look(x, problem.selection)
+        return problem
 
     monkeypatch.setattr(stages, "_problem", spy)
 
@@ -182,7 +206,7 @@ def test_the_summary_names_the_fastest_setting_whose_worst_prompt_holds(dense_se
     def run(sparsity, psnrs, seconds):
         settings = Settings(sparsity, "grouped", 0, 0, "torch")
         scores = [Score(value, 0.9, seconds, seconds) for value in psnrs]
-        return SparseRun(f"{sparsity}", settings, np.array([[0.8], [0.4], [0.8]]), scores)
+        return SparseRun(f"{sparsity}", settings, Figures(*np.full((4, 2, 1), 0.5)), scores)
 
     runs = [run((0.5, 0), (30, 40), 2), run(0.9, (25, 35), 1)]
     lines = summary(Results(runs, None, None, [Score(100, 1, dense_seconds, 1)] * 2), min_psnr)
@@ -195,15 +219,19 @@ def test_the_summary_names_the_fastest_setting_whose_worst_prompt_holds(dense_se
 def test_several_prompts_and_modes(vsa, wan, tmp_path):
     (tmp_path / "prompts.txt").write_text("a cat\na dog")
     options = ["--model", wan, "--num-frames", 9, "--sparsity", 0.5, "--dense-layers", 0]
-    modes = ["--mode", "grouped", "--mode", "vsa"]
+    modes = ["--mode", "grouped", "--mode", "vsa", "--tolerance", "0.01:0.5"]
     finished = vsa("compare", "--prompt-file", "prompts.txt", "-o", "both", *modes, "--min-psnr", 1, *options)
     both = json.loads((tmp_path / "both/report.json").read_text())
-    assert [(run["mode"], run["dense_fraction"]) for run in both["runs"]] == [("grouped", 0.2), ("vsa", 0)]
+    assert [(run["label"], run["dense_fraction"], run["tolerance"]) for run in both["runs"]] == [
+        ("grouped, sparsity 0.5", 0.2, None),
+        ("grouped, tolerance 0.01:0.5", 0, "0.01:0.5"),
+        ("vsa, sparsity 0.5", 0, None),
+    ]
     assert both["fastest_holding"] == max(both["runs"], key=lambda run: run["speedup"])["label"]
     assert "The fastest setting that holds 1 dB" in finished.out
 
     vsa("compare", "a dog", "-o", "one", "--mode", "vsa", *options)
-    run, alone = both["runs"][1], json.loads((tmp_path / "one/report.json").read_text())
+    run, alone = both["runs"][2], json.loads((tmp_path / "one/report.json").read_text())
     assert run["psnr_by_prompt"][1] == pytest.approx(alone["psnr"])
     assert (run["psnr"], run["worst_psnr"]) == (np.mean(run["psnr_by_prompt"]), min(run["psnr_by_prompt"]))
     by_prompt = np.min([run["psnr_by_prompt"] for run in both["runs"]], 0)
