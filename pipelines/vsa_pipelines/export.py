@@ -155,14 +155,15 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
             transformer.unload_lora()
     if form == "fastvideo":
         _use_fastvideos_names(changed)
-    facts = {"mode": attention.mode, "sparsity": attention.sparsity}
+    budget = "sparsity" if attention.tolerance is None else "tolerance"
+    facts = {"mode": attention.mode, budget: getattr(attention, budget)}
     settings = model.settings
     if isinstance(attention.sparsity, float):
         settings = settings.overridden_by(Defaults(sparsity=attention.sparsity))
     with atomic_path(output) as partial, writing_weights(partial, "Nothing was exported."):
         write_pipeline(partial, source, folder, changed, settings)
         write_card(partial, source, facts, is_adapter=False)
-    report(f"Wrote {output}: mode {attention.mode}, sparsity {attention.sparsity}")
+    report(f"Wrote {output}: mode {attention.mode}, {budget} {facts[budget]}")
 
 
 def _check_suits_fastvideo(source: ModelSource, adapter: Path) -> None:

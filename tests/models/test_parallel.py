@@ -65,7 +65,7 @@ def gather_uneven(outputs, tensor, group):
 def results(
     parallel, case, mode, grid=cases.GRID, parallel_first=False, indexers=False, tolerance=None, **config
 ):
-    """The output, with the measured errors if there is a tolerance, and the gradients or the reason why there are none."""
+    """The output, with a tolerance's measured errors, and the gradients or the reason why there are none."""
     source = cases if case in cases.CASES else intercepted_cases
     model, inputs = source.make(case, grid=grid, batch=cases.batch_for(case, mode), num_attention_heads=4)
     if parallel and parallel_first:

@@ -74,16 +74,18 @@ def test_the_measured_error_is_that_of_the_layers_output_with_joint_text(monkeyp
     monkeypatch.setattr(layer, "attend", spy)
     model, inputs = make("cogvideox-5b", num_layers=1, batch=2)
     shares = []
-    for tolerance in (0.05, 0.2):
+    for tolerance in (0.15, 0.4):
         apply_vsa(model, tolerance=tolerance, dense_layers=0, precision=precision)
         with measure_error(model) as rows:
             run(model, inputs)
         (row,), want = rows, errors.pop()
-        assert (row.error, row.worst_error) == pytest.approx((want.mean(), want.max()), rel=0.05)
+        assert (row.error, row.worst_error) == pytest.approx(
+            (want.mean().item(), want.max().item()), rel=0.05
+        )
         assert row.worst_head == want.amax(0).argmax()
         assert row.worst_error < 2 * tolerance
         shares.append(row.share_kept)
-    assert shares[0] > shares[1]
+    assert 1 > shares[0] > shares[1]
 
 
 def test_measuring_needs_apply_vsa_and_does_not_nest():

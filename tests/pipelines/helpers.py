@@ -40,7 +40,7 @@ def save_undrawn(figure, path, **_):
 
 def planned(*options):
     args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
-    return prepare_job(args, args.sparsity, "cpu", 1)
+    return prepare_job(args, args.sparsity, "cpu", 1, args.tolerance)
 
 
 def edit_json(path, **changes):

@@ -1,6 +1,5 @@
 """Measuring, as a model runs, how far each layer's attention is from dense."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,7 +11,7 @@ from torch import Tensor
 from vsa_backend.models.families import PIPELINES, transformers_of
 from vsa_backend.models.patch import Patch, require_patch
 
-_Calls = dict[tuple[int | None, int], list[Tensor]]  # by step and layer: each call's `error_and_share`
+_Calls = dict[tuple[int | None, int], Tensor]  # by step and layer: `error_and_share`, joined along the batch
 
 
 class LayerError(NamedTuple):
@@ -50,7 +49,7 @@ def measure_error(pipe_or_transformer: Any) -> Iterator[list[LayerError]]:
         >>> [(row.step, row.layer) for row in rows]
         [(0, 0), (0, 1), (1, 0), (1, 1)]
     """
-    calls: _Calls = defaultdict(list)
+    calls: _Calls = {}
     rows: list[LayerError] = []
     with ExitStack() as stack:
         for name, transformer in transformers_of(pipe_or_transformer).items():
@@ -84,7 +83,8 @@ def _collect(patch: Patch, calls: _Calls, *_: object) -> None:
     step = None if running.step is None else running.step.number
     for layer, attn in enumerate(patch.layers):
         if measured := getattr(attn.processor, "_measured", ()):
-            calls[step, layer] += measured
+            earlier = [calls[step, layer]] if (step, layer) in calls else []
+            calls[step, layer] = torch.cat([*earlier, *measured], 1)
             attn.processor._measured = ()
 
 
@@ -92,7 +92,7 @@ def _read(calls: _Calls) -> list[LayerError]:
     if not calls:
         return []
     places = sorted(calls, key=lambda place: (place[0] is None, place))
-    figures = [_summarise(*torch.cat(calls[place], 1)) for place in places]
+    figures = [_summarise(*calls[place]) for place in places]
     values = torch.stack([row.to(figures[0].device) for row in figures]).tolist()
     return [
         LayerError(*place, error, share, worst, int(head))

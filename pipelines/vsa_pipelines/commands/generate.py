@@ -44,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
     paths = output_paths(args.output, len(prompts))
 
     from vsa_backend.models import settings_of
+    from vsa_pipelines.generation.error import reporting_error
     from vsa_pipelines.generation.job import (
         describe_attention,
         describe_peak_memory,
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         if taken := [str(path) for path in paths if path.exists()]:
             say(f"Will replace {', '.join(taken)}")
     pipe = job.load(dense_if_faster=True)
-    with ranks.sharing(pipe, job.model, job.placement.device):
+    with ranks.sharing(pipe, job.model, job.placement.device), reporting_error(pipe, quiet=ranks.rank > 0):
         for number, (prompt, path) in enumerate(zip(prompts, paths, strict=True), start=1):
             if ranks.rank > 0:
                 job.run(pipe, prompt, "latent")

@@ -117,7 +117,7 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
 
 def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkeypatch):
     model = save(tiny.tiny_cogvideox_pipeline(), tmp_path, replace(TINY, text_length=None))
-    job = planned("--model", model, "--sparsity", "0.3:0.7", "--dense-layers", 0, "--guidance", 1)
+    job = planned("--model", model, "--sparsity", "0.5:0.7", "--dense-layers", 0, "--guidance", 1)
     shares, tiles = [], []
 
     def look(x, selection):

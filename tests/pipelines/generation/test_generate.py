@@ -1,8 +1,10 @@
+import json
 import os
 import re
 import subprocess
 import sys
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -136,3 +138,13 @@ def test_every_offload_runs_the_kernels_and_gives_the_same_video(vsa, tmp_path, 
         options = ["--model", model, "--device", "cuda", "--offload", offload, "--mode", "vsa"]
         assert "backend triton" in vsa("generate", "a cat", "-o", "out.mp4", *options).out
     assert [np.abs(video - videos[0]).mean() for video in videos] == pytest.approx([0] * 4, abs=0.1)
+
+
+def test_a_tolerance_is_recorded_and_ends_with_what_it_came_to(vsa, wan, tmp_path):
+    finished = vsa("generate", "a cat", "--model", wan, "--tolerance", "0.1:0.5", "-o", "out.mp4")
+    with av.open(str(tmp_path / "out.mp4")) as container:
+        options = json.loads(container.metadata["comment"])["options"]
+    assert (options["tolerance"], options["dense_fraction"], "sparsity" in options) == ("0.1:0.5", 0, False)
+    share, error = re.search(r"Kept (\d+)% .* was ([\d.]+) \(", finished.out.splitlines()[-1]).groups()
+    assert 50 < int(share) < 100  # the first of two layers is dense
+    assert 0 < float(error) < 0.5
