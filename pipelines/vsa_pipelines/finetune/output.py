@@ -90,6 +90,11 @@ class Output:
             )
         return None
 
+    def holds_a_run(self) -> bool:
+        """A checkpoint or a result."""
+        results = (self.folder / name for name in (INDEX_FILE, adapters.MANIFEST))
+        return bool(list_checkpoints(self.checkpoints)) or any(map(Path.exists, results))
+
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Keep other runs out, and clear away what a killed one left half written."""

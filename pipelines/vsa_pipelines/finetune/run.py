@@ -56,6 +56,9 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
     accelerator = start_accelerator(options)
     announce_machine(accelerator, base, options)
     with output.claim() if accelerator.is_main_process else nullcontext():
+        # For --resume after a kill while caching. An earlier run keeps its record until it is replaced.
+        if accelerator.is_main_process and not output.holds_a_run():
+            record_arguments(options.output, options.arguments)
         start = _starting_state(accelerator, base, options, checkpoint, list(ranges))
         dataset = Caching(base, options, accelerator).dataset(clips, validation)
         held_out = _held_out(dataset, options, start)
