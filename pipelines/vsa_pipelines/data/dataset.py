@@ -69,6 +69,10 @@ class Cache:
             self._shapes[key] = tuple(entry["value"].shape)
         return self._shapes[key]
 
+    def is_from_first_release(self, key: str) -> bool:
+        with safe_open(self._path(key), "numpy") as file:
+            return "sha256" not in file.metadata()
+
     def read(self, key: str) -> Entry:
         if key in self._held:
             return self._held[key]

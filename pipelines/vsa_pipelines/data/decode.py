@@ -1,7 +1,7 @@
 """From a video file to the frames that are trained on, cropped to one of a few sizes so that they can be batched."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +14,15 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from vsa_pipelines.data.pictures import Pixels, RgbConverter, is_hdr, orientation
+from vsa_pipelines.data.pictures import (
+    Pixels,
+    RgbConverter,
+    deinterlaced,
+    is_hdr,
+    is_read_differently,
+    orientation,
+    with_png_profile,
+)
 
 Size = tuple[int, int]  # height, width
 
@@ -72,18 +80,20 @@ class Decoded:
     fps: float  # the format's, unless the clip was too slow or too short to be resampled
     was_hdr: bool
     had_sound: bool
+    repeats: int  # frames that are the one before again, where a variable rate fell below `fps`
 
 
 def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
     """The start of the clip, upright, resampled, and cropped about its centre to the nearest bucket."""
     try:
         indices, fps = choose_frames(_frame_times(path), wanted)
+        uses = Counter(indices)
         with _open(path) as stream:
-            aspect, convert = float(stream.sample_aspect_ratio or 1), RgbConverter()
+            aspect, convert = float(stream.sample_aspect_ratio or 1), RgbConverter(path)
             frames, was_hdr, had_sound = [], False, bool(stream.container.streams.audio)
-            for index, frame in enumerate(islice(_frames(stream), indices[-1] + 1)):
-                if index in indices:
-                    frames.append(_fit(frame, convert, aspect, wanted.buckets))
+            for index, frame in enumerate(islice(deinterlaced(_frames(stream)), indices[-1] + 1)):
+                if index in uses:
+                    frames += [_fit(frame, convert, aspect, wanted.buckets)] * uses[index]
                     was_hdr = is_hdr(frame)
     except (av.FFmpegError, OSError) as error:
         raise UnusableClip(f"it cannot be decoded ({error.strerror})") from error
@@ -91,14 +101,26 @@ def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
         raise UnusableClip(f"it breaks off after {len(frames)} of the {wanted.num_frames} frames needed")
     if len({frame.shape for frame in frames}) > 1:
         raise UnusableClip("its shape changes part of the way through")
-    return Decoded(np.stack(frames), fps, was_hdr, had_sound)
+    return Decoded(np.stack(frames), fps, was_hdr, had_sound, len(indices) - len(uses))
+
+
+def is_read_as_before(path: Path, first_release: bool) -> bool:
+    """Whether earlier releases took the same frames from this clip, judging by its timing and first frame."""
+    try:
+        with _open(path) as stream:
+            first = next(_frames(stream), None)
+            if first is None or is_read_differently(first, first_release):
+                return False
+        return _is_steady(_frame_times(path))
+    except (av.FFmpegError, OSError, UnusableClip):
+        return False  # decoding will fail too, and report it
 
 
 def decode_clips(
     paths: Sequence[Path], wanted: ClipFormat, report: Callable[[str], None]
 ) -> Iterator[tuple[int, Decoded]]:
     """The usable clips, each with its index in `paths`. Threads decode a few clips ahead of the caller."""
-    at_own_rate, hdr = [], []
+    at_own_rate, hdr, repeating = [], [], []
     with ThreadPoolExecutor(_CLIPS_AHEAD) as pool:
         started = (pool.submit(decode_clip, path, wanted) for path in paths)
         ahead = deque(islice(started, _CLIPS_AHEAD))
@@ -113,7 +135,14 @@ def decode_clips(
                 at_own_rate.append(f"{path.name} at {decoded.fps:.4g} fps")
             if decoded.was_hdr:
                 hdr.append(path.name)
+            if decoded.repeats:
+                repeating.append(f"{path.name} in {decoded.repeats} of its {wanted.num_frames}")
             yield index, decoded
+    if repeating:
+        report(
+            f"frames are repeated where a variable rate falls below {wanted.fps:g} fps: "
+            f"{len(repeating)} of {len(paths)} clips, such as {repeating[0]}"
+        )
     if hdr:
         report(
             f"converted from HDR, with highlights clipped: {len(hdr)} of {len(paths)} clips, such as {hdr[0]}"
@@ -126,7 +155,7 @@ def decode_clips(
 
 
 def choose_frames(times: NDArray[np.float64], wanted: ClipFormat) -> tuple[list[int], float]:
-    """Which frames to take, given when each is shown, and their rate. No frame is taken twice."""
+    """Which frames to take, given when each is shown, and their rate. Only a variable rate repeats any."""
     count, needed = len(times), wanted.num_frames
     if count < needed:
         raise UnusableClip(f"it has {count} frames, and {needed} are needed (--num-frames)")
@@ -135,19 +164,30 @@ def choose_frames(times: NDArray[np.float64], wanted: ClipFormat) -> tuple[list[
     own_fps = (count - 1) / (times[-1] - times[0])
     # A millisecond is Matroska's clock tick: rounding to it must not cost a clip its last frame.
     available = int((count / own_fps + 1e-3) * wanted.fps)
-    if own_fps > wanted.fps and available >= needed:
-        ticks = times[0] + np.arange(needed) / wanted.fps
-        nearest = np.searchsorted((times[:-1] + times[1:]) / 2, ticks - 1e-9)
-        # Across a pause in a variable-rate clip, move on to later frames instead of repeating one.
-        steps = np.arange(needed)
-        indices = np.minimum(np.maximum.accumulate(nearest - steps), count - needed) + steps
+    is_steady, steps = _is_steady(times), np.arange(needed)
+    if available >= needed and (own_fps > wanted.fps or not is_steady):
+        # A frame takes over halfway from the one before, but after a pause only half a step before its time.
+        starts = np.maximum((times[:-1] + times[1:]) / 2, times[1:] - 0.5 / wanted.fps)
+        indices = np.searchsorted(starts, times[0] + steps / wanted.fps - 1e-9)
+        if is_steady:  # jitter must not repeat a frame
+            indices = np.minimum(np.maximum.accumulate(indices - steps), count - needed) + steps
         return indices.tolist(), wanted.fps
     if own_fps > wanted.fps and wanted.strict_fps:
         raise UnusableClip(
             f"its {count} frames at {own_fps:.4g} fps are {available} at {wanted.fps:g} fps, "
             f"and {needed} are needed (--num-frames, --fps)"
         )
+    if not is_steady and times[needed - 1] > times[0]:
+        own_fps = (needed - 1) / (times[needed - 1] - times[0])
     return list(range(needed)), wanted.fps if abs(own_fps / wanted.fps - 1) < 0.01 else float(own_fps)
+
+
+def _is_steady(times: NDArray[np.float64]) -> bool:
+    """Whether every frame is within half a frame of where a constant rate would put it."""
+    if len(times) < 3:
+        return True
+    even, gap = np.linspace(times[0], times[-1], len(times), retstep=True)
+    return bool(np.abs(times - even).max() <= gap / 2)
 
 
 @contextmanager
@@ -166,7 +206,8 @@ def _frames(stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     if {name.lower(): value for name, value in stream.metadata.items()}.get("alpha_mode") == "1":
         decoder = av.CodecContext.create("libvpx-vp9" if decoder.name == "vp9" else "libvpx", "r")
     for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
-        yield from decoder.decode(packet)
+        for frame in decoder.decode(packet):
+            yield with_png_profile(frame, bytes(packet)) if decoder.name in ("png", "apng") else frame
 
 
 def _frame_times(path: Path) -> NDArray[np.float64]:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import Clip
 from vsa_pipelines.data.dataset import Cache, Dataset, Entry, Example, Texts, digest, fingerprint
-from vsa_pipelines.data.decode import decode_clips
+from vsa_pipelines.data.decode import decode_clips, is_read_as_before
 from vsa_pipelines.files import check_free_space, check_writable
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import NO_PROMPT
@@ -28,6 +28,7 @@ _PIXELS_AT_ONCE = 1 << 25  # one clip of 480x832x81, or many small ones
 _MOST_CLIPS_AT_ONCE = 32
 _CAPTIONS_AT_ONCE = 8
 _CLIP_PARTS, _TEXT_PARTS = ("vae", "image_"), ("text_encoder", "tokenizer")
+_READING = 2  # in a clip's key, so that frames which were read in an earlier way are not taken for current
 
 Task = TypeVar("Task")
 Entries = Iterator[tuple[str, Entry]]
@@ -60,7 +61,7 @@ class Caching:
     def _videos(self, clips: list[Clip]) -> list[Example]:
         family, videos = self._base.family, [(clip.video, clip.captions) for clip in clips if clip.video]
         recipe = digest(family.name, self._fingerprint(*_CLIP_PARTS), repr(self._base.clip_format))
-        keys = [digest(recipe, path.name, _fingerprint_if_readable(path)) for path, _ in videos]
+        keys = self._clip_keys(recipe, [path for path, _ in videos])
         tasks = {key: path for key, (path, _) in zip(keys, videos, strict=True)}
         size = 4 * math.prod(self._base.latent_shape) * (3 if family.starts_from_image else 1)
         self._fill("latents", tasks, size, self._encode_videos)
@@ -72,6 +73,25 @@ class Caching:
         if not examples:
             raise UserError(f"no usable clip: all {len(videos)} were skipped, for the reasons above.")
         return examples
+
+    def _clip_keys(self, recipe: str, paths: list[Path]) -> list[str]:
+        """An earlier release's entry serves only if its clip is still read in the same way."""
+        cache, keys, outdated = self._cache, [], []
+        for path in paths:
+            earlier = digest(recipe, path.name, _fingerprint_if_readable(path))
+            key = _current_key(earlier)
+            if not cache.shape(key) and cache.shape(earlier):
+                if is_read_as_before(path, cache.is_from_first_release(earlier)):
+                    key = earlier
+                else:
+                    outdated.append(path.name)
+            keys.append(key)
+        if outdated and self._accelerator.is_main_process:
+            say(
+                "cached by an earlier release that did not read them as players do, and so "
+                f"encoded again: {len(outdated)} of {len(paths)} clips, such as {outdated[0]}"
+            )
+        return keys
 
     def _texts(self, captions: Iterable[str]) -> Texts:
         settings = self._base.settings
@@ -166,6 +186,10 @@ class Caching:
 
     def _fingerprint(self, *prefixes: str) -> list[Any]:
         return [fingerprint(self._base.folder / part) for part in self._base.parts_named(*prefixes)]
+
+
+def _current_key(earlier: str) -> str:
+    return digest(earlier, _READING)
 
 
 def _fingerprint_if_readable(video: Path) -> Any:

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from tests.pipelines.data.make import flat, write_clip
+from tests.pipelines.data.make import GREEN, GREEN_IN, flat, icc_profile, write_clip
 from vsa_pipelines.data.decode import (
     ClipFormat,
     UnusableClip,
@@ -16,6 +17,7 @@ from vsa_pipelines.data.decode import (
     make_buckets,
     nearest_bucket,
 )
+from vsa_pipelines.data.pictures import to_srgb
 
 SQUARE = ((32, 32),)
 FILM = Fraction(24000, 1001)
@@ -63,10 +65,55 @@ def test_a_slow_clip_keeps_its_own_rate():
 
 
 @given(st.lists(st.floats(0.001, 0.3), min_size=9, max_size=60), st.integers(1, 9), st.floats(1, 60))
-def test_frames_are_distinct_and_in_order_at_any_timing(gaps, needed, fps):
-    indices, _ = choose_frames(np.cumsum(gaps), ClipFormat(SQUARE, needed, fps))
-    assert len(indices) == needed and indices == sorted(set(indices))
+def test_frames_are_in_order_and_only_a_resampled_clip_repeats_any(gaps, needed, fps):
+    indices, rate = choose_frames(np.cumsum(gaps), ClipFormat(SQUARE, needed, fps))
+    assert len(indices) == needed and indices == sorted(indices)
     assert indices[0] == 0 and indices[-1] < len(gaps)
+    assert rate == fps or indices == list(range(needed))
+
+
+@given(st.lists(st.floats(-0.2, 0.2), min_size=20, max_size=20), st.floats(8, 40))
+def test_jitter_repeats_no_frame(jitter, own_fps):
+    indices, _ = choose_frames((np.arange(20) + jitter) / own_fps, ClipFormat(SQUARE, 9, 16))
+    assert len(set(indices)) == 9
+
+
+@pytest.mark.parametrize(
+    ("times", "repeats"),
+    [
+        ([*np.arange(150) / 60, 15], 0),
+        ([*np.arange(15) / 10, *np.arange(45, 90) / 30], 9),
+        ([*np.arange(15) / 30, *np.arange(45, 90) / 30], 15),
+    ],
+    ids=["a late last frame", "10 fps and then 30", "a pause"],
+)
+def test_a_variable_rate_shows_each_frame_at_its_time(tmp_path, times, repeats):
+    path = write_clip(tmp_path / "a.mp4", flat(np.minimum(80 * np.array(times), 255)), 60, times=times)
+    said = []
+    ((_, decoded),) = decode_clips([path], ClipFormat(SQUARE, 33, 16), said.append)
+    on_screen = [max(time for time in times if time <= tick / 16) for tick in range(33)]
+    ahead = [max(time for time in times if time <= (tick + 0.5) / 16) for tick in range(33)]
+    shown = levels(decoded) / 80
+    assert all(shown > np.array(on_screen) - 0.04) and all(shown < np.array(ahead) + 0.04)
+    assert decoded.fps == 16 and len(said) == bool(repeats)
+    assert all(f"a.mp4 in {repeats} of its 33" in line for line in said)
+
+
+def test_the_reported_rate_is_that_of_the_frames_used():
+    times = np.array([*np.arange(20) / 60, 0.5, 0.7])
+    assert choose_frames(times, ClipFormat(SQUARE, 17, 16)) == (list(range(17)), pytest.approx(60))
+
+
+@pytest.mark.parametrize("first_field", ["tff", "bff"])
+def test_an_interlaced_clip_shows_its_first_fields_and_keeps_its_other_tags(tmp_path, first_field):
+    moments = flat([0] * 8, 64, 64)
+    for moment, image in enumerate(moments):
+        image[:, 8 * moment : 8 * moment + 8] = 255
+    woven, later = moments[::2].copy(), slice(first_field == "tff", None, 2)
+    woven[:, later] = moments[1::2, later]
+    path = write_clip(tmp_path / "a.mp4", woven, flip="hflip", first_field=first_field)
+    frames = decode_clip(path, ClipFormat(((64, 64),), 4, 16)).frames
+    assert np.abs(frames[:, 4:-4, ::-1].astype(int) - moments[::2, 4:-4]).mean() < 2  # 32 when combed
 
 
 @pytest.mark.parametrize(
@@ -137,6 +184,18 @@ def test_the_white_of_an_hdr_clip_stays_white_and_is_reported(tmp_path, transfer
     said = []
     ((_, decoded),) = decode_clips([path], ClipFormat(SQUARE, 2, 16), said.append)
     assert decoded.frames.min() > 245 and "converted from HDR" in said[0]
+
+
+def test_a_wide_gamut_is_converted_by_its_tag_or_its_profile(tmp_path):
+    stored = np.tile(np.uint8(GREEN_IN["Display P3"]), (2, 32, 32, 1))
+    tagged = write_clip(tmp_path / "a.mp4", stored, options={"color_primaries": "12", "color_trc": "13"})
+    plain = decode_clip(write_clip(tmp_path / "b.mp4", stored), ClipFormat(SQUARE, 1, 16)).frames[0]
+    by_little_cms = to_srgb(Image.fromarray(plain), icc_profile("Display P3"), tagged)  # with YUV's rounding
+    assert colour(tagged) == pytest.approx(by_little_cms.getpixel((0, 0))[:3], abs=4)
+    for still in tmp_path / "a.png", tmp_path / "a.jpg":  # the frames of PNG and Motion JPEG clips
+        Image.fromarray(stored[0]).save(still, icc_profile=icc_profile("Display P3"), quality=100)
+        (image,) = decode_clip(still, ClipFormat(SQUARE, 1, 16)).frames
+        assert image[0, 0] == pytest.approx(GREEN, abs=6)
 
 
 @pytest.mark.parametrize(("alpha", "red"), [(0, 0), (128, 128), (255, 255)])

@@ -1,11 +1,13 @@
 import json
 import shutil
+import sys
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from diffusers import AutoencoderKLWan
+from safetensors.torch import load_file, save_file
 
 from tests import FIXTURES
 from tests.pipelines.data.make import flat, write_captioned, write_clip
@@ -13,7 +15,7 @@ from tests.pipelines.finetune.runs import blocks, zero_half
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.data import dataset as cache
-from vsa_pipelines.finetune import run
+from vsa_pipelines.finetune import caching, run
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.families import Wan
 
@@ -182,6 +184,38 @@ def test_a_full_disk_is_noticed_before_encoding(own, monkeypatch, loaded):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert "choose another --cache-dir" in own.refusal()
     assert not loaded
+
+
+def test_an_earlier_cache_serves_only_the_clips_that_are_read_as_before(own, datasets, monkeypatch):
+    frames = flat([0] * 5)
+    write_captioned(own.data, "fields.mp4", frames, "ant", first_field="tff")
+    write_captioned(own.data, "mirror.mp4", frames, "ant", flip="hflip")
+    write_captioned(own.data, "pause.mp4", frames, "ant", times=[0, 1 / 16, 2 / 16, 3 / 16, 2])
+
+    def renewed():
+        own.train(SMALL)
+        return [
+            example.video.stem for example in datasets[-1].examples if example not in datasets[0].examples
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(caching, "_current_key", lambda earlier: earlier)
+        own.train(SMALL)
+    assert renewed() == ["fields", "pause"] and "again: 2 of 4 clips, such as fields.mp4" in own.said
+    assert renewed() == ["fields", "pause"] and "earlier release" not in own.said
+    for entry in own.cache.iterdir():  # as the first release wrote it
+        save_file({"value": load_file(entry)["value"].clone()}, entry, cache._METADATA)
+    assert renewed() == ["fields", "mirror", "pause"]
+
+
+def test_resume_alone_continues_a_run_that_was_killed_while_caching(own, datasets, loaded, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(caching.Caching, "_texts", lambda *_: sys.exit(137))
+        assert own.call(SMALL, "out") == 137
+    loaded.clear()
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["finetune", "--resume", "-o", str(own.folder / "out")])
+    assert "vae" not in loaded and datasets[0].examples[0].shape[2:] == (4, 4)
 
 
 def test_a_version_1_cache_opens(monkeypatch):
