@@ -11,7 +11,7 @@ from vsa_backend.models._internal import adapters, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.checkpoint import STATE_FILE, reading_shards, reading_state, stored_name
-from vsa_pipelines.model.source import INDEX_FILE, ModelSource
+from vsa_pipelines.model.source import EXPERTS, INDEX_FILE, ModelSource
 
 BASE_MODEL = "base_model"  # the key, in a manifest or a checkpoint's state
 
@@ -58,6 +58,16 @@ def contents_of(folder: Path, source: ModelSource) -> dict[str, adapters.Fitted]
     with as_user_error():
         by_skeleton = {id(fitted.transformer): fitted for fitted in adapters.read_adapter(folder, skeletons)}
     return {part: by_skeleton[id(skeleton)] for part, skeleton in skeletons.items()}
+
+
+def parts_with_gates(folder: Path, source: ModelSource) -> list[str]:
+    """The transformers for which an adapter or a checkpoint holds gates."""
+    if not holds_whole_weights(folder):
+        return [part for part, fitted in contents_of(folder, source).items() if fitted.uses_gates]
+    recipe = read_manifest_or_state(folder)["recipe"]
+    expert = recipe.get("expert", "both")
+    trained = source.transformer_parts if expert == "both" else [EXPERTS[expert]]
+    return list(trained) if recipe.get("mode", "vsa") == "vsa" else []
 
 
 def load_adapter(pipe_or_components: Any, folder: Path) -> None:
