@@ -1,6 +1,7 @@
 """An adapter in the forms that other programs read."""
 
 import json
+import os
 import statistics
 import warnings
 from pathlib import Path
@@ -14,12 +15,12 @@ from vsa_backend import apply_vsa
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, adapters, forget_settings, patch_of
 from vsa_pipelines.console import UserError, report
-from vsa_pipelines.files import atomic_path, check_free_space, check_writable
+from vsa_pipelines.files import atomic_path, check_free_space, check_writable, remove_abandoned
 from vsa_pipelines.model.adapters import (
     contents_of,
     holds_whole_weights,
     load_adapter,
-    read_manifest_or_state,
+    parts_with_gates,
 )
 from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.defaults import Defaults
@@ -40,7 +41,15 @@ def export(base: str | None, adapter: str, form: str, output: Path) -> None:
         )
     if output.suffix == ".safetensors" and form not in _LORA_FORMS:
         raise UserError(f"--format {form} writes a folder. Name one, or give --format lora.")
+    target = output.resolve()
+    for folder in target.parent, target:
+        remove_abandoned(folder)
     _refuse_existing(output)
+    if form not in _LORA_FORMS and (target == Path.cwd() or os.path.ismount(target)):
+        raise UserError(
+            f"the export would replace {target}, which is the current folder or a mount point. "
+            f"Name a new folder in it, such as -o {output / 'merged'}."
+        )
     check_writable(output.parent)
     if form in _LORA_FORMS:
         _export_loras(model, model.adapter, form, output)
@@ -81,7 +90,7 @@ def _export_loras(model: Model, adapter: Path, form: str, output: Path) -> None:
             if form == "lora"
             else _comfyui_lora(factors, Names(model.source.skeletons[part]))
         )
-        with atomic_path(path) as partial:
+        with atomic_path(path, locked=True) as partial:
             partial.write_bytes(content)
         report(f"Wrote {path}")
 
@@ -160,7 +169,7 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
     settings = model.settings
     if isinstance(attention.sparsity, float):
         settings = settings.overridden_by(Defaults(sparsity=attention.sparsity))
-    with atomic_path(output) as partial, writing_weights(partial, "Nothing was exported."):
+    with atomic_path(output, locked=True) as partial, writing_weights(partial, "Nothing was exported."):
         write_pipeline(partial, source, folder, changed, settings)
         write_card(partial, source, facts, is_adapter=False)
     report(f"Wrote {output}: mode {attention.mode}, {budget} {facts[budget]}")
@@ -169,12 +178,7 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
 def _check_suits_fastvideo(source: ModelSource, adapter: Path) -> None:
     if not source.kind.class_name.startswith("Wan"):
         raise UserError(f"--format fastvideo is for Wan, and {source.name} is not. Use --format diffusers.")
-    if holds_whole_weights(adapter):
-        recipe = read_manifest_or_state(adapter)["recipe"]
-        has_gates = recipe.get("mode", "vsa") == "vsa" and recipe.get("expert", "both") == "both"
-    else:
-        has_gates = all(fitted.uses_gates for fitted in contents_of(adapter, source).values())
-    if not has_gates:
+    if len(parts_with_gates(adapter, source)) < len(source.transformer_parts):
         raise UserError(
             f"--format fastvideo needs gates in every transformer, and {adapter} lacks them. Use --format diffusers."
         )

@@ -11,35 +11,58 @@ import tempfile
 import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from bs4 import UnicodeDammit
+from filelock import FileLock
 
 from vsa_pipelines.console import UserError
 
 PARTIAL_PREFIX = ".partial-"
 LARGEST_TEXT_FILE = 2**30  # bytes
 
+_IN_USE = ".in-use"  # ends the name of a partial file's lock
 _EXCERPT = 30  # characters on each side
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path, locked: bool = False) -> Iterator[Path]:
     """Yield an unused name beside `path`, with its suffix, and rename what is written there to `path`.
 
     The caller creates a file or a folder. A file replaces an old one; a folder replaces only an empty one.
-    A symbolic link is written through.
+    A symbolic link is written through. If the process is killed, `remove_abandoned` can clear up a `locked` write.
     """
     suffix, path = path.suffix, path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{suffix}")
+    with _in_use(partial) if locked else nullcontext():
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            remove_path(partial)
+
+
+@contextmanager
+def _in_use(partial: Path) -> Iterator[None]:
+    """The system releases the lock of a process that is killed, and its file stays."""
+    lock = partial.with_name(partial.name + _IN_USE)
     try:
-        yield partial
-        partial.replace(path)
+        with FileLock(lock):
+            yield
     finally:
-        remove_path(partial)
+        lock.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove what `atomic_path(..., locked=True)` was writing in `folder` when its process was killed."""
+    for lock in folder.glob(f"{PARTIAL_PREFIX}*{_IN_USE}"):
+        with suppress(OSError):  # still being written, or another user's
+            with FileLock(lock, blocking=False):
+                remove_path(lock.with_suffix(""))
+            lock.unlink()
 
 
 def remove_path(path: Path) -> None:

@@ -18,8 +18,9 @@ from tests.pipelines.helpers import save
 from tests.tiny import tiny_hunyuan15_pipeline, tiny_wan_pipeline, tiny_wan_transformer
 from vsa_backend import apply_vsa, load_vsa, save_vsa
 from vsa_backend.models import settings_of
-from vsa_pipelines import load_pipeline
+from vsa_pipelines import demo, load_pipeline
 from vsa_pipelines.cli import main
+from vsa_pipelines.files import atomic_path
 
 WITHOUT_US = """
 import gc, sys
@@ -124,6 +125,20 @@ def test_what_an_export_cannot_hold_is_named(runs, export):
     assert "needs gates" in export(grouped, "fastvideo", "b", status=1)
     assert "holds no LoRA" in export(runs.train("--steps 1 --train gates"), "lora", "b", status=1)
     assert not (runs.folder / "b").exists()
+
+
+def test_an_export_clears_up_after_a_killed_one_and_spares_the_current_folder(runs, export, monkeypatch):
+    here = runs.folder / "here"
+    here.mkdir()
+    monkeypatch.chdir(here)
+    with atomic_path(runs.folder / "running", locked=True) as running:
+        running.mkdir()
+        for path in runs.folder.glob(".*"):  # a copy is what a killed export leaves: nobody holds its lock
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, here / path.name)
+        assert len(list(here.iterdir())) == 2
+        assert "is the current folder" in export(demo.ADAPTER, "diffusers", ".", status=1)
+        assert not any(here.iterdir()) and running.exists()
+    assert sorted(path.name for path in runs.folder.iterdir()) == ["here", "running"]
 
 
 def test_an_adapter_comes_from_the_hub_and_names_its_model(runs, monkeypatch):
