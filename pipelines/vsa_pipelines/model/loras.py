@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from vsa_backend.models._internal import GATES
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.adapters import parts_with_gates
 from vsa_pipelines.model.lora_layouts import LORA_LAYERS, Changes, read_changes, recorded_config
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights import DOES_NOT_FIT, WeightFile, find_file
@@ -32,6 +34,21 @@ def find_lora(text: str, source: ModelSource) -> WeightFile:
             stacklevel=2,
         )
     return lora
+
+
+def check_gates(loras: Sequence[WeightFile], adapter: Path | None, source: ModelSource) -> None:
+    """Raise if the adapter, which loads later, would overwrite a LoRA's gates. Reads no LoRA's weights."""
+    if adapter is None:
+        return
+    for lora in loras:
+        with warnings.catch_warnings(action="ignore"):  # `find_lora` has given them
+            changes = _read(lora, source.skeletons, header_only=True)
+        for part in lora.parts:
+            if any(map(GATES.owns, changes[part].replacements)) and part in parts_with_gates(adapter, source):
+                raise UserError(
+                    f"--lora {lora.text} sets the gates, and so does the adapter {adapter}. A model has one set "
+                    "of gates, so leave out one of the two."
+                )
 
 
 def load_loras(pipe: Any, loras: Sequence[WeightFile]) -> None:
