@@ -5,13 +5,33 @@ import torch
 from vsa_backend import releases
 from vsa_backend.attention import DENSE_WINS_BELOW
 from vsa_backend.config import Settings, Step, budget_for, checked_settings, merged_settings, stored_settings
-from vsa_backend.ops.backend import choose_backend, device_obstacle, has_fp8, has_tma, quantises_dense
+from vsa_backend.ops.backend import (
+    build_obstacle,
+    choose_backend,
+    device_obstacle,
+    has_fp8,
+    has_tma,
+    quantises_dense,
+)
 from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
-    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "Grid", "Settings", "Step", "Tiling", "budget_for", "checked_settings",
-    "choose_backend", "describe_gpu", "kept_tiles", "merged_settings", "releases", "stored_settings",
+    "DEFAULT_SPARSITY",
+    "DENSE_WINS_BELOW",
+    "Grid",
+    "Settings",
+    "Step",
+    "Tiling",
+    "budget_for",
+    "build_obstacle",
+    "checked_settings",
+    "choose_backend",
+    "describe_gpu",
+    "kept_tiles",
+    "merged_settings",
+    "releases",
+    "stored_settings",
 ]  # fmt: skip
 
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from vsa_pipelines import commands
-from vsa_pipelines.console import UserError, say
+from vsa_pipelines.console import OUT_OF_HOST_MEMORY, UserError, is_out_of_host_memory, say
 from vsa_pipelines.requirements import check_requirements
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -42,6 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("VSA_TRACEBACK"):
             raise
         say(f"vsa {args.command}: error: {error}")
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if os.environ.get("VSA_TRACEBACK") or not is_out_of_host_memory(error):
+            raise
+        say(f"vsa {args.command}: error: {OUT_OF_HOST_MEMORY}")
         return 1
     except KeyboardInterrupt:
         say(f"vsa {args.command}: interrupted")

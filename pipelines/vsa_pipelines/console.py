@@ -7,6 +7,10 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+OUT_OF_HOST_MEMORY = (
+    "this machine ran out of RAM. Close other programs, or use a smaller model, size or number of frames."
+)
+
 
 class UserError(ValueError):
     """Its message names the cause and the fix. The `vsa` command prints it without a traceback."""
@@ -19,6 +23,12 @@ def as_user_error() -> Iterator[None]:
         yield
     except (ValueError, NotImplementedError) as error:
         raise UserError(str(error)) from error
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """PyTorch raises a plain RuntimeError, from its allocator, from mapping a file, or from C++."""
+    signs = "DefaultCPUAllocator", "Cannot allocate memory", "bad_alloc"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.decode import ClipFormat, Decoded, UnusableClip, decode_clip, make_buckets
+from vsa_pipelines.data.pictures import to_srgb
 from vsa_pipelines.model.choosing import Model
 from vsa_pipelines.model.kinds import HUNYUAN_15_IMAGE, WAN_VACE
 
@@ -17,16 +18,17 @@ _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
 
 
 def read_image(path: Path) -> Image.Image:
-    """Upright, in RGB, with white behind what is transparent."""
+    """Upright, in sRGB, with white behind what is transparent."""
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+            image, profile = ImageOps.exif_transpose(file), file.info.get("icc_profile")
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(
             f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}."
         ) from error
     if image.mode.startswith("I;16"):  # Pillow clips 16-bit grey instead of scaling it
         image = image.convert("I").point(lambda value: value / 257)
+    image = to_srgb(image, profile, path)
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 

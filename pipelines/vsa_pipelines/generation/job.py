@@ -35,7 +35,13 @@ from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wante
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.choosing import Model, choose_model
-from vsa_pipelines.model.compiling import CompilingNotice, compile_blocks, repays_compiling, room_for_graphs
+from vsa_pipelines.model.compiling import (
+    CompilingNotice,
+    check_compiler,
+    compile_blocks,
+    repays_compiling,
+    room_for_graphs,
+)
 from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
@@ -183,6 +189,8 @@ def prepare_job(
             )
     model = with_weights(model, args.lora, args.transformer)
     placement = place(model, device, args.dtype, args.offload)
+    if args.compile == "on":
+        check_compiler(placement.device)
     attention = {
         name: getattr(args, name)
         for name in ("mode", "dense_fraction", "dense_layers", "backend", "precision")

@@ -2,12 +2,15 @@
 
 import math
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from vsa_backend._internal import build_obstacle
 from vsa_backend.models._internal import patch_of, transformers_of
+from vsa_pipelines.console import UserError
 from vsa_pipelines.model.kinds import H3, PipelineKind
 from vsa_pipelines.model.source import ModelSource
 
@@ -21,6 +24,23 @@ def repays_compiling(source: ModelSource, grid: tuple[int, ...], passes: int) ->
     config = source.transformer.config
     width = config.num_attention_heads * config.attention_head_dim
     return passes * math.prod(grid) * width * source.layers * _SECONDS_SAVED >= _COMPILING_SECONDS
+
+
+def check_compiler(device: torch.device) -> None:
+    """PyTorch would only find out at the first step, after the weights have loaded."""
+    from torch._inductor.cpp_builder import get_cpp_compiler  # slow to import
+
+    if device.type == "cuda":
+        if obstacle := build_obstacle() if find_spec("triton") else "Triton is not installed":
+            raise UserError(f"cannot compile for {device}: {obstacle}. Correct that, or give --compile off.")
+    elif device.type == "cpu":
+        try:
+            get_cpp_compiler()
+        except RuntimeError as error:
+            raise UserError(
+                "compiling for the CPU needs a C++ compiler, and PyTorch finds none. Install one, such as g++, "
+                "name it in CXX, or give --compile off."
+            ) from error
 
 
 def compile_blocks(pipe: Any, kind: PipelineKind) -> None:

@@ -23,14 +23,14 @@ from vsa_pipelines.model import h3
 from vsa_pipelines.model.adapters import load_adapter
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.choosing import Model, PathLike, choose_model
-from vsa_pipelines.model.compiling import compile_blocks
+from vsa_pipelines.model.compiling import check_compiler, compile_blocks
 from vsa_pipelines.model.contents import Contents, folder_contents
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.fp8 import holds_fp8
 from vsa_pipelines.model.headers import FP8
 from vsa_pipelines.model.kinds import H3
-from vsa_pipelines.model.loras import find_lora, load_loras
+from vsa_pipelines.model.loras import check_gates, find_lora, load_loras
 from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
 from vsa_pipelines.model.schedulers import own_scheduler
 from vsa_pipelines.model.source import ModelSource
@@ -40,9 +40,11 @@ from vsa_pipelines.model.transformers import file_contents, find_transformers, l
 
 def with_weights(model: Model, loras: Sequence[PathLike], files: Sequence[PathLike]) -> Model:
     """Finds the files, on disk or on the Hub."""
+    found = [find_lora(os.fspath(text), model.source) for text in loras]
+    check_gates(found, model.adapter, model.source)
     return replace(
         model,
-        loras=[find_lora(os.fspath(text), model.source) for text in loras],
+        loras=found,
         transformers=find_transformers([os.fspath(text) for text in files], model.source),
     )
 
@@ -112,6 +114,8 @@ def load_pipeline(
     }
     if not isinstance(compile, bool):
         raise UserError(f"compile must be True or False, got {compile!r}.")
+    if compile:
+        check_compiler(placement.device)
     pipe = load(
         chosen, placement, attention | {"dense_fraction": dense_fraction, "dense_layers": dense_layers}
     )

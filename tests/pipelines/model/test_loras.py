@@ -21,9 +21,13 @@ from tests.pipelines.generation.test_recipes import write_gguf
 from tests.pipelines.helpers import save
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import settings_of
+from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.choosing import choose_model
+from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.fp8 import Fp8Linear
+from vsa_pipelines.model.loading import with_weights
 from vsa_pipelines.model.loras import find_lora, load_loras
 
 RANK = 4
@@ -299,6 +303,20 @@ def test_fasth3s_lora_brings_its_gates(write):
     tensors.popitem()
     with pytest.raises(UserError, match=r"lacks transformer_blocks\.1\.attn\.to_gate_compress\.weight"):
         loaded(model, write(tensors))
+
+
+def test_an_adapter_with_gates_is_refused_before_loading_if_a_lora_sets_them(weightless, write, tmp_path):
+    model = tiny.tiny_wan_transformer()
+    for mode in "grouped", "vsa":
+        apply_vsa(model, mode=mode)
+        save_vsa(model, tmp_path / mode)
+    gates = {name: weight for name, weight in model.state_dict().items() if "to_gate_compress" in name}
+    lora = write({f"{name}.set_param": gate for name, gate in gates.items()})
+    with pytest.raises(UserError, match="sets the gates, and so does the adapter"):
+        load_pipeline(weightless, adapter=tmp_path / "vsa", lora=lora)
+    for adapter, file in ("grouped", lora), ("vsa", write(make_lora(model, WAN)[0], "plain.safetensors")):
+        chosen = choose_model(weightless, tmp_path / adapter, Defaults(), mode=None, from_image=False)
+        assert with_weights(chosen, [file], []).loras[0].path == file
 
 
 def test_ltx2s_connectors_get_their_part_at_the_same_scale(write):

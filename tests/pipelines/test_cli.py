@@ -1,0 +1,29 @@
+"""What the machine lacks is one line, and no traceback."""
+
+import pytest
+import torch
+
+from vsa_pipelines import export
+from vsa_pipelines.cli import main
+
+EXPORT = ["export", "--adapter", "a", "-o", "b"]
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+def test_the_host_out_of_memory(monkeypatch, capsys, allocate):
+    monkeypatch.setattr(export, "export", lambda *_: allocate(2**60))
+    assert main(EXPORT) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "ran out of RAM" in line
+
+
+def test_another_runtime_error_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(export, "export", lambda *_: torch.empty(-1))
+    with pytest.raises(RuntimeError, match="negative"):
+        main(EXPORT)
+
+
+def test_compiling_with_no_compiler_is_refused_before_loading(vsa, weightless, tmp_path):
+    with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "g++"),)}):
+        said = vsa("generate", "a cat", "--model", weightless, "--compile", "on", status=1).err
+    assert "needs a C++ compiler" in said.splitlines()[-1]
