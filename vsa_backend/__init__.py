@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vsa_backend.attention import video_sparse_attention
 from vsa_backend.config import Ramp
+from vsa_backend.sdpa.context import sparse_sdpa
 
 if TYPE_CHECKING:
     from vsa_backend.models import (
@@ -28,6 +29,7 @@ __all__ = [
     "register_family",
     "remove_vsa",
     "save_vsa",
+    "sparse_sdpa",
     "video_sparse_attention",
 ]
 

@@ -5,17 +5,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
 
 from vsa_backend.attention import standard_form
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
 from vsa_backend.models.layer import Forward, Notices, PerThread, Processor, text_mask_of
 from vsa_backend.models.weights.gates import GATES
+from vsa_backend.sdpa.mode import ReplacedSdpa, obstacle
 
 
 class InterceptingProcessor(Processor):
@@ -38,7 +36,7 @@ class InterceptingProcessor(Processor):
             )
         if forward.baseline:
             return compat.inherit_configuration(self.stock, self)(attn, hidden_states, *args, **keywords)
-        replaced = _ReplacedSdpa(functools.partial(self._sdpa, attn, hidden_states, forward))
+        replaced = _LayerSdpa(functools.partial(self._sdpa, attn, hidden_states, forward))
         with replaced:
             out = self._calling_sdpa(attn, hidden_states, *args, **keywords)
         if replaced.samples == 0 and self._family.attends(keywords):
@@ -65,8 +63,8 @@ class InterceptingProcessor(Processor):
     ) -> Tensor:
         """From `query` on, the arguments and the result are PyTorch's: heads come before tokens."""
         family = self._family
-        if obstacle := _obstacle(query, key, dropout_p, is_causal):
-            raise ValueError(f"VSA cannot make this layer of {family.name} sparse: {obstacle}")
+        if reason := obstacle(query, dropout_p, is_causal) or _other_keys(query, key):
+            raise ValueError(f"VSA cannot make this layer of {family.name} sparse: {reason}")
         q, k, v = standard_form(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale)
         if not forward.grid:
             forward = forward._replace(grid=(self._count_video_tokens(states.shape[1], q.shape[1]),))
@@ -120,29 +118,19 @@ def _with_signature_of(stock_class: Any) -> Any:
     return type(InterceptingProcessor.__name__, (InterceptingProcessor,), {"__call__": call})
 
 
-def _obstacle(query: Tensor, key: Tensor, dropout_p: float, is_causal: bool) -> str | None:
-    if is_causal:
-        return "its attention is causal"
-    if dropout_p > 0:
-        return "its attention has dropout"
-    if query.ndim != 4 or query.shape[2] != key.shape[2]:
+def _other_keys(query: Tensor, key: Tensor) -> str | None:
+    if query.shape[2] != key.shape[2]:
         return f"it is not self-attention over one sequence (q is {tuple(query.shape)}, k {tuple(key.shape)})"
     return None
 
 
-class _ReplacedSdpa(TorchFunctionMode):
-    """Holds for the thread that enters it, and patches nothing."""
-
-    def __init__(self, sdpa: Callable[..., Tensor]) -> None:
+class _LayerSdpa(ReplacedSdpa):
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.sdpa = sdpa
+        self.attend = attend
         self.samples = 0  # attended so far: Mochi makes a call for each
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is scaled_dot_product_attention:
-            out = self.sdpa(self.samples, *args, **kwargs or {})
-            self.samples += len(out)
-            return out
-        if function is Tensor.unflatten:  # torch.compile cannot trace this method under a mode
-            function = torch.unflatten
-        return function(*args, **kwargs or {})
+    def sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
+        out = self.attend(self.samples, *args, **kwargs)
+        self.samples += len(out)
+        return out
