@@ -53,7 +53,7 @@ class BaseModel:
         self.clip_format = ClipFormat(sizes, num_frames, float(chosen.fps), wanted.fps is not None)
 
     def _sparsity_of_adapter(self) -> float:
-        stored = (fitted.settings["sparsity"] for fitted in self.adapter_parts.values())
+        stored = (fitted.settings.get("sparsity") for fitted in self.adapter_parts.values())
         return next((sparsity for sparsity in stored if isinstance(sparsity, float)), DEFAULT_SPARSITY)
 
     def trained_sparsity(self, parts: Collection[str]) -> float:
