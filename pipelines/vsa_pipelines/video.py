@@ -1,6 +1,7 @@
 """Writing frames, and any sound, as a video that plays in a browser."""
 
 import os
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,6 +10,7 @@ from typing import Any
 
 import av
 import numpy as np
+import torch
 from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 
@@ -43,16 +45,24 @@ def as_frames(frames: Any) -> Frames:
 
     `frames` is an array, a tensor, or a list of arrays or PIL images.
     """
-    if hasattr(frames, "detach"):
-        frames = (frames.float() if frames.is_floating_point() else frames).detach().cpu().numpy()
-    array = np.asarray(frames)
-    if array.ndim != 4 or array.shape[-1] != 3 or array.size == 0:
-        raise ValueError(f"frames must have the shape [frames, height, width, 3], got {list(array.shape)}")
-    if np.issubdtype(array.dtype, np.floating):
-        if not np.isfinite(array).all():
-            raise UserError("the frames hold NaN or infinity. If the model ran in float16, use bfloat16.")
-        array = np.rint(array * 255)
-    return array.clip(0, 255).astype(np.uint8, copy=False)
+    if (
+        isinstance(frames, np.ndarray)
+        and frames.dtype == np.uint8
+        and frames.shape[3:] == (3,)
+        and frames.size
+    ):
+        return frames
+    tensor = frames.detach() if torch.is_tensor(frames) else torch.from_numpy(np.array(frames, order="C"))
+    if tensor.ndim != 4 or tensor.shape[-1] != 3 or tensor.numel() == 0:
+        raise ValueError(f"frames must have the shape [frames, height, width, 3], got {list(tensor.shape)}")
+    if tensor.is_floating_point() and not tensor.isfinite().all():
+        raise UserError("the frames hold NaN or infinity. If the model ran in float16, use bfloat16.")
+    scale = 255 if tensor.is_floating_point() else 1
+    # On the tensor's own device, and frame by frame to need little of its memory.
+    pixels = torch.empty(tensor.shape, dtype=torch.uint8, device=tensor.device)
+    for out, frame in zip(pixels, tensor, strict=True):
+        out.copy_((frame.float() * scale).round().clamp(0, 255))
+    return pixels.cpu().numpy()
 
 
 def write_video(
@@ -69,7 +79,7 @@ def write_video(
     pixels = as_frames(frames)
     pixels = np.pad(pixels, [(0, 0), (0, pixels.shape[1] % 2), (0, pixels.shape[2] % 2), (0, 0)], mode="edge")
     with (
-        atomic_path(Path(path)) as partial,
+        atomic_path(Path(path), locked=True) as partial,
         # An absolute path, or FFmpeg would take what precedes a colon for a protocol.
         av.open(str(partial.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
@@ -99,3 +109,23 @@ def write_video(
 
 def _add_track(container: av.container.OutputContainer, sound: Sound) -> av.AudioStream:
     return container.add_stream("aac", sound.rate, layout="mono" if len(sound.samples) == 1 else "stereo")
+
+
+def read_metadata(path: Path) -> dict[str, str] | None:
+    """None unless this is an mp4 with nothing cut off."""
+    try:
+        with av.open(str(path.absolute()), format="mp4", metadata_errors="replace") as container:
+            return dict(container.metadata) if _is_whole(path) else None
+    except (av.FFmpegError, OSError):
+        return None
+
+
+def _is_whole(path: Path) -> bool:
+    """An mp4 is a run of boxes that each begin with their size. Ours end with the frames' box."""
+    end, length, kind = 0, path.stat().st_size, b""
+    with path.open("rb") as file:
+        while end < length:
+            file.seek(end)
+            size, kind, large_size = struct.unpack(">I4sQ", file.read(16).ljust(16))
+            end += max(large_size if size == 1 else size, 8)
+    return (end, kind) == (length, b"mdat")

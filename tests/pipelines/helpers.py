@@ -1,11 +1,13 @@
 import json
 import shutil
+from argparse import Namespace
 
 import av
 import numpy as np
 
 from vsa_pipelines.cli import build_parser
 from vsa_pipelines.generation.job import prepare_job
+from vsa_pipelines.generation.prompts import given_prompts
 from vsa_pipelines.model.defaults import Defaults, write_defaults
 
 # The grid 5x5x6: 8 tiles, all but one partial.
@@ -41,6 +43,10 @@ def save_undrawn(figure, path, **_):
 def planned(*options):
     args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
     return prepare_job(args, args.sparsity, "cpu", 1, args.tolerance)
+
+
+def read_prompts(path):
+    return given_prompts(Namespace(prompt_file=path, encoding=None))
 
 
 def edit_json(path, **changes):

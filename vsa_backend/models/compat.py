@@ -78,7 +78,7 @@ def allow_parallelism_on_cpu(transformer: Any) -> None:
     """Replace the step of `enable_parallelism` that divides by the number of GPUs."""
 
     def resolve(context: Any) -> Any:
-        mesh = torch.distributed.init_device_mesh(
+        mesh = context.mesh or torch.distributed.init_device_mesh(
             "cpu", context.mesh_shape, mesh_dim_names=context.mesh_dim_names
         )
         config = transformer._parallel_config = ParallelConfig(context_parallel_config=context)

@@ -1,15 +1,8 @@
 import argparse
-import time
-from contextlib import nullcontext
 
-from vsa_pipelines.console import report, say
 from vsa_pipelines.generation import options
-from vsa_pipelines.generation.prompts import (
-    claimed_name,
-    given_prompts,
-    names_a_folder,
-    output_paths,
-)
+from vsa_pipelines.generation.outputs import OutputFolder
+from vsa_pipelines.generation.prompts import Faults, given_rows
 
 HELP = "Generate a video from a prompt."
 
@@ -37,42 +30,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ERROR",
         help="relative error that each head may have, in place of a sparsity: 0.05; a ramp: 0.02:0.1",
     )
+    add = parser.add_argument_group("batches").add_argument
+    add(
+        "--num-videos",
+        type=int,
+        default=1,
+        metavar="N",
+        help="of each prompt, with seeds that count up (default: 1)",
+    )
+    add("--resume", action="store_true", help="make only the videos that the output lacks, and replace none")
+    add(
+        "--gpus-per-video",
+        type=int,
+        metavar="N",
+        help="under torchrun, groups of N processes share out the videos (default: all split each video)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    prompts = given_prompts(args)
-    paths = output_paths(args.output, len(prompts))
+    faults = Faults()
+    rows = given_rows(args, faults)
+    folder = OutputFolder(args.output)
+    takes = folder.takes(rows, args.seed, args.num_videos, faults)
 
-    from vsa_backend.models import settings_of
-    from vsa_pipelines.generation.error import reporting_error
-    from vsa_pipelines.generation.job import (
-        describe_attention,
-        describe_peak_memory,
-        prepare_job,
-        video_metadata,
-    )
+    from vsa_pipelines.generation.batch import make_videos
+    from vsa_pipelines.generation.planning import plan
     from vsa_pipelines.generation.ranks import Ranks
-    from vsa_pipelines.video import write_video
 
-    ranks = Ranks.from_environment()
-    job = prepare_job(args, args.sparsity, ranks.device(args.device), len(prompts), args.tolerance)
-    ranks.check(job.model, job.placement.device)
-    if ranks.rank == 0:
-        job.announce()
-        if taken := [str(path) for path in paths if path.exists()]:
-            say(f"Will replace {', '.join(taken)}")
-    pipe = job.load(dense_if_faster=True)
-    with ranks.sharing(pipe, job.model, job.placement.device), reporting_error(pipe, quiet=ranks.rank > 0):
-        for number, (prompt, path) in enumerate(zip(prompts, paths, strict=True), start=1):
-            if ranks.rank > 0:
-                job.run(pipe, prompt, "latent")
-                continue
-            if args.prompt_file:
-                say(f"Prompt {number} of {len(prompts)}: {prompt}")
-            start = time.perf_counter()
-            frames, sounds = job.video(pipe, prompt)
-            metadata = video_metadata(job, [settings_of(pipe)], prompt)
-            with claimed_name(path.parent) if names_a_folder(args.output) else nullcontext(path) as written:
-                write_video(frames, written, job.model.fps, sounds, metadata)
-            cost = f"{time.perf_counter() - start:.1f} s, {describe_peak_memory(job.placement.device)}"
-            report(f"Wrote {written}: {describe_attention(job, pipe)}, {cost}")
+    ranks = Ranks.from_environment(args.gpus_per_video)
+    make_videos(args, plan(args, takes, ranks, faults), folder, ranks)

@@ -1,28 +1,28 @@
 """Manifests: CSV, JSON and JSON Lines files with a video and a caption in each record."""
 
-import csv
 import io
-import itertools
-import json
-import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import VIDEO_SUFFIXES, Row, clean_captions
-from vsa_pipelines.files import reading_json
+from vsa_pipelines.data.tables import (
+    SEPARATORS,
+    Records,
+    csv_rows,
+    field_key,
+    json_values,
+    looks_cut,
+    rows_of,
+)
 
 VIDEO_FIELDS = ("file_name", "video", "video_path", "file_path", "path", "media_path")
 CAPTION_FIELDS = ("caption", "text", "prompt", "cap")
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 
-_SEPARATORS = ",;\t|"
 _FIELDS_NEEDED = f"one of {', '.join(VIDEO_FIELDS)} and one of {', '.join(CAPTION_FIELDS)}"
-_BLANK = re.compile(r"\s*")
-
-Records = Iterator[tuple[str, dict[str, Any]]]  # each record with its place, keyed by `_field`
 
 
 def read_manifest(path: Path, text: str) -> list[Row]:
@@ -46,17 +46,12 @@ def _names_a_video(value: Any) -> bool:
     return isinstance(value, str) and value.lower().endswith(VIDEO_SUFFIXES)
 
 
-def _field(name: str) -> str:
-    """`File Name`, `file-name` and `fileName` are all `file_name`."""
-    return re.sub(r"[\W_]", "", name).casefold()
-
-
 def _known(names: Iterable[str], present: Iterable[str]) -> list[str]:
-    return [name for name in names if _field(name) in present]
+    return [name for name in names if field_key(name) in present]
 
 
 def _first(record: dict[str, Any], names: list[str]) -> Any:
-    values = (record.get(_field(name)) for name in names)
+    values = (record.get(field_key(name)) for name in names)
     return next((value for value in values if value not in (None, "", [])), "")
 
 
@@ -71,12 +66,7 @@ def _row(place: str, video: Any, caption: Any) -> Row:
 
 def _json_records(path: Path, text: str) -> Records:
     """Arrays of records and runs of records are both read, whichever the file's suffix promises."""
-    decoder = json.JSONDecoder(strict=False)
-    end, line, counted = 0, 1, 0
-    while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
-        with reading_json(path):
-            value, end = decoder.raw_decode(text, start)
+    for line, value in json_values(path, text):
         value = _unwrapped(value)
         is_array = isinstance(value, list)
         if is_array and all(isinstance(item, str) and not _names_a_video(item) for item in value):
@@ -85,54 +75,39 @@ def _json_records(path: Path, text: str) -> Records:
             place = f"{path}, record {number}" if is_array else f"{path}, line {line}"
             if not isinstance(record, dict):
                 raise UserError(f"{place}: expected an object in braces with {_FIELDS_NEEDED}.")
-            yield place, {_field(name): item for name, item in record.items()}
+            yield place, {field_key(name): item for name, item in record.items()}
 
 
 def _unwrapped(value: Any) -> Any:
     """The records of an object that holds a whole table. Any other value is returned as it is."""
-    if not isinstance(value, dict) or not value:
+    if not isinstance(value, dict):
         return value
-    if all(map(_names_a_video, value)):  # {file: captions}, or {file: record}
-        return [
-            {**(item if isinstance(item, dict) else {CAPTION_FIELDS[0]: item}), VIDEO_FIELDS[0]: name}
-            for name, item in value.items()
-        ]
-    has_captions = _known(CAPTION_FIELDS, set(map(_field, value)))
-    if has_captions and all(
-        isinstance(item, dict) for item in value.values()
-    ):  # pandas' {column: {row: cell}}
-        rows = dict.fromkeys(row for column in value.values() for row in column)
-        return [{name: column.get(row) for name, column in value.items()} for row in rows]
-    return value["data"] if not has_captions and isinstance(value.get("data"), list) else value
+    has_captions = _known(CAPTION_FIELDS, set(map(field_key, value)))
+    if has_captions and all(isinstance(item, dict) for item in value.values()):
+        return rows_of(value)
+    return (
+        value["data"]
+        if not has_captions and isinstance(value.get("data"), list)
+        else unwrapped_by_video(value)
+    )
+
+
+def unwrapped_by_video(value: dict[str, Any]) -> Any:
+    """The records of {file: captions} or {file: record}. Any other object is returned as it is."""
+    if not value or not all(map(_names_a_video, value)):
+        return value
+    return [
+        {**(item if isinstance(item, dict) else {CAPTION_FIELDS[0]: item}), VIDEO_FIELDS[0]: name}
+        for name, item in value.items()
+    ]
 
 
 def _csv_records(path: Path, text: str) -> Records:
     lines = io.StringIO(text).readlines()
     skipped, separator, header = _find_header(path, lines)
-    reader = csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True, strict=True)
     spaced = f"{separator} " in lines[skipped - 1]
-    while True:
-        start = skipped + reader.line_num
-        place = f"{path}, line {start + 1}"
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise UserError(
-                    f"{place}: a value is over the limit of {csv.field_size_limit():,} characters, or its quote "
-                    "is not closed."
-                ) from error
-            raise UserError(
-                f'{place}: a quote is not closed, or text follows it. Inside quotes, write a quote as "".'
-            ) from error
-        if any(cells[len(header) :]):
-            raise UserError(
-                f"{place}: more values than the header's {len(header)} columns. "
-                f"Put a caption that holds {separator!r} in double quotes."
-            )
-        written = lines[start : skipped + reader.line_num]
+    captions = [header.index(field_key(name)) for name in _known(CAPTION_FIELDS, header)]
+    for place, cells, written in csv_rows(path, lines, skipped, separator, len(header)):
         if any(_is_a_row(line, separator, header) for line in written[1:]) and _is_a_row(
             written[0], separator, header
         ):
@@ -140,7 +115,7 @@ def _csv_records(path: Path, text: str) -> Records:
                 f"{place}: a quote is not closed, so its value runs on through {len(written) - 1} more lines. "
                 'Inside quotes, write a quote as "".'
             )
-        if not spaced and _caption_looks_cut(written, separator, header):
+        if not spaced and looks_cut(written, separator, captions):
             say(
                 f"warning: {place}: the caption seems to go on in the next column. If so, put it in double quotes."
             )
@@ -151,26 +126,15 @@ def _csv_records(path: Path, text: str) -> Records:
 def _is_a_row(line: str, separator: str, header: list[str]) -> bool:
     """Whether a video's name stands in the video's column."""
     cells = dict(zip(header, line.split(separator), strict=False))
-    return any(_names_a_video(cells.get(_field(name), "").strip().strip('"')) for name in VIDEO_FIELDS)
-
-
-def _caption_looks_cut(lines: list[str], separator: str, header: list[str]) -> bool:
-    """Prose has a space after its commas, which a table does not have before its values."""
-    cells = next(csv.reader(lines, delimiter=separator), [])
-    columns = [header.index(_field(name)) for name in _known(CAPTION_FIELDS, header)]
-    return any(
-        not caption.startswith(" ") and following.startswith(" ") and bool(following.strip())
-        for column, (caption, following) in enumerate(itertools.pairwise(cells))
-        if column in columns
-    )
+    return any(_names_a_video(cells.get(field_key(name), "").strip().strip('"')) for name in VIDEO_FIELDS)
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The header's line number, its separator and its fields. Titles above it are passed over."""
     for needed in (VIDEO_FIELDS, CAPTION_FIELDS), (CAPTION_FIELDS,):
         for number, line in enumerate(lines, 1):
-            for separator in _SEPARATORS:
-                header = [_field(cell) for cell in line.split(separator)]
+            for separator in SEPARATORS:
+                header = [field_key(cell) for cell in line.split(separator)]
                 if all(_known(fields, header) for fields in needed):
                     return number, separator, _checked_header(f"{path}, line {number}", header)
     raise UserError(f"{path}, line 1: no header found. A row must name the columns, with {_FIELDS_NEEDED}.")
@@ -180,6 +144,6 @@ def _checked_header(place: str, header: list[str]) -> list[str]:
     while not header[-1]:
         header.pop()
     for name in _known(CAPTION_FIELDS, header):
-        if header.count(_field(name)) > 1:
+        if header.count(field_key(name)) > 1:
             raise UserError(f"{place}: two columns are called {name}. Rename one.")
     return header

@@ -1,12 +1,14 @@
 """The image, video or control video that a model starts from."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from diffusers.pipelines.hunyuan_video1_5.image_processor import HunyuanVideo15ImageProcessor
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.decode import ClipFormat, Decoded, UnusableClip, decode_clip, make_buckets
@@ -17,32 +19,51 @@ from vsa_pipelines.model.kinds import HUNYUAN_15_IMAGE, WAN_VACE
 _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
 
 
-def read_image(path: Path) -> Image.Image:
-    """Upright, in sRGB, with white behind what is transparent."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as file:
-            image, profile = ImageOps.exif_transpose(file), file.info.get("icc_profile")
+            yield file
     except (OSError, Image.DecompressionBombError) as error:
         raise UserError(
             f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}."
         ) from error
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """(width, height) when upright. Most formats tell it without being decoded."""
+    with _opened(path) as file:
+        if file.format == "TIFF":  # Pillow turns these by itself
+            file.load()
+        is_on_its_side = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (file.height, file.width) if is_on_its_side else file.size
+
+
+def read_image(path: Path) -> Image.Image:
+    """Upright, in sRGB, with white behind what is transparent."""
+    with _opened(path) as file:
+        image, profile = ImageOps.exif_transpose(file), file.info.get("icc_profile")
     if image.mode.startswith("I;16"):  # Pillow clips 16-bit grey instead of scaling it
         image = image.convert("I").point(lambda value: value / 257)
     image = to_srgb(image, profile, path)
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
-def conditions(model: Model, image: Image.Image | None, control_video: Path | None) -> dict[str, Any]:
-    """The keywords that hand these to the model's pipeline."""
-    name, (height, width, _) = model.source.name, model.size
+def check_conditions(model: Model, has_image: bool, control_video: Path | None) -> None:
+    name = model.source.name
     if control_video is not None and model.kind != WAN_VACE:
         raise UserError(f"--control-video needs a Wan VACE model, and {name} is a {model.kind.class_name}.")
+    if model.kind.image == "required" and not has_image:
+        raise UserError(f"{name} makes video from an image. Give one with --image.")
+
+
+def conditions(model: Model, image: Image.Image | None, control_video: Path | None) -> dict[str, Any]:
+    """The keywords that hand these to the model's pipeline."""
+    height, width, _ = model.size
     if image is not None:  # the pipeline would stretch it
         image = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
     if model.kind == WAN_VACE:
         return _vace_conditions(model, image, control_video)
-    if model.kind.image == "required" and image is None:
-        raise UserError(f"{name} makes video from an image. Give one with --image.")
     return {} if image is None else {"image": image}
 
 

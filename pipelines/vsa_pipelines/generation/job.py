@@ -6,14 +6,13 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from PIL import Image
 
 from vsa_backend import __version__, apply_vsa
 from vsa_backend._internal import (
@@ -23,6 +22,7 @@ from vsa_backend._internal import (
     Tiling,
     budget_for,
     choose_backend,
+    merged_settings,
     stored_settings,
 )
 from vsa_backend.models import ShortSequenceWarning, settings_of
@@ -30,10 +30,20 @@ from vsa_backend.models._internal import configure_progress_bar, recorded_settin
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error, say
 from vsa_pipelines.demo.prompts import unnamed_attributes
-from vsa_pipelines.generation.conditions import conditions, read_image, read_video, shaped_like, video_shape
+from vsa_pipelines.generation.conditions import (
+    check_conditions,
+    conditions,
+    image_size,
+    read_image,
+    read_video,
+    shaped_like,
+    video_shape,
+)
 from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings
+from vsa_pipelines.generation.records import RECORD_VERSION
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model import ltx2
+from vsa_pipelines.model.calling import change_defaults
 from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.compiling import (
     CompilingNotice,
@@ -134,16 +144,29 @@ class Job:
         is_stock = settings_of(pipe).mode == "grouped" and not recorded_settings(model.source.transformer)
         return self.placement.device.type == "cuda" and is_stock and all(value is None for value in named)
 
+    def compiled_if_faster(self, videos: int) -> "Job":
+        """Offloading by layer breaks the blocks' graphs. Inductor needs Triton."""
+        is_whole = self.placement.offload in ("none", "model")
+        on_kernels = self.placement.device.type == "cuda" and self.backend == "triton"
+        repays = repays_compiling(self.model.source, self.model.grid, videos * self.passes)
+        return replace(self, compiles=is_whole and on_kernels and repays)
+
+    def following(self, earlier: "Job", pipe: Any) -> "Job":
+        """Gives this job's settings to the `pipe` that ran `earlier`. Its image or video is read if it is another."""
+        change_defaults(pipe, self.model.kind, self.model.settings)
+        mine, theirs = ((job.model.size, job.options["image"]) for job in (self, earlier))
+        return replace(
+            self, conditions=earlier.conditions if mine == theirs else _inputs(self.model, self.options)
+        )
+
     def video(self, pipe: Any, prompt: str) -> tuple[Frames, list[Sound]]:
         """The frames, and the sound if the model makes any."""
-        result = self.run(pipe, prompt, "np")
-        if self.model.kind == H3:
-            return as_frames(result.videos[0]), [as_sound(result.audio[0], result.sampling_rate)]
-        if self.model.kind.makes_sound:
-            return as_frames(result.frames[0]), [
-                as_sound(result.audio[0], pipe.vocoder.config.output_sampling_rate)
-            ]
-        return as_frames(result.frames[0]), []
+        result = self.run(pipe, prompt, "pt")  # so that the GPU turns them into bytes
+        frames = as_frames((result.videos if self.model.kind == H3 else result.frames)[0].permute(0, 2, 3, 1))
+        if not self.model.kind.makes_sound:
+            return frames, []
+        rate = result.sampling_rate if self.model.kind == H3 else pipe.vocoder.config.output_sampling_rate
+        return frames, [as_sound(result.audio[0], rate)]
 
     def run(self, pipe: Any, prompt: str, output_type: str) -> Any:
         # Noise is drawn on the CPU, so that a seed starts from the same noise on every device.
@@ -168,25 +191,51 @@ def prepare_job(
     tolerance: float | str | None = None,
 ) -> Job:
     """Everything that can be checked without the weights is checked here."""
-    wanted = wanted_settings(args)
-    if tolerance is not None and args.mode in ("vsa", "pooled"):
-        raise UserError(f"--tolerance needs --mode grouped. Give --mode {args.mode} a --sparsity.")
-    image = None if args.image is None else read_image(args.image)
-    model = choose_model(
-        args.model, args.adapter, wanted, mode=args.mode, from_image=image is not None,
+    wanted, size = wanted_settings(args), args.image and image_size(args.image)
+    model = fit_model(args, open_model(args, from_image=size is not None), wanted, size)
+    job = plan_job(args, model, args.image, sparsity, tolerance, device)
+    return job.compiled_if_faster(videos) if args.compile == "auto" else job
+
+
+def open_model(args: argparse.Namespace, from_image: bool) -> Model:
+    return choose_model(
+        args.model, args.adapter, wanted_settings(args), mode=args.mode, from_image=from_image,
         from_video=args.video is not None, revision=args.revision,
     )  # fmt: skip
+
+
+def fit_model(
+    args: argparse.Namespace, model: Model, wanted: Defaults, image: tuple[int, int] | None
+) -> Model:
+    """With the size of one video, which is checked. `image` is the width and height of its first frame."""
     model = _sized(model, wanted, image, args.video)
     model.source.geometry().check(*model.size)
-    check_layer_count(model, sparsity)
     _check_negative_prompt(model, wanted)
-    inputs = conditions(model, image, args.control_video)
-    if args.video is not None:
-        inputs = {"video": read_video(model, args.video), "strength": args.strength or STRENGTH}
-        if int(model.steps * inputs["strength"]) == 0:
-            raise UserError(
-                f"--strength {inputs['strength']} leaves none of the {model.steps} steps. Raise either."
-            )
+    check_conditions(model, image is not None, args.control_video)
+    if args.video is not None and int(model.steps * (strength := args.strength or STRENGTH)) == 0:
+        raise UserError(f"--strength {strength} leaves none of the {model.steps} steps. Raise either.")
+    return model
+
+
+def loading_key(model: Model) -> Hashable:
+    """What is fixed when a pipeline loads. The rest of what a row may set is changed by `Job.following`."""
+    is_short = math.prod(model.grid) < _DENSE_WINS_BELOW
+    return model.kind.class_name, is_short, model.settings.guidance is None
+
+
+def plan_job(
+    args: argparse.Namespace,
+    model: Model,
+    image: Path | None,
+    sparsity: Sparsity | None,
+    tolerance: float | str | None,
+    device: str | None,
+) -> Job:
+    if tolerance is not None and args.mode in ("vsa", "pooled"):
+        raise UserError(f"--tolerance needs --mode grouped. Give --mode {args.mode} a --sparsity.")
+    check_layer_count(model, sparsity)
+    options = {name: getattr(args, name) for name in _NAMES_FILES} | {"image": image}
+    inputs = _inputs(model, options)
     model = with_weights(model, args.lora, args.transformer)
     placement = place(model, device, args.dtype, args.offload)
     if args.compile == "on":
@@ -195,7 +244,7 @@ def prepare_job(
         name: getattr(args, name)
         for name in ("mode", "dense_fraction", "dense_layers", "backend", "precision")
     }
-    job = Job(
+    return Job(
         model=model,
         placement=placement,
         attention=attention | {"sparsity": sparsity, "tolerance": tolerance},
@@ -203,16 +252,14 @@ def prepare_job(
         conditions=inputs,
         seed=args.seed,
         compiles=args.compile == "on",
-        options={name: getattr(args, name) for name in _NAMES_FILES},
+        options=options,
     )
-    return replace(job, compiles=_gains_by_compiling(job, videos)) if args.compile == "auto" else job
 
 
-def _gains_by_compiling(job: Job, videos: int) -> bool:
-    """Offloading by layer and splitting across processes break the blocks' graphs. Inductor needs Triton."""
-    is_whole = job.placement.offload in ("none", "model") and "LOCAL_RANK" not in os.environ
-    on_kernels = job.placement.device.type == "cuda" and job.backend == "triton"
-    return is_whole and on_kernels and repays_compiling(job.model.source, job.model.grid, videos * job.passes)
+def _inputs(model: Model, options: dict[str, Any]) -> dict[str, Any]:
+    if options["video"] is not None:
+        return {"video": read_video(model, options["video"]), "strength": options["strength"] or STRENGTH}
+    return conditions(model, options["image"] and read_image(options["image"]), options["control_video"])
 
 
 def show_progress(pipe: Any, title: str) -> None:
@@ -238,18 +285,18 @@ def _describe(settings: Defaults) -> str:
     )
 
 
-def _sized(model: Model, wanted: Defaults, image: Image.Image | None, video: Path | None) -> Model:
+def _sized(model: Model, wanted: Defaults, image: tuple[int, int] | None, video: Path | None) -> Model:
     """With no size given, the video takes the shape of what it starts from."""
     given = wanted.height is not None or wanted.width is not None
     if image is not None and model.kind == HUNYUAN_15_IMAGE:
-        shaped = shaped_like(model, *(reversed(model.size[:2]) if given else image.size))
+        shaped = shaped_like(model, *(reversed(model.size[:2]) if given else image))
         if given and shaped.size != model.size:
             raise UserError(
                 f"this model has fixed sizes. The nearest is --height {shaped.size[0]} --width {shaped.size[1]}."
             )
         return shaped
     if image is not None and not given:
-        return shaped_like(model, *image.size)
+        return shaped_like(model, *image)
     return model if given or video is None else shaped_like(model, *video_shape(model, video))
 
 
@@ -329,6 +376,7 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     """The prompt, and as JSON the options of `vsa generate` that make this video again.
 
     A comparison has several settings of the attention: the options have the first, and `compared` has all.
+    Before the model loads there is none. `defaults` and `attention_given` are for `--resume` to compare.
     """
     settings = job.model.settings.stated()
     chosen = {name: settings[name] for name in SETTINGS if name in settings}
@@ -337,9 +385,19 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
     machine["compile"] = "on" if job.compiles else "off"
     stored = [stored_settings(vars(each)) for each in attention]
-    options = job.options | chosen | {"seed": job.seed} | stored[0] | machine
+    options = job.options | chosen | {"seed": job.seed} | next(iter(stored), {}) | machine
     options = {name: value for name, value in options.items() if value not in (None, [])}
-    record = {"format_version": 1, "vsa_backend": __version__, "prompt": prompt, "options": options}
+    record = {
+        "format_version": RECORD_VERSION,
+        "vsa_backend": __version__,
+        "prompt": prompt,
+        "options": options,
+    }
+    record["defaults"] = {
+        name: value for name, value in settings.items() if name not in (*chosen, "sparsity")
+    }
+    given = {"sparsity": job.model.settings.sparsity}, job.attention | {"backend": None}
+    record["attention_given"] = stored_settings(merged_settings(*given))
     if len(attention) > 1:
         record["compared"] = stored
     return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}

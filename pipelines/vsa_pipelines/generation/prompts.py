@@ -1,16 +1,86 @@
-"""The prompts to run, and the file that each one's video goes to."""
+"""The prompts to run, each with what its row of a table sets."""
 
 import argparse
-import itertools
-import os
+import re
+import reprlib
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vsa_pipelines.console import UserError, say
-from vsa_pipelines.data.clips import clean_captions
-from vsa_pipelines.data.layouts import read_prompt_list
-from vsa_pipelines.files import check_writable
+from vsa_pipelines.data.clips import FileFinder, clean_captions
+from vsa_pipelines.generation.prompt_files import read_records
+from vsa_pipelines.model.defaults import Defaults
+
+SEEDS = 2**64
+
+_NOTHING_SET = Defaults()
+_FAULTS_SHOWN = 50
+_WHOLE = re.compile(r"(\+?\d{1,30})(?:[.,]00?)?")  # 7.0 is from a column with gaps, but 7.000 may be 7000
+_DECIMAL = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a row leaves out comes from the command line."""
+
+    place: str  # the file and line, for messages
+    prompt: str
+    seed: int | None = None
+    output: str | None = None
+    image: Path | None = None
+    settings: Defaults = _NOTHING_SET
+
+    @property
+    def sets_nothing(self) -> bool:
+        return self == Row(self.place, self.prompt)
+
+
+class Faults:
+    """Collects what is wrong with a table's rows, so that one run lists it all."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, str], None] = {}
+
+    def add(self, place: str, fault: object) -> None:
+        self._found[place, str(fault)] = None
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.add(place, error)
+
+    def raise_any(self) -> None:
+        if not self._found:
+            return
+        found = sorted(self._found, key=lambda fault: int("0" + fault[0].rpartition(" ")[2]))
+        lines = [f"{place}: {fault}" if place else fault for place, fault in found[:_FAULTS_SHOWN]]
+        if len(found) > _FAULTS_SHOWN:
+            lines.append(f"and {len(found) - _FAULTS_SHOWN:,} more.")
+        raise UserError(lines[0] if len(found) == 1 else "\n  ".join([f"{len(found):,} faults:", *lines]))
+
+
+def given_rows(args: argparse.Namespace, faults: Faults) -> list[Row]:
+    if args.prompt_file:
+        return read_rows(args.prompt_file, args.encoding, faults)
+    return [Row("", clean_prompt(args.prompt))]
+
+
+def given_prompts(args: argparse.Namespace) -> list[str]:
+    """For a command that runs every prompt with the same settings."""
+    faults = Faults()
+    rows = given_rows(args, faults)
+    faults.raise_any()
+    if not all(row.sets_nothing for row in rows):
+        warnings.warn(
+            f"only the prompts of {args.prompt_file} are used, not its other columns.", stacklevel=2
+        )
+    return [row.prompt for row in rows]
 
 
 def clean_prompt(prompt: str) -> str:
@@ -24,53 +94,60 @@ def clean_prompt(prompt: str) -> str:
     return cleaned[0]
 
 
-def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
-    """Of an entry with several captions, the first."""
-    return [clip.captions[0] for clip in read_prompt_list(path, say, encoding)]
+def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
+    """A record with a list of prompts gives a row for each. One with a fault gives none."""
+    rows: list[Row] = []
+    empty, finder = [], FileFinder()
+    for place, record in read_records(path, encoding):
+        with faults.at(place):
+            written = record.pop("prompt", "")
+            texts = [_text("prompt", text) for text in (written if isinstance(written, list) else [written])]
+            prompts = clean_captions(*texts)
+            empty += [place] * (len(texts) - len(prompts))
+            if prompts:
+                own = _own_values(record, path.parent, finder)
+                rows += [Row(place, prompt, **own) for prompt in prompts]
+    if not rows:
+        faults.raise_any()
+        raise UserError(f"{path} has no prompt." + " A table needs a column called `prompt`." * bool(empty))
+    if empty:
+        say(f"skipped {len(empty):,} row{'s' * (len(empty) > 1)} with no prompt, the first at {empty[0]}")
+    return rows
 
 
-def given_prompts(args: argparse.Namespace) -> list[str]:
-    return read_prompts(args.prompt_file, args.encoding) if args.prompt_file else [clean_prompt(args.prompt)]
+def _own_values(record: dict[str, Any], folder: Path, finder: FileFinder) -> dict[str, Any]:
+    readers = {"output": _name, "image": _name, "negative_prompt": _text, "guidance": _decimal}
+    settings = {name: readers.get(name, _whole)(name, cell) for name, cell in record.items()}
+    own = {name: settings.pop(name) for name in ("seed", "output", "image") if name in settings}
+    if own.get("seed", 0) >= SEEDS:
+        raise UserError(f"seed must be from 0 to 2**64 - 1, got {own['seed']}.")
+    if name := own.get("image"):
+        if (image := finder.find(folder, name)) is None:
+            raise UserError(
+                f"there is no image {name}. A relative path starts at the table's folder, {folder}."
+            )
+        own["image"] = image
+    return own | {"settings": Defaults(**settings)} if settings else own
 
 
-def names_a_folder(output: str | None) -> bool:
-    return output is None or output.endswith(("/", os.sep)) or Path(output).expanduser().is_dir()
+def _text(column: str, cell: Any) -> str:
+    if not isinstance(cell, str):
+        raise UserError(f"{column} must be text, got {reprlib.repr(cell)}.")
+    return cell
 
 
-def output_paths(output: str | None, count: int) -> list[Path]:
-    """A named file, numbered if there are several videos; in a folder, names that are not yet taken."""
-    path = Path(output or ".").expanduser()
-    if names_a_folder(output):
-        paths = list(itertools.islice(_free_names(path), count))
-    elif path.suffix.lower() != ".mp4":
-        raise UserError(
-            f"videos are written as mp4: name a file such as out.mp4, or a folder such as {path}/"
-        )
-    elif count == 1:
-        paths = [path]
-    else:
-        paths = [path.with_stem(f"{path.stem}-{number:03}") for number in range(1, count + 1)]
-    check_writable(paths[0].parent)
-    if special := [path for path in paths if path.exists() and not path.is_file()]:
-        raise UserError(f"{special[0]} exists and is not a file. Choose another output.")
-    return paths
+def _name(column: str, cell: Any) -> str:
+    """Windows' "Copy as path" adds the quotes."""
+    return _text(column, str(cell) if type(cell) is int else cell).strip().strip('"')
 
 
-@contextmanager
-def claimed_name(folder: Path) -> Iterator[Path]:
-    """The next free name, held by an empty file until the video replaces it: another run may be writing here too."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in _free_names(folder):
-        with suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            break
-    try:
-        yield path
-    except BaseException:
-        path.unlink()
-        raise
+def _whole(column: str, cell: Any) -> int:
+    if not (match := _WHOLE.fullmatch(str(cell).strip())) or (isinstance(cell, float) and cell > 2**53):
+        raise UserError(f"{column} must be a whole number in plain digits, got {reprlib.repr(cell)}.")
+    return int(match[1])
 
 
-def _free_names(folder: Path) -> Iterator[Path]:
-    names = (folder / f"video-{number:03}.mp4" for number in itertools.count(1))
-    return (name for name in names if not os.path.lexists(name))
+def _decimal(column: str, cell: Any) -> float:
+    if not _DECIMAL.fullmatch(text := str(cell).strip()):
+        raise UserError(f"{column} must be a number, 0 or more, got {reprlib.repr(cell)}.")
+    return float(text.replace(",", "."))

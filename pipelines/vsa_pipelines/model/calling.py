@@ -4,11 +4,13 @@ import functools
 import inspect
 from typing import Any
 
+import diffusers
 from diffusers import ModularPipeline, WanVideoToVideoPipeline
 
 from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.fastwan import FastWanScheduler
+from vsa_pipelines.model.kinds import PipelineKind
 
 # What pipelines call each setting. One that is not listed has the same name; each takes only some.
 _ARGUMENT_NAMES = {
@@ -37,6 +39,13 @@ def with_defaults(stock: Any, defaults: Defaults) -> Any:
         "__module__": stock.__module__,
     }
     return type(stock.__name__, (stock,), members)
+
+
+def change_defaults(pipe: Any, kind: PipelineKind, defaults: Defaults) -> None:
+    """Of a loaded pipeline: its size, steps, guidance and negative prompt."""
+    pipe.__class__ = with_defaults(getattr(diffusers, kind.class_name), defaults)
+    if "guider" in pipe.components and defaults.guidance is not None:
+        pipe.guider = pipe.guider.new(guidance_scale=defaults.guidance)
 
 
 def _empty_pipeline(stock: Any, defaults: Defaults) -> Any:

@@ -99,6 +99,14 @@ def choose_model(
     return chosen
 
 
+def with_settings(model: Model, wanted: Defaults) -> Model:
+    """As `choose_model` would give it for `wanted`, if that only adds to what was wanted then."""
+    settings = _with_sampler(model.kind, model.settings, wanted)
+    if model.kind == H3:
+        h3.check(model.source, settings)
+    return replace(model, settings=settings)
+
+
 def _base_of(adapter: Path, revision: str | None) -> ModelSource:
     recorded = base_model_of(adapter)
     if recorded is None and _made_for(adapter) != _made_for(demo.ADAPTER):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class Defaults:
             object.__setattr__(self, "negative_prompt", "".join(clean_captions(self.negative_prompt)))
 
     def stated(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def overridden_by(self, other: "Defaults") -> "Defaults":
         """A new `guidance` holds for both transformers, unless it comes with a `guidance_2`."""

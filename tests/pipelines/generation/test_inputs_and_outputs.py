@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.pipelines.helpers import decode, save
+from tests.pipelines.helpers import decode, read_prompts, save
 from vsa_backend import apply_vsa, save_vsa
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
 from vsa_pipelines.generation.job import Job
-from vsa_pipelines.generation.prompts import claimed_name, read_prompts
+from vsa_pipelines.generation.outputs import OutputFolder, Take
 from vsa_pipelines.video import write_video
 
 QUICK = ["--num-frames", 1, "--steps", 1]
@@ -62,7 +62,7 @@ def test_a_run_that_finishes_first_keeps_its_video(vsa, wan, tmp_path, monkeypat
     video = Job.video
 
     def while_another_run_finishes(*args):
-        with claimed_name(tmp_path / "videos") as path:
+        with OutputFolder("videos/").claimed("video-001.mp4") as path:
             path.write_text("the other run's")
         return video(*args)
 
@@ -72,8 +72,18 @@ def test_a_run_that_finishes_first_keeps_its_video(vsa, wan, tmp_path, monkeypat
     assert len(decode(tmp_path / "videos/video-002.mp4")) == 1
 
 
+def test_names_that_we_choose_replace_nothing(tmp_path):
+    (tmp_path / "video-002.mp4").touch()
+    assert OutputFolder(str(tmp_path)).names([Take(None, 0, None)] * 2) == ["video-001.mp4", "video-003.mp4"]
+
+
 def test_a_claimed_name_is_held_and_freed_after_a_failure(tmp_path):
-    with pytest.raises(KeyboardInterrupt), claimed_name(tmp_path) as first, claimed_name(tmp_path) as second:
+    claimed = OutputFolder(str(tmp_path)).claimed
+    with (
+        pytest.raises(KeyboardInterrupt),
+        claimed("video-001.mp4") as first,
+        claimed("video-001.mp4") as second,
+    ):
         raise KeyboardInterrupt
     assert (first.name, second.name, list(tmp_path.iterdir())) == ("video-001.mp4", "video-002.mp4", [])
 

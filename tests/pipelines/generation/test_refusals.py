@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from tests.pipelines.helpers import edit_json, without_weights
+from tests.pipelines.helpers import edit_json, read_prompts, without_weights
 from vsa_pipelines.console import UserError
 from vsa_pipelines.generation.options import parse_sparsity
-from vsa_pipelines.generation.prompts import output_paths, read_prompts
 from vsa_pipelines.model.source import Geometry
 
 
@@ -68,11 +67,6 @@ def test_an_unusable_prompt_file(vsa, tmp_path, content, message):
 def test_pasted_text_reads_as_typed_text(tmp_path):
     (tmp_path / "prompts.txt").write_text("un\u00a0cafe\u0301", encoding="utf-8")
     assert read_prompts(tmp_path / "prompts.txt") == ["un café"]
-
-
-def test_names_that_we_choose_replace_nothing(tmp_path):
-    (tmp_path / "video-002.mp4").touch()
-    assert [path.name for path in output_paths(str(tmp_path), 2)] == ["video-001.mp4", "video-003.mp4"]
 
 
 def test_another_kind_of_pipeline_is_named(vsa, wan, tmp_path):
