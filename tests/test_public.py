@@ -14,7 +14,7 @@ from tests import FIXTURES, ROOT
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import build_parser
 
-PACKAGES = ("vsa_backend", "vsa_backend.ops", "vsa_backend.models", "vsa_pipelines")
+PACKAGES = ("vsa_backend", "vsa_backend.ops", "vsa_backend.models", "vsa_backend.comfyui", "vsa_pipelines")
 PUBLIC = {
     f"{package}.{name}": getattr(import_module(package), name)
     for package in PACKAGES
