@@ -21,9 +21,10 @@ Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
 _UNSPECIFIED = 2
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020, DCI-P3 and Display P3
-_BT709_TRANSFER = 1
 # This intent takes HDR's reference white to white. The perceptual one leaves it grey.
-_TO_BT709 = "out_primaries=bt709:intent=relative_colorimetric"
+_TO_SDR = "out_transfer=bt709:out_primaries=bt709:intent=relative_colorimetric"
+# For the colorspace filter, which takes only YUV but, unlike scale, needs no time to set up.
+_TO_SRGB = "iall=bt709:itrc=srgb:all=bt709:trc=srgb"
 
 
 def is_hdr(frame: av.VideoFrame) -> bool:
@@ -85,7 +86,7 @@ def to_srgb(image: Image.Image, profile: bytes | None, path: Path) -> Image.Imag
 
 
 class RgbConverter:
-    """For the frames of one clip. FFmpeg takes a second to set up a change of gamut, so that is done once."""
+    """For the frames of one clip. FFmpeg takes a second to set up an HDR conversion, so that is done once."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -94,7 +95,7 @@ class RgbConverter:
     def __call__(self, frame: av.VideoFrame, height: int, width: int) -> Pixels:
         if is_hdr(frame):
             small = frame.reformat(width, height, interpolation="BICUBIC")
-            return self._convert(small, f"out_transfer=bt709:{_TO_BT709}")
+            return self._convert(small, ("scale", _TO_SDR))
         opaque = _over_black(frame) if _has_alpha(frame) else frame
         pixels = opaque.to_ndarray(
             format="rgb24",
@@ -106,16 +107,18 @@ class RgbConverter:
         if profile := _profile(frame):
             return np.asarray(to_srgb(Image.fromarray(pixels), profile, self._path))[..., :3]
         if _is_wide_gamut(frame):
-            small = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            small.color_primaries = frame.color_primaries
-            small.color_trc = _BT709_TRANSFER if frame.color_trc == _UNSPECIFIED else frame.color_trc
-            return self._convert(small, _TO_BT709)
+            return self._convert(
+                av.VideoFrame.from_ndarray(pixels, format="rgb24"),
+                ("scale", "out_color_matrix=bt709"),
+                ("format", "yuv444p12"),
+                ("colorspace", f"{_TO_SRGB}:iprimaries={frame.color_primaries}"),
+            )
         return pixels
 
-    def _convert(self, frame: av.VideoFrame, options: str) -> Pixels:
+    def _convert(self, frame: av.VideoFrame, *filters: tuple[str, str]) -> Pixels:
         layout = _layout(frame)
         if layout not in self._graphs:
-            self._graphs[layout] = _filter_graph(frame, ("scale", options), ("format", "rgb24"))
+            self._graphs[layout] = _filter_graph(frame, *filters, ("format", "rgb24"))
         self._graphs[layout].vpush(frame)
         return self._graphs[layout].vpull().to_ndarray().astype(np.uint8)
 
