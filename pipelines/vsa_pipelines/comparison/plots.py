@@ -41,7 +41,7 @@ def plot_error(runs: Sequence[SparseRun]) -> Figure:
     )
     for run, error, share in zip(runs, above, below, strict=True):
         error.set_title(f"{run.label}\nerror {run.error:.3f}, worst head {run.worst_error:.3f}", fontsize=11)
-        share.set_title(f"{run.share_kept:.0%} of the tiles kept", fontsize=11)
+        share.set_title(f"{run.share_kept:.0%} of the tiles kept, dense included", fontsize=11)
         share.set_xlabel("step")
         _mark_dense(error, run)
         _mark_dense(share, run)
