@@ -4,7 +4,15 @@ import torch
 
 from vsa_backend import releases
 from vsa_backend.attention import DENSE_WINS_BELOW
-from vsa_backend.config import Settings, Step, budget_for, checked_settings, merged_settings, stored_settings
+from vsa_backend.config import (
+    Settings,
+    Step,
+    budget_for,
+    check_tolerance_suits,
+    checked_settings,
+    merged_settings,
+    stored_settings,
+)
 from vsa_backend.ops.backend import (
     build_obstacle,
     choose_backend,
@@ -17,21 +25,9 @@ from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
 from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
-    "DEFAULT_SPARSITY",
-    "DENSE_WINS_BELOW",
-    "Grid",
-    "Settings",
-    "Step",
-    "Tiling",
-    "budget_for",
-    "build_obstacle",
-    "checked_settings",
-    "choose_backend",
-    "describe_gpu",
-    "kept_tiles",
-    "merged_settings",
-    "releases",
-    "stored_settings",
+    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "Grid", "Settings", "Step", "Tiling", "budget_for", "build_obstacle",
+    "check_tolerance_suits", "checked_settings", "choose_backend", "describe_gpu", "device_obstacle", "kept_tiles",
+    "merged_settings", "releases", "stored_settings",
 ]  # fmt: skip
 
 

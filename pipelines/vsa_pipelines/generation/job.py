@@ -39,24 +39,21 @@ from vsa_pipelines.generation.conditions import (
     shaped_like,
     video_shape,
 )
-from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings
+from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings, wanted_speedups
 from vsa_pipelines.generation.records import RECORD_VERSION
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model import ltx2
+from vsa_pipelines.model.caching import describe_passes
 from vsa_pipelines.model.calling import change_defaults
 from vsa_pipelines.model.choosing import Model, choose_model
-from vsa_pipelines.model.compiling import (
-    CompilingNotice,
-    check_compiler,
-    compile_blocks,
-    repays_compiling,
-    room_for_graphs,
-)
+from vsa_pipelines.model.compiling import CompilingNotice, repays_compiling, room_for_graphs
 from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
-from vsa_pipelines.model.loading import load, place, with_weights
+from vsa_pipelines.model.loading import load, plan, with_weights
 from vsa_pipelines.model.placement import GIB, Placement, cpu_cost
+from vsa_pipelines.model.presets import FAST, Preset, checked_speedups, read_preset
+from vsa_pipelines.model.speedups import FEWEST_CACHED_STEPS, Speedups, describe_preset
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 
 _FEW_STEPS = 10
@@ -83,8 +80,16 @@ class Job:
     backend: str  # what `auto` comes to
     conditions: dict[str, Any]
     seed: int
-    compiles: bool
+    preset: Preset  # with the speed-ups of the command line
     options: dict[str, Any]  # of the command line, which name the files
+
+    @property
+    def speedups(self) -> Speedups:
+        return Speedups.of(self.preset.speedups)
+
+    @property
+    def compiles(self) -> bool:
+        return self.speedups.compiles
 
     @property
     def steps(self) -> int:
@@ -119,7 +124,7 @@ class Job:
     def load(self, dense_if_faster: bool = False) -> Any:
         if self.model.source.folder == demo.MODEL:  # small on purpose
             warnings.simplefilter("ignore", ShortSequenceWarning)
-        pipe = load(self.model, self.placement, self.attention)
+        pipe = load(self.model, self.placement, self.attention, self.preset)
         tokens = math.prod(self.model.grid)
         if dense_if_faster and tokens < _DENSE_WINS_BELOW and self._may_run_dense(pipe):
             say(
@@ -128,28 +133,30 @@ class Job:
             )
             apply_vsa(pipe, sparsity=0, dense_fraction=0, dense_layers=0)
         if self.compiles:
-            compile_blocks(pipe, self.model.kind)
             CompilingNotice(pipe)
         if self.steps <= _FEW_STEPS and (dense := settings_of(pipe).dense_steps(self.steps)):
             say(
                 f"Dense steps: {dense} of only {self.steps}. --dense-fraction 0 makes all sparse: faster, and rougher."
             )
+        if self.preset.name is not None:
+            say(describe_preset(self.preset, pipe))
         show_progress(pipe, "Denoising")
         return pipe
 
     def _may_run_dense(self, pipe: Any) -> bool:
         """Stock weights on a GPU, whose attention no option, adapter or file has set."""
         model = self.model
-        named = (*self.attention.values(), model.adapter, model.settings.sparsity)
+        named = (*self.attention.values(), model.adapter, model.settings.sparsity, self.preset.name)
         is_stock = settings_of(pipe).mode == "grouped" and not recorded_settings(model.source.transformer)
         return self.placement.device.type == "cuda" and is_stock and all(value is None for value in named)
 
     def compiled_if_faster(self, videos: int) -> "Job":
-        """Offloading by layer breaks the blocks' graphs. Inductor needs Triton."""
+        """Unless the preset has decided. Offloading by layer breaks the blocks' graphs. Inductor needs Triton."""
         is_whole = self.placement.offload in ("none", "model")
         on_kernels = self.placement.device.type == "cuda" and self.backend == "triton"
         repays = repays_compiling(self.model.source, self.model.grid, videos * self.passes)
-        return replace(self, compiles=is_whole and on_kernels and repays)
+        speedups = {"compile": "on" if is_whole and on_kernels and repays else "off", **self.preset.speedups}
+        return replace(self, preset=replace(self.preset, speedups=speedups))
 
     def following(self, earlier: "Job", pipe: Any) -> "Job":
         """Gives this job's settings to the `pipe` that ran `earlier`. Its image or video is read if it is another."""
@@ -198,8 +205,9 @@ def prepare_job(
 
 
 def open_model(args: argparse.Namespace, from_image: bool) -> Model:
+    mode = args.mode or read_preset(args.preset).attention.get("mode")
     return choose_model(
-        args.model, args.adapter, wanted_settings(args), mode=args.mode, from_image=from_image,
+        args.model, args.adapter, wanted_settings(args), mode=mode, from_image=from_image,
         from_video=args.video is not None, revision=args.revision,
     )  # fmt: skip
 
@@ -217,10 +225,11 @@ def fit_model(
     return model
 
 
-def loading_key(model: Model) -> Hashable:
+def loading_key(model: Model, preset: str | None) -> Hashable:
     """What is fixed when a pipeline loads. The rest of what a row may set is changed by `Job.following`."""
     is_short = math.prod(model.grid) < _DENSE_WINS_BELOW
-    return model.kind.class_name, is_short, model.settings.guidance is None
+    is_cached = preset == FAST.name and model.steps >= FEWEST_CACHED_STEPS
+    return model.kind.class_name, is_short, is_cached, model.settings.guidance is None
 
 
 def plan_job(
@@ -233,13 +242,13 @@ def plan_job(
 ) -> Job:
     if tolerance is not None and args.mode in ("vsa", "pooled"):
         raise UserError(f"--tolerance needs --mode grouped. Give --mode {args.mode} a --sparsity.")
-    check_layer_count(model, sparsity)
+    preset, speedups = read_preset(args.preset), checked_speedups(wanted_speedups(args))
+    check_layer_count(model, preset.attention.get("sparsity") if sparsity is None else sparsity)
     options = {name: getattr(args, name) for name in _NAMES_FILES} | {"image": image}
     inputs = _inputs(model, options)
     model = with_weights(model, args.lora, args.transformer)
-    placement = place(model, device, args.dtype, args.offload)
-    if args.compile == "on":
-        check_compiler(placement.device)
+    steps = int(model.steps * inputs.get("strength", 1))
+    placement, preset = plan(model, preset, speedups, steps, device, args.dtype, args.offload)
     attention = {
         name: getattr(args, name)
         for name in ("mode", "dense_fraction", "dense_layers", "backend", "precision")
@@ -251,7 +260,7 @@ def plan_job(
         backend=_backend(args.backend or "auto", model, placement),
         conditions=inputs,
         seed=args.seed,
-        compiles=args.compile == "on",
+        preset=preset,
         options=options,
     )
 
@@ -355,7 +364,9 @@ def describe_attention(job: Job, pipe: Any) -> str:
     )
     exceptions = f" (first {dense} dense)" if dense else ""
     precision = "" if settings.precision == "native" else f", {settings.precision}"
-    return f"mode {settings.mode}, {_describe_budget(job, settings)}{exceptions}, backend {job.backend}{precision}"
+    passes = "" if job.speedups.cache is None else f", {describe_passes(pipe)}"
+    budget = _describe_budget(job, settings)
+    return f"mode {settings.mode}, {budget}{exceptions}, backend {job.backend}{precision}{passes}"
 
 
 def _describe_budget(job: Job, settings: Settings) -> str:
@@ -385,7 +396,8 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
     machine["compile"] = "on" if job.compiles else "off"
     stored = [stored_settings(vars(each)) for each in attention]
-    options = job.options | chosen | {"seed": job.seed} | next(iter(stored), {}) | machine
+    options = job.options | chosen | {"seed": job.seed} | next(iter(stored), {})
+    options |= job.speedups.approximations | machine
     options = {name: value for name, value in options.items() if value not in (None, [])}
     record = {
         "format_version": RECORD_VERSION,
@@ -396,8 +408,16 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     record["defaults"] = {
         name: value for name, value in settings.items() if name not in (*chosen, "sparsity")
     }
-    given = {"sparsity": job.model.settings.sparsity}, job.attention | {"backend": None}
+    preset = job.preset
+    given = (
+        {"sparsity": job.model.settings.sparsity},
+        preset.without_gates,
+        preset.attention,
+        job.attention | {"backend": None},
+    )
     record["attention_given"] = stored_settings(merged_settings(*given))
+    if preset.name is not None:  # the options hold all that it chose
+        record["preset"] = preset.name
     if len(attention) > 1:
         record["compared"] = stored
     return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}

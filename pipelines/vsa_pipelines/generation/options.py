@@ -6,7 +6,14 @@ from pathlib import Path
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import encoding_name
-from vsa_pipelines.model.defaults import DTYPES, OFFLOADS, SAMPLERS, Defaults, given_as_options
+from vsa_pipelines.model.defaults import (
+    DTYPES,
+    OFFLOADS,
+    SAMPLERS,
+    SPEEDUP_CHOICES,
+    Defaults,
+    given_as_options,
+)
 
 Sparsity = float | tuple[float, ...] | str  # one for the model, one for each layer, or a ramp: "0.6:0.95"
 
@@ -87,8 +94,17 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--compile",
         choices=("auto", "on", "off"),
         default="auto",
-        help="default: on a GPU, if the run repays it",
+        help="default: as the preset says, else on a GPU, if the run repays it",
     )
+    add = parser.add_argument_group("speed", "Each of these changes the video a little.").add_argument
+    add("--preset", metavar="NAME_OR_FILE", help="fast, or a file from `vsa tune`; other options override it")
+    add(
+        "--cache",
+        metavar="NAME[:VALUE]",
+        help="predict some steps: taylor[:3] runs every third; sea[:0.25], first-block[:0.05] by threshold; none",
+    )
+    add("--quantize", choices=SPEEDUP_CHOICES["quantize"], help="the blocks' linear layers multiply in FP8")
+    add("--decode", choices=SPEEDUP_CHOICES["decode"], help="fast: Wan's VAE decodes in bf16, not fp32")
 
 
 def add_video_options(parser: argparse.ArgumentParser) -> None:
@@ -142,7 +158,9 @@ def add_attention_options(
 
 
 def wanted_settings(args: argparse.Namespace) -> Defaults:
-    """The settings given on the command line, with every plain number checked."""
+    """The settings given on the command line or by its preset, with every plain number checked."""
+    from vsa_pipelines.model.presets import read_preset  # imports torch
+
     if not 0 <= args.seed < 2**64:
         raise UserError(f"--seed must be from 0 to 2**64 - 1, got {args.seed}.")
     if not 0 <= (args.dense_fraction or 0) <= 1:
@@ -153,4 +171,10 @@ def wanted_settings(args: argparse.Namespace) -> Defaults:
         raise UserError(f"--strength goes with --video, and is above 0 and at most 1, got {args.strength}.")
     if args.video and args.image:
         raise UserError("give --image or --video, not both.")
-    return given_as_options(args, SETTINGS)
+    return read_preset(args.preset).video.overridden_by(given_as_options(args, SETTINGS))
+
+
+def wanted_speedups(args: argparse.Namespace) -> dict[str, str | None]:
+    """None leaves one to the preset."""
+    wanted = {name: getattr(args, name) for name in ("cache", *SPEEDUP_CHOICES)}
+    return wanted | {"compile": None} if args.compile == "auto" else wanted

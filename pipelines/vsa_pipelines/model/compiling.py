@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from vsa_backend._internal import build_obstacle
-from vsa_backend.models._internal import patch_of, transformers_of
+from vsa_backend.models._internal import family_of, patch_of, transformers_of
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.kinds import H3, PipelineKind
 from vsa_pipelines.model.source import ModelSource
@@ -43,13 +43,26 @@ def check_compiler(device: torch.device) -> None:
             ) from error
 
 
-def compile_blocks(pipe: Any, kind: PipelineKind) -> None:
-    """H3 does not pad its prompts, so its blocks are compiled for any length."""
+def blocks_of(transformer: Any) -> list[Any]:
+    names = family_of(transformer).blocks
+    lists = (names,) if isinstance(names, str) else names
+    return [block for name in lists for block in getattr(transformer, name)]
+
+
+def compile_blocks(pipe: Any, kind: PipelineKind, under_hooks: bool = False) -> None:
+    """H3 does not pad its prompts, so its blocks are compiled for any length.
+
+    `under_hooks` keeps later hooks out of the graphs. A cache's would break them, and differ for every block.
+    """
     for transformer in transformers_of(pipe).values():
+        if under_hooks:
+            for block in blocks_of(transformer):
+                block.forward = torch.compile(block.forward)
+            continue
         try:
             transformer.compile_repeated_blocks(dynamic=True if kind == H3 else None)
         except ValueError:  # CogVideoX and Cosmos do not name their blocks
-            for block in transformer.transformer_blocks:
+            for block in blocks_of(transformer):
                 block.compile()
 
 

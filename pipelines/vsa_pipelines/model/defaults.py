@@ -1,7 +1,7 @@
 """The settings of a video, and `vsa_defaults.json`, which stores them. Imports nothing heavy."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from vsa_pipelines.files import read_json_object, write_json
 DTYPES = ("bfloat16", "float16", "float32")
 OFFLOADS = ("auto", "none", "model", "group", "sequential")
 SAMPLERS = ("model", "fastwan", "ltx2-distilled")
+SPEEDUP_CHOICES = {"quantize": ("fp8", "none"), "decode": ("fast", "native"), "compile": ("on", "off")}
 
 # Well above what any model makes. 4K for 20 seconds is 4e9 pixels.
 LIMITS = {"height": 4096, "width": 4096, "num_frames": 10_001, "steps": 10_000, "text_length": 32_768}
@@ -20,6 +21,7 @@ MOST_PIXELS = 5 * 10**9
 
 DEFAULTS_FILE = "vsa_defaults.json"
 FORMAT_VERSION = 1
+PRESET_VERSION = 2  # adds the keys of presets.py
 
 
 @dataclass(frozen=True)
@@ -90,20 +92,30 @@ def read_defaults(folder: Path) -> Defaults:
     path = folder / DEFAULTS_FILE
     if not path.exists():
         return Defaults()
-    content = {name: _whole_as_int(value) for name, value in read_json_object(path).items()}
-    version = content.pop("format_version", FORMAT_VERSION)
-    if str(version) != str(FORMAT_VERSION):
-        raise UserError(
-            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade vsa-backend."
-        )
-    known = [field.name for field in fields(Defaults)]
-    if unknown := [name for name in content if name not in known]:
-        raise UserError(f"{path}: unknown setting {unknown[0]!r}. The settings are {', '.join(known)}.")
+    content = read_settings(path)
     try:
         return Defaults(**content)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
+
+
+def read_settings(path: Path, extra: Sequence[str] = ()) -> dict[str, Any]:
+    """With the names checked, and not the values. A preset has `extra` names."""
+    content = {name: _whole_as_int(value) for name, value in read_json_object(path).items()}
+    version = content.pop("format_version", FORMAT_VERSION)
+    if str(version) == str(PRESET_VERSION) and not extra:
+        raise UserError(
+            f"{path} has format version 2, which is a preset's. Move it, and give it with --preset."
+        )
+    if str(version) not in map(str, (FORMAT_VERSION, PRESET_VERSION)):
+        raise UserError(
+            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION} and "
+            f"{PRESET_VERSION}. Upgrade vsa-backend."
+        )
+    known = dict.fromkeys([*(field.name for field in fields(Defaults)), *extra])
+    if unknown := [name for name in content if name not in known]:
+        raise UserError(f"{path}: unknown setting {unknown[0]!r}. The settings are {', '.join(known)}.")
+    return content
 
 
 def _whole_as_int(value: Any) -> Any:

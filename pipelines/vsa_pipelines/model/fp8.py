@@ -1,9 +1,23 @@
-"""A linear layer whose weight stays in FP8."""
+"""Linear layers whose weights stay in FP8, and those that multiply in FP8 too."""
+
+import re
+import warnings
+from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vsa_backend.models._internal import GATES, INDEXERS, float32_modules
+from vsa_pipelines.model.compiling import blocks_of
+
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
+# Modulation sees one row and steers all tokens, so rounding it would cost quality and gain no time.
+_STAYS_WIDE = re.compile(rf"norm|adaln|lora_|{GATES.attribute}|{INDEXERS.attribute}")
+_SAME_INPUT = re.compile(r"(.*)\.to_([qkv])(?:\.base_layer)?")
 
 
 def holds_fp8(device: torch.device) -> bool:
@@ -13,6 +27,21 @@ def holds_fp8(device: torch.device) -> bool:
     except (TypeError, RuntimeError):
         return False
     return True
+
+
+def multiplying_obstacle(device: torch.device) -> str | None:
+    """Why `device` cannot multiply in FP8, if it cannot. A CPU simulates the rounding."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    if device.type == "cpu" or (is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)):
+        return None
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"multiplying in FP8 needs an NVIDIA GPU from Ada (RTX 40, L4) or Hopper on, and this is {name}"
+
+
+def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """In FP8, with the fp32 scale [rows, 1] of each row. Inductor fuses this into the norm or GELU before it."""
+    scale = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / _LARGEST
+    return (rows / scale).to(torch.float8_e4m3fn).contiguous(), scale
 
 
 def widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -37,3 +66,104 @@ class Fp8Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return nn.functional.linear(input, widened(self.weight, self.weight_scale, input.dtype), self.bias)
+
+
+class _LastRounding:
+    """Lets q, k and v round their common input once. Inductor would write it three times."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def of(self, input: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
+        kept = self.kept
+        if kept is None or kept[0] is not input:
+            kept = input, *rounded(input.reshape(-1, input.shape[-1]))
+        self.kept = kept if keep else None
+        return kept[1], kept[2]
+
+
+class Fp8ProductLinear(Fp8Linear):
+    """Rounds each row of its input to FP8 too, and multiplies on the FP8 tensor cores. For inference."""
+
+    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(weight, scale, bias, dtype)
+        self.rounding, self.keeps_rounding = _LastRounding(), False
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows, scale = self.rounding.of(input, self.keeps_rounding)
+        product = self.on_tensor_cores if input.is_cuda else self.simulated
+        return product(rows, scale).to(input.dtype).view(*input.shape[:-1], self.out_features)
+
+    def on_tensor_cores(self, rows: Tensor, scale: Tensor) -> Tensor:
+        bias = (
+            None if self.bias is None else self.bias.bfloat16()
+        )  # the one dtype that every torch takes here
+        return torch._scaled_mm(
+            rows, self.weight.T, scale, self.weight_scale.view(1, -1), bias, out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )  # fmt: skip
+
+    def simulated(self, rows: Tensor, scale: Tensor) -> Tensor:
+        weight = widened(self.weight, self.weight_scale, torch.float32)
+        return nn.functional.linear(
+            rows.float() * scale, weight, None if self.bias is None else self.bias.float()
+        )
+
+
+def layers_to_quantize(transformer: Any) -> dict[str, nn.Linear]:
+    """The linear layers that a block applies to its tokens, inside any LoRA's wrapper."""
+    in_blocks = {module for block in blocks_of(transformer) for module in block.modules()}
+    in_float32 = float32_modules(transformer)
+    return {
+        name: layer
+        for name, layer in transformer.named_modules()
+        if isinstance(layer, nn.Linear)
+        and layer in in_blocks
+        and not _STAYS_WIDE.search(name)
+        and in_float32.isdisjoint(name.split("."))
+    }
+
+
+def quantized_bytes(transformer: Any) -> int:
+    """After `multiply_in_fp8`, with the other weights in 16 bits."""
+    narrow = sum(layer.weight.numel() for layer in layers_to_quantize(transformer).values())
+    return 2 * transformer.num_parameters() - narrow
+
+
+def multiply_in_fp8(transformer: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """After the LoRAs, which stay in `dtype`, and before offloading. Weights are rounded on `device`."""
+    layers, left = layers_to_quantize(transformer), Counter[str]()
+    roundings: dict[str, _LastRounding] = {}
+    for name in list(layers):
+        layer = layers.pop(name)  # so that each wide weight is freed in turn
+        if reason := _why_left(layer, transformer.get_submodule(name.rpartition(".")[0])):
+            left[reason] += 1
+            continue
+        new = Fp8ProductLinear(*_weight_in_fp8(layer, device), layer.bias, dtype)
+        if projection := _SAME_INPUT.fullmatch(name):
+            new.rounding = roundings.setdefault(projection[1], new.rounding)
+            new.keeps_rounding = projection[2] != "v"  # the last of the three
+        transformer.set_submodule(name, new)
+    for reason, count in left.items():
+        warnings.warn(f"{count} linear layers do not multiply in FP8: {reason}.", stacklevel=2)
+
+
+def _why_left(layer: nn.Linear, parent: nn.Module) -> str | None:
+    if type(layer) not in (nn.Linear, Fp8Linear):
+        return f"they are quantised already, as {type(layer).__name__}"
+    if len(getattr(parent, "lora_magnitude_vector", ())) > 0:
+        return "a DoRA needs their weights as they are"
+    if layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT:
+        return f"their sizes are not multiples of {_ALIGNMENT}"
+    return None
+
+
+def _weight_in_fp8(layer: nn.Linear, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A file's E4M3 weight is used as it is. The tensor cores take no E5M2 weight with a scale for each row."""
+    weight, home = layer.weight.detach(), layer.weight.device
+    if isinstance(layer, Fp8Linear):
+        if weight.dtype == torch.float8_e4m3fn:
+            return weight, layer.weight_scale
+        weight = widened(weight, layer.weight_scale, torch.float32)
+    weight, scale = rounded(weight.to(device))
+    return weight.to(home), scale.to(home)

@@ -17,23 +17,26 @@ from safetensors import SafetensorError
 
 from vsa_backend import Ramp, apply_vsa
 from vsa_backend._internal import merged_settings
+from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model import h3
 from vsa_pipelines.model.adapters import load_adapter
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.choosing import Model, PathLike, choose_model
-from vsa_pipelines.model.compiling import check_compiler, compile_blocks
+from vsa_pipelines.model.compiling import check_compiler
 from vsa_pipelines.model.contents import Contents, folder_contents
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.fp8 import holds_fp8
+from vsa_pipelines.model.fp8 import holds_fp8, quantized_bytes
 from vsa_pipelines.model.headers import FP8
 from vsa_pipelines.model.kinds import H3
 from vsa_pipelines.model.loras import check_gates, find_lora, load_loras
-from vsa_pipelines.model.placement import Placement, choose_placement, part_dtypes
+from vsa_pipelines.model.placement import Placement, choose_device, choose_placement, part_dtypes
+from vsa_pipelines.model.presets import Preset, checked_speedups, read_preset
 from vsa_pipelines.model.schedulers import own_scheduler
 from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.model.speedups import Speedups, fitted, leaving_out
 from vsa_pipelines.model.tokenizers import load_tokenizer
 from vsa_pipelines.model.transformers import file_contents, find_transformers, load_transformer
 
@@ -69,8 +72,12 @@ def load_pipeline(
     revision: str | None = None,
     video_to_video: bool = False,
     precision: str | None = None,
-    compile: bool = False,
+    compile: bool | None = None,
     tolerance: float | Ramp | None = None,
+    preset: PathLike | None = None,
+    cache: str | None = None,
+    quantize: str | None = None,
+    decode: str | None = None,
 ) -> Any:
     """The diffusers pipeline that `vsa generate` runs, ready to call with a prompt.
 
@@ -80,6 +87,8 @@ def load_pipeline(
         lora, transformer: as those options, each one value or a list.
         sparsity, tolerance, mode, dense_fraction, dense_layers, backend, precision: passed to `apply_vsa`.
         compile: whether to compile the transformer's blocks. The first call then takes longer.
+        preset: "fast" or a preset's file. The other arguments override it, and what it leaves out is a warning.
+        cache, quantize, decode: as the options of `vsa generate`, such as "taylor:3", "fp8" and "fast".
         image_to_video, video_to_video: choose the model's pipeline that takes `image=` or `video=`.
 
     Returns:
@@ -93,48 +102,64 @@ def load_pipeline(
         >>> pipe("a red circle moving right", num_frames=5, num_inference_steps=1).frames[0].shape
         (5, 128, 128, 3)
     """
-    wanted = Defaults(sampler=sampler, flow_shift=flow_shift)
+    if not isinstance(compile, bool | None):
+        raise UserError(f"compile must be True or False, got {compile!r}.")
+    compiling = {True: "on", False: "off", None: None}[compile]
+    options = checked_speedups({"cache": cache, "quantize": quantize, "decode": decode, "compile": compiling})
+    stated = read_preset(preset)
     chosen = choose_model(
         model,
         adapter,
-        wanted,
-        mode=mode,
+        stated.video.overridden_by(Defaults(sampler=sampler, flow_shift=flow_shift)),
+        mode=mode or stated.attention.get("mode"),
         from_image=image_to_video,
         from_video=video_to_video,
         revision=revision,
     )
     chosen = with_weights(chosen, _as_list(lora), _as_list(transformer))
-    placement = place(chosen, device, dtype, offload)
+    placement, stated = plan(chosen, stated, options, chosen.steps, device, dtype, offload)
     attention = {
         "sparsity": sparsity,
         "tolerance": tolerance,
         "mode": mode,
+        "dense_fraction": dense_fraction,
+        "dense_layers": dense_layers,
         "backend": backend,
         "precision": precision,
     }
-    if not isinstance(compile, bool):
-        raise UserError(f"compile must be True or False, got {compile!r}.")
-    if compile:
-        check_compiler(placement.device)
-    pipe = load(
-        chosen, placement, attention | {"dense_fraction": dense_fraction, "dense_layers": dense_layers}
-    )
-    if compile:
-        compile_blocks(pipe, chosen.kind)
-    return pipe
+    return load(chosen, placement, attention, stated)
 
 
 def _as_list(value: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
-def place(
-    model: Model, device: torch.device | str | None, dtype: torch.dtype | str | None, offload: str
-) -> Placement:
-    """Also refuses weights that do not fit, as far as they are on this machine yet."""
-    contents = _transformer_contents(model, model.source.folder)
+def plan(
+    model: Model,
+    preset: Preset,
+    options: Mapping[str, str],
+    steps: int,
+    device: torch.device | str | None,
+    dtype: torch.dtype | str | None,
+    offload: str,
+) -> tuple[Placement, Preset]:
+    """Where the model runs, and `preset` with the speed-ups in `options`, less what cannot be had there.
+
+    Also refuses weights that do not fit, as far as they are on this machine yet.
+    """
+    source, device = model.source, choose_device(device)
+    contents = _transformer_contents(model, source.folder)
+    preset = fitted(preset, options, model, device, steps)
     quantised = {part: found.nbytes for part, found in contents.items() if found.quantised_dtypes}
-    return choose_placement(model.source, math.prod(model.grid), device, dtype, offload, quantised)
+    if Speedups.of(preset.speedups).quantizes:
+        quantised = dict.fromkeys(source.transformer_parts, quantized_bytes(source.transformer)) | quantised
+    placement = choose_placement(source, math.prod(model.grid), device, dtype, offload, quantised)
+    compiles_unasked = preset.speedups.get("compile") == "on" and "compile" not in options
+    if placement.offload in ("group", "sequential") and compiles_unasked:
+        preset = leaving_out(preset, "compile", "offloading by layer would break the compiled blocks apart")
+    if Speedups.of(preset.speedups).compiles:
+        check_compiler(device)
+    return placement, preset
 
 
 def _transformer_contents(model: Model, folder: Path) -> dict[str, Contents]:
@@ -147,8 +172,8 @@ def _transformer_contents(model: Model, folder: Path) -> dict[str, Contents]:
     return contents
 
 
-def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> Any:
-    """`attention` holds keywords of `apply_vsa`, None where the model or its adapter should decide."""
+def load(model: Model, placement: Placement, attention: Mapping[str, Any], preset: Preset) -> Any:
+    """`attention` holds keywords of `apply_vsa`, None where the preset, model or adapter should decide."""
     source = model.source
     parts = source.tokenizers() | own_scheduler(source, model.settings)
     folder = source.weights_folder(without=model.transformers)
@@ -165,11 +190,14 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any]) -> An
     guard_decoding(pipe.vae, folder / "vae")
     if "guider" in pipe.components and model.settings.guidance is not None:
         pipe.guider = pipe.guider.new(guidance_scale=model.settings.guidance)
-    given = merged_settings({"sparsity": model.settings.sparsity}, attention)
+    given = merged_settings(preset.attention, attention)
     with as_user_error():  # gates must exist before the offloading hooks are set
         if model.adapter is not None:
             load_adapter(pipe, model.adapter)
-        apply_vsa(pipe, **given)
+        apply_vsa(pipe, **merged_settings({"sparsity": model.settings.sparsity}, given))
+        if preset.without_gates and settings_of(pipe).mode != "vsa":
+            apply_vsa(pipe, **merged_settings(preset.without_gates, given))
+    Speedups.of(preset.speedups).apply(pipe, model.kind, placement.device, placement.dtype)
     placement.move(pipe)
     return pipe
 

@@ -77,7 +77,7 @@ def choose_placement(
 
     `quantised` has the bytes of the parts that are not held in `dtype`.
     """
-    device = _choose_device(device)
+    device = choose_device(device)
     dtype = _choose_dtype(dtype, device, source)
     if offload not in OFFLOADS:
         raise UserError(f"offload must be one of {', '.join(OFFLOADS)}, got {offload!r}.")
@@ -123,7 +123,7 @@ def work_bytes(source: ModelSource, tokens: int) -> int:
     return max(tokens * channels * _ACTIVATION_BYTES, _DECODE_BYTES)
 
 
-def _choose_device(wanted: torch.device | str | None) -> torch.device:
+def choose_device(wanted: torch.device | str | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if wanted is None:
         return accelerator or torch.device("cpu")

@@ -151,6 +151,7 @@ def test_cosmos_runs_through_its_guardrail(vsa, tmp_path, monkeypatch):
     options = ["--model", save(pipe, tmp_path / "model", SMALL), "--sparsity", 0.5, "-o", "out.mp4"]
     assert "1 of 2 tiles kept" in vsa("generate", "a cat", *options).out
     assert decode(tmp_path / "out.mp4").shape == (9, 112, 80, 3)
+    assert "8 of 16 passes run" in vsa("generate", "a cat", *options, "--cache=taylor", "--steps=8").out
     assert "Guardrail detected" in vsa("generate", "refused", *options, status=1).err
 
     monkeypatch.setattr(pipeline_cosmos_video2world, "CosmosSafetyChecker", MockGuardrail)

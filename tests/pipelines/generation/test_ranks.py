@@ -36,6 +36,8 @@ def test_two_ranks_write_the_video_of_one_process(vsa, wan, tmp_path):
         "i2v": [save(tiny.tiny_wan_i2v_pipeline(), tmp_path / "i2v"), "--image", "first.png"],
         "ti2v": [save(tiny.tiny_wan_pipeline(expand_timesteps=True), tmp_path / "ti2v")],
         "a14b": [save(tiny.tiny_wan_pipeline(boundary_ratio=0.9), tmp_path / "a14b")],
+        "cached": [wan, "--cache", "taylor", "--quantize", "fp8", "--steps", 5],
+        "sea": [wan, "--cache", "sea:9", "--steps", 4],
         "ltx": [save(tiny.tiny_ltx_pipeline(), tmp_path / "ltx", ltx)],
     }
     commands = []

@@ -1,0 +1,125 @@
+"""`--preset`, and the speed-ups that it chooses among."""
+
+import json
+from dataclasses import replace
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from tests import FIXTURES
+from tests.pipelines.helpers import decode, edit_json, planned, without_weights
+from vsa_backend import Ramp
+from vsa_backend.models import settings_of
+from vsa_pipelines import load_pipeline
+from vsa_pipelines.model.presets import FAST, read_preset
+from vsa_pipelines.model.speedups import fitted
+
+pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
+
+PRESET = FIXTURES / "preset_v2" / "preset.json"
+
+
+def test_a_video_records_its_preset_as_options_that_make_it_again(vsa, wan, tmp_path):
+    finished = vsa(
+        "generate", "a cat", "--model", wan, "--preset", PRESET, "--decode", "fast", "-o", "first.mp4"
+    )
+    assert "--sparsity 0.25:0.75 --mode grouped" in finished.err and "--cache taylor:2" in finished.err
+    assert "8 of 12 passes run" in finished.out
+    with av.open(str(tmp_path / "first.mp4")) as container:
+        record = json.loads(container.metadata["comment"])
+    options = record["options"]
+    assert record["preset"] == str(PRESET)
+    assert [options[name] for name in ("cache", "quantize", "decode")] == ["taylor:2", "fp8", "fast"]
+    vsa("generate", "a cat", *(f"--{k.replace('_', '-')}={v}" for k, v in options.items()), "-o", "again.mp4")
+    assert np.array_equal(decode(tmp_path / "first.mp4"), decode(tmp_path / "again.mp4"))
+
+
+def test_fast_says_what_it_leaves_out_and_a_short_run_starts_dense(vsa, wan):
+    finished = vsa("generate", "a cat", "--model", wan, "--preset", "fast", "--steps", 3, "--num-frames", 1)
+    assert "leaves out --cache taylor:3: 3 steps are too few" in finished.err
+    assert "leaves out --quantize fp8: it saves time only on a GPU" in finished.err
+    assert "(first 1 step and 2 layers dense), backend torch, int8" in finished.out
+
+
+@pytest.mark.filterwarnings("ignore:preset fast leaves out")
+@pytest.mark.parametrize(
+    ("given", "want"),
+    [
+        ({}, (Ramp(0.625, 0.9375), None, 0, 2)),
+        ({"tolerance": 0.1, "dense_layers": 1}, (None, 0.1, 0, 1)),
+        ({"mode": "vsa"}, (0.875, None, 0, 0)),
+    ],
+)
+def test_fast_gives_way_to_arguments_and_to_gates(wan, tmp_path, given, want):
+    model = tmp_path / "model"
+    model.mkdir()
+    for part in wan.iterdir():
+        if part.name != "vsa_defaults.json":  # its two steps are too few
+            (model / part.name).symlink_to(part)
+    got = settings_of(load_pipeline(model, device="cpu", preset="fast", **given))
+    assert (got.sparsity, got.tolerance, got.dense_fraction, got.dense_layers) == want
+    assert got.precision == "int8"
+
+
+@pytest.mark.filterwarnings("ignore:preset fast leaves out")
+@pytest.mark.parametrize(("capability", "left_out"), [((9, 0), set()), ((8, 0), {"quantize"})])
+def test_fast_on_a_gpu(weightless, monkeypatch, capability, left_out):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr("vsa_pipelines.model.speedups.device_obstacle", lambda _: None)
+    short, gpu = planned("--model", weightless).model, torch.device("cuda")
+    long = replace(short, settings=replace(short.settings, height=480, width=832, num_frames=81))
+    got = fitted(FAST, {}, long, gpu, 50)
+    assert FAST.speedups.keys() - got.speedups.keys() == left_out and got.without_gates == FAST.without_gates
+    assert fitted(FAST, {}, short, gpu, 50).without_gates == {"sparsity": 0}
+    if left_out:
+        with pytest.raises(ValueError, match="FP8 needs an NVIDIA GPU from Ada"):
+            fitted(FAST, {"quantize": "fp8"}, long, gpu, 50)
+
+
+def test_fast_decoding_is_close_and_leaves_encoding_alone():
+    stock, fast = (load_pipeline("demo", device="cpu", decode=way).vae for way in ("native", "fast"))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        video = torch.rand(1, 3, 1, 1, 1).expand(1, 3, 5, 32, 32)
+        latents = stock.encode(video).latent_dist.mean
+        assert torch.equal(fast.encode(video.to(fast.dtype)).latent_dist.mean, latents)
+        want, got = stock.decode(latents).sample, fast.decode(latents).sample
+    assert got.dtype == torch.float32 and 0 < (got - want).norm() / want.norm() < 0.05
+
+
+def test_a_cache_that_cannot_work_is_refused_as_an_option_and_left_out_of_a_preset(vsa, wan, tmp_path):
+    edit_json(without_weights(wan, tmp_path / "model") / "model_index.json", _class_name="WanVACEPipeline")
+    for cache in "sea", "first-block":
+        said = vsa("generate", "a cat", "--model", "model", "--cache", cache, status=1).err
+        assert f"--cache {cache} cannot be used" in said and "WanVACEPipeline" in said
+    (tmp_path / "sea.json").write_text('{"cache": "sea"}')
+    with pytest.warns(UserWarning, match="sea.json leaves out --cache sea"):
+        assert planned("--model", "model", "--preset", "sea.json").speedups.cache is None
+
+
+def test_a_version_1_defaults_file_is_a_preset():
+    path = FIXTURES / "defaults_v1" / "vsa_defaults.json"
+    preset = read_preset(path)
+    assert {"format_version": 1, **preset.video.stated(), **preset.attention} == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "there is no file"),
+        ('{"quantise": "fp8"}', "unknown setting 'quantise'"),
+        ('{"compile": true}', "compile must be 'on' or 'off'"),
+        ('{"cache": ["taylor"]}', "cache must be"),
+        ('{"sparsity": 0.5, "tolerance": 0.1}', "not both"),
+        ('{"mode": "vsa", "tolerance": 0.1}', "needs mode 'grouped'"),
+        ('{"sparsity": [0.5, 0.5, 0.5]}', "has 3 values"),
+    ],
+)
+def test_a_bad_preset_is_refused_before_loading(vsa, weightless, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "preset.json").write_text(content)
+    assert message in vsa("generate", "a cat", "--model", weightless, "--preset", "preset.json", status=1).err
