@@ -21,6 +21,10 @@ Cases = dict[str, dict[str, Any]]
 Suite = dict[str, Cases]  # by workload
 
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
+GAINS = {
+    "fast over stock with its cache, FP8 and compiling": (["stock, cache, FP8, compiled"], ["fast"]),
+    "fast over stock, decoding included": (["stock", "decoding"], ["fast", "decoding, fast"]),
+}
 COLOURS = {"dense": "#9aa0a6", "FastVideo": "#e8a33d", "vsa": "#1a73e8", "grouped": "#34a853"}
 
 
@@ -66,19 +70,33 @@ def block_table(suites: dict[str, Suite]) -> str:
 
 
 def video_table(suite: Suite) -> str:
-    """Seconds, and for denoising the speedup over the stock model run eagerly. A column for each model."""
+    """Seconds, and for denoising the speedup over the stock model run eagerly. A column for each model.
+
+    Where `fast` was run, two more rows give its gain over stock with the same speed-ups, and with decoding.
+    """
 
     def cell(cases: Cases, name: str) -> str:
         stock, own = (cases.get(case, {}).get("forward_ms") for case in ("stock", name))
         if own is None:
             return ""
-        if stock is None or name in ("stock", "decoding"):
+        if stock is None or name == "stock" or name.startswith("decoding"):
             return number(own / 1000)
         return with_speedup(own / 1000, stock / 1000)
 
     names = dict.fromkeys(name for cases in suite.values() for name in cases if "forward_ms" in cases[name])
     rows = [[name, *(cell(cases, name) for cases in suite.values())] for name in names]
+    for label, (slow, fast) in GAINS.items():
+        gains = [gain(cases, slow, fast) for cases in suite.values()]
+        rows += [[label, *gains]] if any(gains) else []
     return markdown(["seconds", *suite], rows) if rows else ""
+
+
+def gain(cases: Cases, slow: Sequence[str], fast: Sequence[str]) -> str:
+    """The time of the `slow` cases together over that of the `fast` ones."""
+    if any("forward_ms" not in cases.get(name, {}) for name in (*slow, *fast)):
+        return ""
+    before, after = (sum(cases[name]["forward_ms"] for name in names) for names in (slow, fast))
+    return f"{before / after:.2f}x"
 
 
 def size_table(suite: Suite) -> str:

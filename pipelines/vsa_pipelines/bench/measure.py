@@ -26,6 +26,7 @@ class Case:
     backward: bool = False
     notes: Measurement = field(default_factory=dict)
     warm_up: Callable[[], object] | None = None  # for a function so slow that it is timed once, after this
+    scale: float = 1  # the time is multiplied by this, where the function is a sample of longer work
 
 
 class Benchmark(Protocol):
@@ -81,6 +82,8 @@ def measure(case: Case) -> Measurement:
     row: Measurement = {"case": case.name}
     with torch.no_grad():
         row["forward_ms"], row["forward_mib"] = _cost(lambda: case.function(*case.inputs), case.warm_up)
+    if case.scale != 1:
+        row |= {"forward_ms": round(row["forward_ms"] * case.scale, 3), "multiplied_by": case.scale}
     if case.backward:
         row["with_backward_ms"], row["with_backward_mib"] = _cost(
             lambda: with_gradients(case.function, case.inputs)

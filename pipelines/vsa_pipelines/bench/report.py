@@ -60,7 +60,7 @@ def run_suites(suites: Sequence[str], only: Sequence[str] | None, output: Path) 
         for row in _rows(benchmark):
             print(format_row(row), flush=True)
             rows.append({"suite": suite, "workload": benchmark.name} | row)
-        write_json(output, report)
+            write_json(output, report)
         torch.cuda.empty_cache()
     print(f"\nWrote {output}")
 

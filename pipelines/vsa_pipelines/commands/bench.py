@@ -8,7 +8,7 @@ SUITES = {
     "block": "a Wan block of real size with random weights",
     "compiled": "the 1.3B block under torch.compile",
     "families": "a block of each other family",
-    "video": "a whole video of Wan 1.3B, and steps of 14B and H3: stock and sparse, eager and compiled",
+    "video": "50 steps of Wan 1.3B with its decoding, and of two blocks of 14B: stock, sparse and the fast preset",
     "scaling": "from 3 thousand to 330 thousand tokens",
     "grids": "other grids, at head_dim 64 and 128",
     "stages": "each stage beside its plain PyTorch form",

@@ -17,6 +17,7 @@ from vsa_pipelines.bench.op import StageBenchmark
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.commands import bench
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.caching import describe_passes
 
 CPU = torch.device("cpu")
 TOY = Workload("toy", (5, 8, 9), heads=2, sparsity=0.7, dim=64)
@@ -111,15 +112,19 @@ def test_block_cases(benchmark_):
 @pytest.mark.filterwarnings("ignore:This video has fewer")
 def test_video_cases(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
-    monkeypatch.setattr(
-        video, "AutoencoderKLWan", partial(video.AutoencoderKLWan, base_dim=3, num_res_blocks=1)
-    )
-    block = toy_block(blocks.WAN[0], {"num_attention_heads": 1, "ffn_dim": 8, "text_dim": 8})
-    results = run_cases(video.VideoBenchmark("toy", block, layers=2, passes_a_step=1, is_whole=True))
-    assert results.pop("decoding").sample.shape == (1, 3, 5, 80, 112)
-    eager = [results.pop(name) for name in ("stock", "grouped", "grouped, int8")]
-    assert len({out.double().sum().item() for out in eager}) == 3
-    assert all(map(torch.equal, eager, results.values())) and len(results) == 3
+    narrow = partial(video.AutoencoderKLWan, base_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    monkeypatch.setattr(video, "AutoencoderKLWan", narrow)
+    block = toy_block(blocks.WAN[0], {"num_attention_heads": 1, "ffn_dim": 16, "text_dim": 8})
+    cases, results = {}, {}
+    for case in video.VideoBenchmark("toy", block, layers=3, is_whole=True).cases(CPU):
+        cases[case.name], results[case.name] = case, case.function()
+    decoded, fast = (results.pop(name).sample for name in ("decoding", "decoding, fast"))
+    assert decoded.shape == (1, 3, 5, 80, 112) and not torch.equal(decoded, fast)
+    for name in "stock", "grouped":
+        assert torch.equal(results.pop(f"{name}, compiled"), results[name])
+    assert len({out.double().sum().item() for out in results.values()}) == 5
+    assert describe_passes(cases["fast"].function.args[0]) == "46 of 100 passes run"
+    assert [cases[name].scale for name in ("stock", "stock, cache, FP8, compiled", "fast")] == [20, 46 / 5, 1]
 
 
 def test_an_unknown_workload_is_named(capsys):
