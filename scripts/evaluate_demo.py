@@ -1,4 +1,4 @@
-"""Measure the demo model's prompt accuracy, and its PSNR against dense attention, in each mode.
+"""Measure the demo model's prompt accuracy, and its PSNR against dense attention, in each mode and with `fast`.
 
 The output folder gets evaluation.json and a contact sheet, evaluation.png.
 """
@@ -11,10 +11,11 @@ from pathlib import Path
 import diffusers
 import torch
 
-from demo.evaluation import SPARSITY, sample_variants, score
+from demo.evaluation import FAST_STEPS, SPARSITY, sample_fast, sample_variants, score
 from vsa_pipelines.demo import ADAPTER, MODEL
 from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.model.defaults import Defaults, read_defaults
+from vsa_pipelines.model.fp8 import multiplying_obstacle
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -39,13 +40,16 @@ def main(argv: list[str]) -> None:
     check_writable(args.output)
     device = torch.device(args.device)
     settings = read_defaults(args.model).overridden_by(Defaults(steps=args.steps, guidance=args.guidance))
-    scores = score(
-        sample_variants(args.model, args.adapter, settings, device), args.output / "evaluation.png"
-    )
+    clips = sample_variants(args.model, args.adapter, settings, device)
+    if obstacle := multiplying_obstacle(device):
+        print(f"fast is left out: {obstacle}.")
+    else:
+        clips |= sample_fast(args.model, settings, device)
+    scores = score(clips, args.output / "evaluation.png")
     report = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
         "versions": {"torch": torch.__version__, "diffusers": diffusers.__version__},
-        "settings": settings.stated() | {"sparsity": SPARSITY},
+        "settings": settings.stated() | {"sparsity": SPARSITY, "fast_steps": FAST_STEPS},
         "variants": scores,
     }
     write_json(args.output / "evaluation.json", report)

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from vsa_backend.ops import topk_mask
 from vsa_backend.ops.scores import select_tiles
 from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.kinds import KINDS
+from vsa_pipelines.model.presets import FAST
+from vsa_pipelines.model.speedups import Speedups
 
 SPARSITY = 0.875
 # The demo's video has 48 cubes and 36 grouped tiles. All keep 6 but "as timed", the video benchmark's setting.
@@ -33,6 +37,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "fine-tuned": {"mode": "vsa", "sparsity": SPARSITY},
 }
 ALL_SPARSE: dict[str, Any] = {"dense_fraction": 0, "dense_layers": 0}
+# The fast preset has its own number of steps, and so its own dense video. Its ramp keeps from 14 of the 36 tiles
+# down to 3, and its two dense layers are a third of the demo's six, where they are a fifteenth of Wan 1.3B's.
+FAST_STEPS = 50
+REFERENCES = {"fast": "dense, as many steps as fast"}
 
 
 def load_model(model: Path, device: torch.device) -> WanPipeline:
@@ -78,8 +86,18 @@ def sample_variants(
     return clips
 
 
+def sample_fast(model: Path, settings: Defaults, device: torch.device) -> dict[str, Tensor]:
+    """All of the preset that changes the video, whether or not it saves time at this size or on this device."""
+    settings, pipe = settings.overridden_by(Defaults(steps=FAST_STEPS)), load_model(model, device)
+    dense = sample(pipe, settings)
+    apply_vsa(pipe, **FAST.attention, **FAST.without_gates)
+    speedups = replace(Speedups.of(FAST.speedups), compiles=False)
+    speedups.apply(pipe, KINDS["WanPipeline"], device, pipe.transformer.dtype)
+    return {REFERENCES["fast"]: dense, "fast": sample(pipe, settings)}
+
+
 def score(variants: Mapping[str, Tensor], sheet: Path) -> dict[str, Any]:
-    """Each variant's accuracy, misread prompts, and PSNR against the variant named "dense"."""
+    """Each variant's accuracy, misread prompts, and PSNR against the variant named "dense", or in `REFERENCES`."""
     write_sheet(sheet, variants, [prompt.caption for prompt in PROMPTS])
     scores: dict[str, Any] = {}
     for name, clips in variants.items():
@@ -89,8 +107,9 @@ def score(variants: Mapping[str, Tensor], sheet: Path) -> dict[str, Any]:
             "accuracy": accuracy(readings, PROMPTS),
             "wrong": {prompt.caption: " ".join(seen) for prompt, seen in pairs if seen != prompt},
         }
-        if "dense" in variants and name != "dense":
-            scores[name]["psnr"] = psnr(clips, variants["dense"])
+        reference = REFERENCES.get(name, "dense")
+        if reference in variants and not name.startswith("dense"):
+            scores[name]["psnr"] = psnr(clips, variants[reference])
     return scores
 
 

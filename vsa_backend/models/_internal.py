@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from vsa_backend.models.compat import allow_parallelism_on_cpu, float32_modules, set_loaded_from
+from vsa_backend.models.compat import (
+    allow_parallelism_on_cpu,
+    context_parallel_config,
+    float32_modules,
+    set_loaded_from,
+)
 from vsa_backend.models.families import COMPONENTS, Components, family_of, refusal, transformers_of
 from vsa_backend.models.patch import patch_of, without_vsa
 from vsa_backend.models.steps import configure_progress_bar
@@ -17,9 +22,9 @@ from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
 
 __all__ = [
     "COMPONENTS", "GATES", "INDEXERS", "Components", "LayerView", "adapters", "allow_parallelism_on_cpu",
-    "check_parallelism", "configure_progress_bar", "describe_transformer", "family_of", "fasth3", "float32_modules",
-    "forget_settings", "patch_of", "recorded_settings", "refusal", "set_loaded_from", "transformers_of",
-    "watch_layers", "without_vsa",
+    "check_parallelism", "configure_progress_bar", "context_parallel_config", "describe_transformer", "family_of",
+    "fasth3", "float32_modules", "forget_settings", "patch_of", "recorded_settings", "refusal", "set_loaded_from",
+    "transformers_of", "watch_layers", "without_vsa",
 ]  # fmt: skip
 
 

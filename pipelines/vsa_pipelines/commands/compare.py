@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
     job.announce()
     if taken := [name for name in FILES if (folder / name).exists()]:
         say(f"Will replace {', '.join(taken)} in {folder}")
-    results = compare(job, prompts, modes, args.sparsity, precisions or ["native"], args.tolerance)
+    results = compare(job, prompts, modes, args.sparsity, precisions, args.tolerance)
 
     labels = [run.label for run in results.runs]
     frames = montage([video.frames for video in results.shown], ["dense", *labels])

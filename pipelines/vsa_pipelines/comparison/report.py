@@ -50,6 +50,8 @@ def build_report(
         "adapter": None if model.adapter is None else str(model.adapter),
         "seed": job.seed,
         "video": {name: value for name, value in model.settings.stated().items() if name != "sparsity"},
+        "preset": job.preset.name,
+        **job.speedups.approximations,
         "grid": model.grid,
         "tiles": Tiling(model.grid).in_mode(runs[0]["mode"]).video_tiles,
         "machine": {

@@ -2,8 +2,9 @@
 
 import math
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from vsa_pipelines.comparison.recording import Figures, Recorder, Snapshot
 from vsa_pipelines.console import as_user_error, say
 from vsa_pipelines.generation.job import Job, show_progress
 from vsa_pipelines.generation.options import Sparsity
+from vsa_pipelines.machine import release_memory
 from vsa_pipelines.video import Frames, Sound
 
 
@@ -152,27 +154,37 @@ def compare(
     precisions: Sequence[str],
     tolerances: Sequence[float | str] = (),
 ) -> Results:
-    """With no `modes`, or neither `sparsities` nor `tolerances`, the model's own is compared."""
-    pipe = job.load()
+    """With no `modes`, no `precisions`, or neither `sparsities` nor `tolerances`, the job's own is compared.
+
+    A cache, FP8 and fast decoding apply to every run but the dense one. The model is then loaded twice.
+    """
+    exact = without_approximations(job)
+    pipe = exact.load()
     own = settings_of(pipe)
     budgets = [{"sparsity": each} for each in sparsities] + [{"tolerance": each} for each in tolerances]
     budgets = budgets or [{"sparsity": own.sparsity, "tolerance": own.tolerance}]
     with as_user_error():
         by_mode = [
-            _settings_in(pipe, mode, budgets, precisions, alone=len(modes) < 2)
+            _settings_in(pipe, mode, budgets, precisions or [own.precision], alone=len(modes) < 2)
             for mode in modes or [own.mode]
         ]
     with torch.compiler.set_stance("force_eager"):  # what observes a layer cannot be compiled
-        results = _observe(job, pipe, prompts[0], by_mode)
+        results = _observe(exact, pipe, prompts[0], by_mode)
+    dense_videos: Iterable[Timed] = _dense_videos(exact, pipe, prompts)
+    if exact is not job:
+        dense_videos = [replace(video, frames=_on_disk(video.frames)) for video in dense_videos]
+        del pipe
+        release_memory()
+        pipe = job.load()
+    dense_in_turn = iter(dense_videos)
     lowest = math.inf
     for number, prompt in enumerate(prompts):
         if len(prompts) > 1:
             say(f"Prompt {number + 1} of {len(prompts)}: {prompt}")
-        with without_vsa(pipe):
-            videos = [_video(job, pipe, prompt, "Dense", warm=number > 0)]
+        videos = [next(dense_in_turn)]
         for run in results.runs:
             apply_vsa(pipe, **vars(run.settings))
-            videos.append(_video(job, pipe, prompt, run.label.capitalize(), warm=number > 0))
+            videos.append(timed_video(job, pipe, prompt, run.label.capitalize(), warm=number > 0))
         dense = videos[0]
         results.dense_scores.append(Score(PSNR_CEILING, 1, dense.seconds, dense.denoising_seconds))
         for run, video in zip(results.runs, videos[1:], strict=True):
@@ -183,7 +195,30 @@ def compare(
     return results
 
 
-def _video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
+def without_approximations(job: Job) -> Job:
+    if not job.speedups.approximations:
+        return job
+    return replace(
+        job, preset=replace(job.preset, name=None, speedups={"compile": job.preset.speedups["compile"]})
+    )
+
+
+def _dense_videos(job: Job, pipe: Any, prompts: Sequence[str]) -> Iterator[Timed]:
+    for number, prompt in enumerate(prompts):
+        with without_vsa(pipe):
+            video = timed_video(job, pipe, prompt, "Dense", warm=number > 0)
+        yield video
+
+
+def _on_disk(frames: Frames) -> Frames:
+    """Many prompts' videos would not fit in memory."""
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, frames.dtype, "w+", shape=frames.shape)
+    mapped[:] = frames
+    return mapped
+
+
+def timed_video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
     if not warm:
         _warm_up(job, pipe, prompt)
     show_progress(pipe, title)

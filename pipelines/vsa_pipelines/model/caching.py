@@ -14,7 +14,7 @@ from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.hooks.taylorseer_cache import TaylorSeerState
 
 from vsa_backend._internal import Step
-from vsa_backend.models._internal import patch_of, transformers_of
+from vsa_backend.models._internal import context_parallel_config, patch_of, transformers_of
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.compiling import blocks_of
 from vsa_pipelines.model.kinds import WAN_VACE, PipelineKind
@@ -126,6 +126,11 @@ class _Skipper:
         return output
 
     def _first_block(self, transformer: Any, forward: Callable[[], Any]) -> Any:
+        if context_parallel_config(transformer) is not None:
+            raise UserError(
+                "the first-block cache cannot share a video between processes, as each would skip other passes. "
+                "Use taylor."
+            )
         if transformer not in self.video.begun:
             self.video.begun.add(transformer)
             _hooks(transformer).reset_stateful_hooks()

@@ -36,6 +36,24 @@ def test_a_video_records_its_preset_as_options_that_make_it_again(vsa, wan, tmp_
     assert np.array_equal(decode(tmp_path / "first.mp4"), decode(tmp_path / "again.mp4"))
 
 
+def test_a_comparisons_dense_run_has_no_cache_and_no_fp8(vsa, wan, tmp_path):
+    def psnr(*options):
+        vsa(
+            "compare",
+            "a cat",
+            "--model",
+            wan,
+            "--sparsity=0",
+            "--steps=4",
+            "--num-frames=5",
+            *options,
+            "-oout",
+        )
+        return json.loads((tmp_path / "out/report.json").read_text())["psnr"]
+
+    assert max(psnr("--cache=taylor"), psnr("--quantize=fp8")) < 60 < psnr()
+
+
 def test_fast_says_what_it_leaves_out_and_a_short_run_starts_dense(vsa, wan):
     finished = vsa("generate", "a cat", "--model", wan, "--preset", "fast", "--steps", 3, "--num-frames", 1)
     assert "leaves out --cache taylor:3: 3 steps are too few" in finished.err

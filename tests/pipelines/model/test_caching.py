@@ -145,6 +145,12 @@ def test_compiled_and_offloaded_blocks_are_skipped_and_share_their_graphs(cache,
     torch.compiler.reset()
 
 
+def test_the_first_block_cache_refuses_ulysses(monkeypatch):
+    monkeypatch.setattr("vsa_pipelines.model.caching.context_parallel_config", lambda _: object())
+    with pytest.raises(UserError, match="cannot share a video between processes"):
+        latents(with_cache(tiny.tiny_wan_pipeline(), "first-block"), **SHORT)
+
+
 def test_a_cache_that_skipped_nothing_says_so():
     with pytest.warns(UserWarning, match="first-block:1e-09 skipped nothing"):
         latents(with_cache(tiny.tiny_wan_pipeline(), "first-block:1e-9"), 3, **SHORT)

@@ -113,7 +113,7 @@ def test_mistakes_are_named_before_training(runs, capsys, stage, output, options
 
 
 @pytest.mark.filterwarnings("ignore:This video has fewer than")
-def test_evaluation_tells_the_variants_apart(tmp_path, four_prompts):
+def test_evaluation_tells_the_variants_apart(tmp_path, four_prompts, monkeypatch):
     pipe = demo_model.build_pipeline()
     for layer in (pipe.transformer.proj_out, pipe.transformer.blocks[0].attn1.to_out[0]):
         torch.nn.init.normal_(layer.weight)
@@ -124,6 +124,7 @@ def test_evaluation_tells_the_variants_apart(tmp_path, four_prompts):
         torch.nn.init.normal_(gate)
     save_vsa(pipe, tmp_path / "adapter")
     options = ["--model", tmp_path / "model", "--adapter", tmp_path / "adapter", "--device", "cpu"]
+    monkeypatch.setattr(evaluation, "FAST_STEPS", 3)
     evaluate_demo.main(["-o", str(tmp_path), *map(str, options)])
 
     variants = json.loads((tmp_path / "evaluation.json").read_text())["variants"]
@@ -135,9 +136,11 @@ def test_evaluation_tells_the_variants_apart(tmp_path, four_prompts):
         "grouped, int8",
         "as timed",
         "fine-tuned",
+        "dense, as many steps as fast",
+        "fast",
     ]
-    psnrs = {variants[name]["psnr"] for name in ("dropped", "pooled", "fine-tuned")}
-    assert len(psnrs) == 3
+    psnrs = {variants[name]["psnr"] for name in ("dropped", "pooled", "fine-tuned", "fast")}
+    assert len(psnrs) == 4
     assert max(psnrs) < 60
 
 
