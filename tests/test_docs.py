@@ -10,11 +10,12 @@ from peft import get_peft_model_state_dict
 
 from tests import ROOT, oracle
 from tests.models import cases
-from tests.models.outside import MyTransformer
+from tests.models.outside import MyTransformer, tiny_image_model
+from tests.models.reference import oracle_attention
 from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, load_vsa, save_vsa
-from vsa_backend.models import gate_parameters, settings_of
+from vsa_backend.models import families, gate_parameters, settings_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
@@ -65,6 +66,24 @@ def test_a_merged_model_gives_its_adapters_video():
     assert settings_of(merged) == settings_of(adapted)
     assert not any("lora" in name for name, _ in merged.transformer.named_parameters())
     torch.testing.assert_close(cases.generate(merged, 2), cases.generate(adapted, 2), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Flux", "QwenImage"])
+def test_the_recipe_for_image_models_gives_the_oracles_output_and_gradients(name, monkeypatch):
+    monkeypatch.setattr(families, "_REGISTERED", {})
+    outside = type("Outside", (MyTransformer,), {})
+    run_page("families.md", MyTransformer=outside, my_transformer=outside())
+    (model, inputs), (stock, _) = tiny_image_model(name, 15, 18), tiny_image_model(name, 15, 18)
+    dense = cases.run(stock, inputs)
+    apply_vsa(model, sparsity=0)
+    assert relative_error(cases.run(model, inputs), dense) < 1e-5
+
+    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    got = cases.output_after_backward(model, inputs)
+    with oracle_attention(stock, (270,), 2, "grouped", text_first=True):
+        assert relative_error(got, cases.output_after_backward(stock, inputs)) < 1e-5
+    assert relative_error(*(cases.flat(cases.gradients(either)) for either in (model, stock))) < 1e-4
+    assert relative_error(got, dense.flatten()) > 2e-5
 
 
 def test_the_recipe_for_a_family_works_on_a_model_from_outside():

@@ -198,10 +198,11 @@ def test_a_checkpoint_inside_the_context_is_refused(block, reentrant, is_compile
         checkpoint(function, x, use_reentrant=reentrant)
 
 
-def test_so_is_one_inside_a_context_that_is_itself_checkpointed(block):
-    inner = sparse()(partial(checkpoint, block, use_reentrant=False))
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_so_is_one_inside_a_context_that_is_itself_checkpointed(block, reentrant):
+    inner = sparse()(partial(checkpoint, block, use_reentrant=reentrant))
     with pytest.raises(RuntimeError, match="would recompute this attention dense"):
-        checkpoint(inner, torch.randn(1, TOKENS, 16), use_reentrant=False)
+        results(partial(checkpoint, inner, use_reentrant=reentrant), block, torch.randn(1, TOKENS, 16))
 
 
 def test_a_compiled_checkpoint_is_sparse_inside_the_context(block):

@@ -6,6 +6,7 @@ import warnings
 import torch
 from diffusers.models.embeddings import get_3d_rotary_pos_embed
 from peft import LoraConfig
+from torch.utils._pytree import tree_leaves
 
 from tests import tiny
 from tests.tiny.parts import TEXT_DIM, seeded
@@ -155,9 +156,14 @@ def loss(model, inputs):
     return model(**inputs, return_dict=False)[0].float().sin().sum()
 
 
+def outputs(model, inputs):
+    """The video, and any audio, as one vector."""
+    return torch.cat([x.flatten() for x in tree_leaves(model(**inputs, return_dict=False)) if x is not None])
+
+
 def output_after_backward(model, inputs):
     """The video and any audio as one vector, from the forward that leaves the gradients of `loss`."""
-    out = torch.cat([x.flatten() for x in model(**inputs, return_dict=False) if x is not None])
+    out = outputs(model, inputs)
     out.float().sin().sum().backward()
     return out.detach()
 

@@ -52,6 +52,7 @@ def sparse_calls(monkeypatch):
 # The library also runs on a diffusers older than the commands need. These tests need something that it lacks.
 NOT_IN_OLD_DIFFUSERS = {
     r"h3|pan2|kandinsky-6|anyflow|motif|gated heads|tiny_ltx2_pipeline|every_video_transformer": "the model",
+    r"cosmos-?3|kandinsky-s2v|sana-refiner": "the model",
     r"compiled_blocks_train_with_stock": "H3",
     r"ltx2_may_skip|ltx-2-config1": "this argument of LTX-2",
     r"lora_and_settings_come_back\[cosmos": "LoRAs for Cosmos",

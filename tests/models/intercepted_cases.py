@@ -11,7 +11,7 @@ import torch
 
 from tests import tiny
 from tests.models import cases
-from tests.models.cases import GRID, latents, plain_inputs, text, text_mask
+from tests.models.cases import GRID, latents, outputs, plain_inputs, text, text_mask
 from tests.tiny.parts import CHANNELS, SIZE, TEXT_DIM, build, seeded
 
 AUDIO_TOKENS = 11
@@ -24,6 +24,11 @@ class Case:
     text_first: bool = False
     history: int = 0  # tokens in front of the grid's, which leave the video with no grid
     segments: tuple[int, ...] | None = None
+    cached: int = 0  # keys in front of the queries' own
+
+    @property
+    def has_grid(self):
+        return not (self.history or self.cached)
 
 
 def builder(class_name, **fixed):
@@ -126,6 +131,68 @@ def consisid_inputs(config, grid, batch):
     return cases.cogvideox_inputs(SimpleNamespace(**config, patch_size_t=None), grid, batch)
 
 
+def allegro_inputs(config, grid, batch):
+    from diffusers.models.embeddings import get_3d_rotary_pos_embed_allegro
+
+    tables = get_3d_rotary_pos_embed_allegro(config.attention_head_dim, ((0, 0), grid[1:]), grid[1:], grid[0])
+    positions = torch.cartesian_prod(*map(torch.arange, grid)).T[:, None]
+    return masked_inputs(config, grid, batch) | {"image_rotary_emb": (tables[:3], positions)}
+
+
+def cosmos3_inputs(config, grid, batch, videos=1):
+    """One packed sample, whatever the batch: [text | videos | sound]."""
+    sizes = cases.TEXT_TOKENS, videos * math.prod(grid), AUDIO_TOKENS
+    words, video, sound = torch.arange(sum(sizes)).split(sizes)
+    inputs = {
+        "timestep": None, "input_ids": words, "text_indexes": words, "und_len": len(words),
+        "position_ids": torch.arange(sum(sizes)).expand(3, -1), "sequence_length": sum(sizes),
+    }  # fmt: skip
+    for name, places, tokens, shape in (
+        ("vision", video, latents(videos, CHANNELS, grid).split(1), grid),
+        ("sound", sound, torch.randn(1, CHANNELS, AUDIO_TOKENS), (AUDIO_TOKENS, 1, 1)),
+    ):
+        inputs |= {
+            f"{name}_tokens": list(tokens),
+            f"{name}_token_shapes": [shape] * len(tokens),
+            f"{name}_noisy_frame_indexes": [torch.arange(shape[0])] * len(tokens),
+            f"{name}_sequence_indexes": places,
+            f"{name}_mse_loss_indexes": places,
+            f"{name}_timesteps": torch.full(places.shape, 500.0),
+        }
+    return inputs
+
+
+def kandinsky_s2v_inputs(config, grid, batch):
+    """One sample, whatever the batch."""
+    frame = latents(1, CHANNELS, (1, *grid[1:])).movedim(1, -1)
+    places = [torch.arange(size) for size in (1, *grid[1:])]
+    return kandinsky5_inputs(config, grid, 1) | {
+        "timestep": torch.tensor([500.0]),
+        "audio_hidden_states": text(1, AUDIO_TOKENS),
+        "audio_rope_pos": torch.arange(AUDIO_TOKENS),
+        "reference_hidden_states": frame,
+        "reference_rope_pos": places,
+        "memory_hidden_states": [torch.randn_like(frame)] * 3,
+        "memory_rope_pos": [places] * 3,
+    }
+
+
+def sana_refiner_inputs(config, grid, batch):
+    from diffusers.models.transformers.transformer_sana_wm_refiner import SanaWMRefinerKVCache
+
+    tokens, channels = math.prod(grid), config.num_attention_heads * config.attention_head_dim
+    cache, angles = SanaWMRefinerKVCache(config.num_layers), torch.randn(batch, tokens, channels)
+    for layer in range(config.num_layers):
+        cache.get(layer).store_history(*torch.randn(2, batch, 3 * FRAME, channels))
+    return {
+        "hidden_states": torch.randn(batch, tokens, CHANNELS),
+        "encoder_hidden_states": text(batch),
+        "video_rotary_emb": (angles.cos(), angles.sin()),
+        "kv_cache": cache,
+        "kv_cache_mode": "inject",
+    }
+
+
 WAN = SIZE | {"text_dim": TEXT_DIM, "freq_dim": 8, "ffn_dim": 16}
 JOINT = SIZE | {"text_embed_dim": TEXT_DIM}
 DUAL = JOINT | {"num_layers": 1, "num_single_layers": 1, "rope_axes_dim": (4, 6, 6), "mlp_ratio": 1.0}
@@ -143,6 +210,20 @@ FRAMEPACK = DUAL | {
     "num_refiner_layers": 1, "pooled_projection_dim": TEXT_DIM, "has_image_proj": True, "image_proj_dim": TEXT_DIM,
     "has_clean_x_embedder": True,
 }  # fmt: skip
+COSMOS3 = {
+    "head_dim": 16, "hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "num_hidden_layers": 2, "latent_channel": CHANNELS, "patch_latent_dim": 4 * CHANNELS, "vocab_size": 8,
+    "rope_axes_dim": (4, 2, 2), "sound_gen": True, "sound_dim": CHANNELS,
+}  # fmt: skip
+KANDINSKY_S2V = {name: value for name, value in KANDINSKY.items() if name != "visual_cond"} | {
+    "in_audio_dim": TEXT_DIM, "num_audio_blocks": 1, "audio_inject_layers": (0,), "enable_framepack": False,
+}  # fmt: skip
+CAPTIONED = SIZE | {"caption_channels": TEXT_DIM, "cross_attention_dim": 32}
+SANA_REFINER = CAPTIONED | {
+    "audio_num_attention_heads": 2,
+    "audio_attention_head_dim": 4,
+    "audio_cross_attention_dim": 8,
+}
 LTX2_5 = {"rope_type": "split", "gated_attn": True, "perturbed_attn": True}
 FRAME = GRID[1] * GRID[2]
 
@@ -187,6 +268,19 @@ CASES = {
         consisid_inputs,
         text_first=True,
     ),
+    "allegro": Case(
+        builder(
+            "AllegroTransformer3DModel", **CAPTIONED | {"attention_head_dim": 12, "cross_attention_dim": 24}
+        ),
+        allegro_inputs,
+    ),
+    "cosmos-3": Case(builder("Cosmos3OmniTransformer", **COSMOS3), cosmos3_inputs),
+    "kandinsky-s2v": Case(
+        builder("KandinskyS2VTransformer3DModel", **KANDINSKY_S2V), kandinsky_s2v_inputs, history=2 * FRAME
+    ),
+    "sana-refiner": Case(
+        builder("SanaWMLTX2RefinerTransformer3DModel", **SANA_REFINER), sana_refiner_inputs, cached=3 * FRAME
+    ),
 }
 
 
@@ -198,6 +292,7 @@ def make(case, *, grid=GRID, batch=1, device="cpu", dtype=torch.float32, **confi
             if parameter.std() == 0:  # a modulation that starts at zero would hide the attention
                 parameter.add_(0.2 * torch.randn_like(parameter))
         inputs = {"timestep": torch.full((batch,), 500.0)} | CASES[case].inputs(model.config, grid, batch)
+    inputs = {name: x for name, x in inputs.items() if x is not None}
     positions = {name: x.to(device) for name, x in inputs.items() if name == "position_ids"}
     return torch.nn.Module.to(model, device, dtype), cases.moved(inputs, device, dtype) | positions
 
@@ -205,11 +300,6 @@ def make(case, *, grid=GRID, batch=1, device="cpu", dtype=torch.float32, **confi
 def video_shape(case):
     history = CASES[case].history
     return (history + math.prod(GRID),) if history else GRID
-
-
-def outputs(model, inputs):
-    """The video, and any audio, as one vector."""
-    return torch.cat([x.flatten() for x in model(**inputs, return_dict=False) if x is not None])
 
 
 run = torch.no_grad()(outputs)

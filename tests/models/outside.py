@@ -1,10 +1,13 @@
 """A video transformer that neither diffusers nor the package knows: joint text, shared key heads, its own scale."""
 
+import diffusers
 import torch
 import torch.nn.functional as F
 from diffusers import ConfigMixin, ModelMixin
 from diffusers.configuration_utils import register_to_config
 from torch import nn
+
+from tests.tiny.parts import build, seeded
 
 
 class Processor:
@@ -38,3 +41,28 @@ class MyTransformer(ModelMixin, ConfigMixin):
         for block in self.layers:
             video = video + block.self_attn(video, text)
         return video
+
+
+def tiny_image_model(name, height, width):
+    """FLUX or Qwen-Image with two layers, and its inputs for an image of this size in tokens."""
+    config = {
+        "num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "in_channels": 16,
+        "joint_attention_dim": 16,
+    }  # fmt: skip
+    with seeded(1):
+        inputs = {
+            "hidden_states": torch.randn(1, height * width, 16),
+            "encoder_hidden_states": torch.randn(1, 7, 16),
+            "timestep": torch.tensor([0.5]),
+        }
+    if name == "Flux":
+        config |= {"num_layers": 1, "num_single_layers": 1, "pooled_projection_dim": 4}
+        places = torch.cartesian_prod(*(torch.arange(float(size)) for size in (1, height, width)))
+        inputs |= {"img_ids": places, "txt_ids": torch.zeros(7, 3), "pooled_projections": torch.ones(1, 4)}
+    else:
+        config |= {"num_layers": 2, "out_channels": 4}
+        inputs |= {
+            "img_shapes": [[(1, height, width)]],
+            "encoder_hidden_states_mask": torch.arange(7)[None] < 5,
+        }
+    return build(getattr(diffusers, f"{name}Transformer2DModel"), **config), inputs

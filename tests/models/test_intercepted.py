@@ -15,17 +15,18 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from tests import ROOT
 from tests.models import cases
 from tests.models.cases import flat, gradients, output_after_backward
-from tests.models.intercepted_cases import CASES, h3_inputs, loss, make, run, video_shape
+from tests.models.intercepted_cases import CASES, cosmos3_inputs, h3_inputs, loss, make, run, video_shape
 from tests.models.outside import MyTransformer
 from tests.models.reference import VIDEO_LAYER, oracle_attention
 from tests.oracle import relative_error
 from tests.tiny.parts import build
 from vsa_backend import Family, apply_vsa, load_vsa, register_family, remove_vsa, save_vsa
 from vsa_backend.models import dense_baseline, families, gate_parameters
+from vsa_backend.models._internal import describe_transformer
 
 TOP_K = {"grouped": 2, "pooled": 4, "vsa": 4}  # at sparsity 0.7, of 5 or 6 grouped tiles, or 12 cubes
 CASES_AND_MODES = [
-    (name, mode) for name, case in CASES.items() for mode in TOP_K if mode == "grouped" or not case.history
+    (name, mode) for name, case in CASES.items() for mode in TOP_K if mode == "grouped" or case.has_grid
 ]
 with_audio = pytest.mark.parametrize("case", ["h3", "ltx-2"])
 
@@ -36,7 +37,8 @@ def processors(model):
 
 def oracle_in(stock, case, mode, gates=None):
     layout = CASES[case].text_first, CASES[case].segments
-    return oracle_attention(stock, video_shape(case), TOP_K[mode], mode, gates, *layout)
+    kept = 3 if CASES[case].cached else TOP_K[mode]  # of 7 tiles of keys
+    return oracle_attention(stock, video_shape(case), kept, mode, gates, *layout)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -68,7 +70,8 @@ def test_output_and_checkpointed_gradients_match_the_oracle(case, mode):
     (model, inputs), (stock, _) = make(case, batch=cases.batch_for(case, mode)), make(case)
     apply_vsa(model, sparsity=0.7, mode=mode, dense_layers=0)
     cases.train_gates(model)
-    model.enable_gradient_checkpointing()
+    if case != "sana-refiner":  # which has none
+        model.enable_gradient_checkpointing()
     out = output_after_backward(model, inputs)
 
     gates = {name: gate.detach().requires_grad_() for name, gate in gate_parameters(model).items()}
@@ -79,7 +82,9 @@ def test_output_and_checkpointed_gradients_match_the_oracle(case, mode):
     assert got.keys() == want.keys()
     assert relative_error(flat(got), flat(want)) < 1e-4
     for name in got:
-        if name in gates or (re.search(r"to_q(uery)?\.weight", name) and VIDEO_LAYER.match(name)):
+        if name in gates or (
+            re.search(r"(to_q|to_query|add_q_proj)\.weight", name) and VIDEO_LAYER.match(name)
+        ):
             assert relative_error(got[name], want[name]) < 1e-3, name
 
 
@@ -193,6 +198,16 @@ def test_ltx2_with_tokens_beyond_its_grid_needs_grouped():
         run(model, inputs)
 
 
+def test_cosmos3_groups_a_control_video_with_the_video():
+    (model, _), (stock, _) = make("cosmos-3"), make("cosmos-3")
+    inputs = cosmos3_inputs(None, (3, 6, 9), 1, videos=2)
+    del inputs["timestep"]
+    apply_vsa(model, sparsity=0.7, dense_layers=0)
+    with oracle_attention(stock, (2 * 162,), 2, "grouped"):
+        want = run(stock, inputs)
+    assert relative_error(run(model, inputs), want) < 1e-5
+
+
 @pytest.mark.parametrize("keyframes", [(), ("first", "last")])
 def test_h3s_layout_is_read_from_its_inputs(keyframes):
     inputs, family = h3_inputs(None, (3, 4, 5), 1, keyframes), families.family_of(make("h3")[0])
@@ -216,7 +231,7 @@ def test_a_call_that_cannot_be_sparse_is_refused(case, config, change, message):
         run(model, inputs | change)
 
 
-@pytest.mark.parametrize("case", ["helios", "framepack"])
+@pytest.mark.parametrize("case", ["helios", "framepack", "kandinsky-s2v", "sana-refiner"])
 def test_a_family_with_no_grid_refuses_cubes_at_once(case):
     model, _ = make(case)
     with pytest.raises(ValueError, match="use 'grouped'"):
@@ -377,3 +392,13 @@ def test_on_the_kernels(case, mode):
     errors = map(relative_error, results(torch.bfloat16, "triton"), results(torch.float32, "torch"))
     for error, stock_error in zip(errors, stock_errors, strict=True):
         assert error < 2 * stock_error + 2e-2
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "ending"),
+    [(64, "and pooled"), (96, "in grouped mode only"), (192, "do not take this head size")],
+)
+def test_a_models_description_says_in_which_modes_the_kernels_take_its_heads(head_dim, ending):
+    with torch.device("meta"):
+        model = CASES["allegro"].build(attention_head_dim=head_dim)
+    assert describe_transformer(model).endswith(ending)

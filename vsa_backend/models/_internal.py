@@ -34,6 +34,10 @@ def describe_transformer(transformer: Any) -> str:
     layers = list(family.layers(transformer).values())
     heads, head_dim = head_shape(layers[0])
     modes = "modes grouped, vsa and pooled" if family.has_grid else "mode grouped only"
-    kernels = "" if head_dim in KERNEL_HEAD_DIMS else "; the kernels do not take this head size"
+    kernels = ""
+    if head_dim > max(KERNEL_HEAD_DIMS):
+        kernels = "; the kernels do not take this head size"
+    elif head_dim not in KERNEL_HEAD_DIMS and family.has_grid:
+        kernels = "; the kernels take this head size in grouped mode only"
     shape = f"{len(layers)} video attention layers with {heads} heads of {head_dim}"
     return f"{family.name}, {shape}; {modes}{kernels}"

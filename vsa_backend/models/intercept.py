@@ -36,7 +36,10 @@ class InterceptingProcessor(Processor):
             )
         if forward.baseline:
             return compat.inherit_configuration(self.stock, self)(attn, hidden_states, *args, **keywords)
-        replaced = _LayerSdpa(functools.partial(self._sdpa, attn, hidden_states, forward))
+        has_causal_text = self._family.leading_keys == "text"
+        states = args[0] if has_causal_text else hidden_states
+        states = states[None] if states.ndim == 2 else states  # one packed sequence
+        replaced = _LayerSdpa(functools.partial(self._sdpa, attn, states, forward), has_causal_text)
         with replaced:
             out = self._calling_sdpa(attn, hidden_states, *args, **keywords)
         if replaced.samples == 0 and self._family.attends(keywords):
@@ -63,9 +66,11 @@ class InterceptingProcessor(Processor):
     ) -> Tensor:
         """From `query` on, the arguments and the result are PyTorch's: heads come before tokens."""
         family = self._family
-        if reason := obstacle(query, dropout_p, is_causal) or _other_keys(query, key):
+        if reason := obstacle(query, dropout_p, is_causal) or _other_keys(family, query, key):
             raise ValueError(f"VSA cannot make this layer of {family.name} sparse: {reason}")
         q, k, v = standard_form(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale)
+        if family.leading_keys == "text":
+            q, k, v = _with_text_last(q, k, v)
         if not forward.grid:
             forward = forward._replace(grid=(self._count_video_tokens(states.shape[1], q.shape[1]),))
         ulysses, video_tokens = self._ulysses(forward), math.prod(forward.grid)
@@ -76,7 +81,7 @@ class InterceptingProcessor(Processor):
         if forward.mode == "vsa":
             tensors.append(self._gate(attn, states[first_sample : first_sample + len(q)], q))
         out = self._attention(family, attn, forward, ulysses, text_mask, tensors)
-        return out.transpose(1, 2)
+        return out[:, : query.shape[2]].transpose(1, 2)
 
     def _count_video_tokens(self, inputs: int, queries: int) -> int:
         """Where the family states no grid, the video is the layer's first input."""
@@ -89,7 +94,8 @@ class InterceptingProcessor(Processor):
 
     def _check_lengths(self, inputs: int, queries: int, video_tokens: int) -> None:
         has_room = queries >= video_tokens if self._family.text else queries == video_tokens
-        if not has_room or inputs not in (video_tokens, queries):
+        has_sound = self._family.leading_keys == "text" and inputs > video_tokens
+        if not has_room or not (has_sound or inputs in (video_tokens, queries)):
             raise ValueError(
                 f"{self._family.name} should have {video_tokens} video tokens, but a layer got {inputs} tokens and "
                 f"attends over {queries}. Its Family must give the right `grid`, and `text` if others join them"
@@ -118,19 +124,27 @@ def _with_signature_of(stock_class: Any) -> Any:
     return type(InterceptingProcessor.__name__, (InterceptingProcessor,), {"__call__": call})
 
 
-def _other_keys(query: Tensor, key: Tensor) -> str | None:
-    if query.shape[2] != key.shape[2]:
+def _with_text_last(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The text's keys join any sound, behind the video. The op wants a query for each, so those are zeros."""
+    text = k.shape[1] - q.shape[1]
+    return F.pad(q, (0, 0, 0, 0, 0, text)), k.roll(-text, 1), v.roll(-text, 1)
+
+
+def _other_keys(family: Family, query: Tensor, key: Tensor) -> str | None:
+    if family.leading_keys is None and query.shape[2] != key.shape[2]:
         return f"it is not self-attention over one sequence (q is {tuple(query.shape)}, k {tuple(key.shape)})"
     return None
 
 
 class _LayerSdpa(ReplacedSdpa):
-    def __init__(self, attend: Callable[..., Tensor]) -> None:
+    def __init__(self, attend: Callable[..., Tensor], has_causal_text: bool) -> None:
         super().__init__()
-        self.attend = attend
+        self.attend, self.has_causal_text = attend, has_causal_text
         self.samples = 0  # attended so far: Mochi makes a call for each
 
     def sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.has_causal_text and kwargs.get("is_causal"):
+            return F.scaled_dot_product_attention(*args, **kwargs)
         out = self.attend(self.samples, *args, **kwargs)
         self.samples += len(out)
         return out

@@ -116,8 +116,11 @@ class Processor(compat.DiffusersProcessor):
         tiling = Tiling(forward.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
         # Without `len`, a compiled block would depend on the other layers' budgets too.
         budget = forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
-        top_k = budget.top_k(tiling.video_tiles)
-        if tokens < DENSE_WINS_BELOW[mode] and top_k < tiling.video_tiles:
+        keys = (
+            Tiling((k.shape[1] - tiling.text_tokens,)) if mode == "grouped" else tiling
+        )  # some may be cached
+        top_k = budget.top_k(keys.video_tiles)
+        if tokens < DENSE_WINS_BELOW[mode] and top_k < keys.video_tiles:
             self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
         inputs = Inputs(
             q=q, k=k, v=v, gate=gate[0] if gate else None, text_mask=text_mask,

@@ -41,19 +41,19 @@ _BY_MODEL = {
     "MochiTransformer3DModel": "joint.Mochi",
     "EasyAnimateTransformer3DModel": "joint.EasyAnimate",
     "ConsisIDTransformer3DModel": "joint.ConsisID",
+    "Cosmos3OmniTransformer": "cosmos3.Cosmos3",
+    "AllegroTransformer3DModel": "allegro.Allegro",
+    "KandinskyS2VTransformer3DModel": "kandinsky.KandinskyS2V",
+    "SanaWMLTX2RefinerTransformer3DModel": "sana.SanaWMRefiner",
 }
 # Why each of diffusers' other video transformers is refused.
 UNSUPPORTED = {
-    "AllegroTransformer3DModel": "its heads have 96 channels, which the kernels do not take",
     "AnyFlowFARTransformer3DModel": "its attention is causal, with a block mask or a cache of keys",
-    "Cosmos3OmniTransformer": "its text is causal, and its video attends to more keys than it has queries",
     "Kandinsky6SRTransformer3DModel": "it has a block mask of its own",
-    "KandinskyS2VTransformer3DModel": "its layers take one packed sequence, with no batch axis",
     "LatteTransformer3DModel": "it attends within frames and along time, never over the whole video",
     "SanaVideoTransformer3DModel": "its attention is linear",
     "SanaWMTransformer3DModel": "most of its attention is linear",
-    "SanaWMLTX2RefinerTransformer3DModel": "it attends chunk by chunk to a cache of keys",
-    "WanAnimate2Transformer3DModel": "it attends to cached reference keys under a block mask",
+    "WanAnimate2Transformer3DModel": "each frame attends to its own frame of the reference, under a block mask",
 }
 _REGISTERED: dict[type, Family] = {}
 # A processor that was set by hand sees only its layer. These are the families that use each class of layer.

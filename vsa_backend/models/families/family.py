@@ -32,6 +32,9 @@ class Family:
     output: str = "proj_out"
 
     gate_bias = True
+    # Keys that stand before the queries' own. "video": cached ones, which are grouped with the rest. "text": the
+    # layer's first input, which attends to itself in a causal call of its own. The video is then its second input.
+    leading_keys: Literal["video", "text"] | None = None
 
     def grid(self, transformer: Any, arguments: Mapping[str, Any]) -> Shape | None:
         """The video's (frames, height, width) in tokens, from the arguments of the transformer's forward, by name.

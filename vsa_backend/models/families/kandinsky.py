@@ -1,9 +1,9 @@
-"""Kandinsky 5 and 6."""
+"""Kandinsky 5, 6 and speech-to-video."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from vsa_backend.models.families.family import PatchedFamily
+from vsa_backend.models.families.family import Family, PatchedFamily
 from vsa_backend.tiles import Grid
 
 
@@ -29,3 +29,12 @@ class Kandinsky6(PatchedFamily):
     attention = "video_dec_block.self_attention"
     output = "out_layer.out_layer"
     channel_axis = 4
+
+
+class KandinskyS2V(Family):
+    """Earlier frames, at three resolutions, and a reference image come first, so the tokens form no grid."""
+
+    name = "Kandinsky speech-to-video"
+    blocks = ("visual_transformer_blocks",)
+    attention = "self_attention"
+    output = "out_layer.out_layer"

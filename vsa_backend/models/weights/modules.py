@@ -98,7 +98,7 @@ def query_projection(attn: Any) -> Any:
 
 def head_shape(attn: Any) -> tuple[int, int]:
     """(heads, head_dim)"""
-    heads = _one_of(attn, "heads", "num_heads")
+    heads = _one_of(attn, "heads", "num_heads", "num_attention_heads")
     return heads, query_projection(attn).out_features // heads
 
 
