@@ -62,7 +62,9 @@ class Recorder:
         step = patch.thread.running.step
         # The prompt's pass comes before the negative prompt's, or is the last sample of a joint pass.
         if np.isnan(self._figures[0, 0, layer, step.number]):
-            last = {name: x[-1:] for name, x in view.inputs._asdict().items() if isinstance(x, Tensor)}
+            last: dict[str, Any] = {
+                name: x[-1:] for name, x in view.inputs._asdict().items() if isinstance(x, Tensor)
+            }
             self._record(layer, step, replace(view, inputs=view.inputs._replace(**last)))
 
     def _record(self, layer: int, step: Step, view: LayerView) -> None:

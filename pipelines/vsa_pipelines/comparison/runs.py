@@ -107,7 +107,7 @@ class SparseRun:
     def ran_dense(self) -> NDArray[np.bool_]:
         """[layers, steps]: the first steps and layers, whose `figures` are as if they had been sparse."""
         layer, step = np.indices(self.figures.error.shape)
-        return (layer < self.settings.dense_layers) | (step < self.settings.dense_steps(step.shape[1]))
+        return (layer < self.settings.dense_layers) | (step < self.settings.dense_steps(len(step[0])))
 
     @property
     def error(self) -> float:
@@ -161,7 +161,8 @@ def compare(
     exact = without_approximations(job)
     pipe = exact.load()
     own = settings_of(pipe)
-    budgets = [{"sparsity": each} for each in sparsities] + [{"tolerance": each} for each in tolerances]
+    budgets: list[dict[str, Any]] = [{"sparsity": each} for each in sparsities]
+    budgets += [{"tolerance": each} for each in tolerances]
     budgets = budgets or [{"sparsity": own.sparsity, "tolerance": own.tolerance}]
     with as_user_error():
         by_mode = [
