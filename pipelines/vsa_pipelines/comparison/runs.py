@@ -106,8 +106,9 @@ class SparseRun:
     @property
     def ran_dense(self) -> NDArray[np.bool_]:
         """[layers, steps]: the first steps and layers, whose `figures` are as if they had been sparse."""
-        layer, step = np.indices(self.figures.error.shape)
-        return (layer < self.settings.dense_layers) | (step < self.settings.dense_steps(len(step[0])))
+        layers, steps = self.figures.error.shape
+        first_layers = np.arange(layers)[:, None] < self.settings.dense_layers
+        return first_layers | (np.arange(steps) < self.settings.dense_steps(steps))
 
     @property
     def error(self) -> float:
