@@ -1,4 +1,4 @@
-"""`vsa generate` as a script, to split a video across GPUs:
+"""`vsa generate` as a script, to split a video across GPUs, or share a batch among them:
 
 torchrun --nproc-per-node 4 scripts/generate.py "a fox in snow" --model Wan-AI/Wan2.1-T2V-14B-Diffusers
 """

@@ -96,15 +96,18 @@ def write_video(
             _add_track(container, sound) for sound in sounds
         ]  # every stream comes before the first packet
         for image in pixels:
-            frame = av.VideoFrame.from_ndarray(image, format="rgb24").reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
-            container.mux(stream.encode(frame))
+            container.mux(stream.encode(_as_yuv(image)))
         container.mux(stream.encode())
         for track, sound in zip(tracks, sounds, strict=True):
             samples = av.AudioFrame.from_ndarray(sound.samples, format="fltp", layout=track.layout.name)
             samples.sample_rate, samples.pts = sound.rate, 0
             container.mux([*track.encode(samples), *track.encode()])
+
+
+def _as_yuv(image: NDArray[np.uint8]) -> av.VideoFrame:
+    return av.VideoFrame.from_ndarray(image, format="rgb24").reformat(
+        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+    )
 
 
 def _add_track(container: av.container.OutputContainer, sound: Sound) -> av.AudioStream:

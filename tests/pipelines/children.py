@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 from unittest import mock
 
 import diffusers
@@ -21,12 +22,13 @@ from torch.distributed import run as torchrun
 
 from tests import ROOT
 from tests.pipelines.helpers import save_undrawn
-from vsa_pipelines import load_pipeline
+from vsa_pipelines import load_pipeline, video
 from vsa_pipelines.cli import main
 from vsa_pipelines.finetune import checkpoints, losses, run
+from vsa_pipelines.generation import batch, job, records, writer
 
 # Or each child would import these when it first needs them.
-PRELOADED = (diffusers.WanPipeline, diffusers.HunyuanVideo15Pipeline, diffusers.LTXPipeline, run)
+PRELOADED = (diffusers.WanPipeline, diffusers.HunyuanVideo15Pipeline, diffusers.LTXPipeline, run, batch)
 gc.freeze()  # as in tests/conftest.py
 FORKS = not torch.cuda.is_available()
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
@@ -121,6 +123,36 @@ def finetune_until_terminated(arguments, environment, step):
 
     losses.LOSSES["flow"] = signalling
     finetune(arguments, environment)
+
+
+def generate(arguments, environment=()):
+    _set_up(environment)
+    sys.exit(main(["generate", *arguments]))
+
+
+# The call before which a signal comes: whose, which, and how many of them pass first.
+MOMENTS = {
+    "loading": (job, "load", 0),
+    "denoising": (diffusers.UniPCMultistepScheduler, "step", 1),
+    "decoding": (diffusers.AutoencoderKLWan, "decode", 0),
+    "claiming": (writer, "write_video", 0),
+    "encoding": (video, "_as_yuv", 3),
+    "renaming": (Path, "replace", 0),
+    "indexing": (records.Index, "add", 0),
+}
+
+
+def generate_until(arguments, moment, signal_number):
+    owner, name, passing = MOMENTS[moment]
+    function, calls = getattr(owner, name), itertools.count()
+
+    def signalling(*args, **kwargs):
+        if next(calls) == passing:
+            os.kill(os.getpid(), signal_number)
+        return function(*args, **kwargs)
+
+    setattr(owner, name, signalling)
+    generate(arguments)
 
 
 def generate_latents(model, adapter, prompt, file):

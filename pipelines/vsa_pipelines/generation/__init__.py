@@ -1,1 +1,5 @@
-"""From a prompt and a model's name to a video file. `job` composes the other modules."""
+"""From prompts and a model's name to video files.
+
+`job` makes one video. `vsa generate` reads rows (`prompts`), names their files (`outputs`), gives each a job
+(`planning`), and makes those that are missing (`batch`).
+"""

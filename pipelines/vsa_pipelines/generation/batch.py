@@ -62,7 +62,7 @@ def _look(plan: Plan, folder: OutputFolder, index: Index | None, resume: bool) -
     if index is not None:
         index.mend(found.finished)
     if resume:
-        say(f"Found {len(found.finished):,} of {len(plan.tasks):,} videos. {len(names):,} are to be made.")
+        say(f"Found {len(found.finished):,} of {len(plan.tasks):,} videos, and will make {len(names):,}.")
     elif taken := [str(path) for name in names if (path := folder.path / name).exists()]:
         more = f" and {len(taken) - _NAMES_SHOWN:,} more" if len(taken) > _NAMES_SHOWN else ""
         say(f"Will replace {', '.join(taken[:_NAMES_SHOWN])}{more}")
@@ -112,13 +112,13 @@ class _Batch:
         if self._args.compile == "auto" and self._ranks.per_video == 1:  # Ulysses breaks the blocks' graphs
             job = job.compiled_if_faster(len(share))
         self._latest = self._plan.loads[load] = job
+        tasks = [self._plan.tasks[position] for position, _ in share]
         if self._ranks.rank == 0:
-            job.announce()
+            (self._plan.job(tasks[0]) if tasks else job).announce()
         pipe = job.load(dense_if_faster=True)
         found.settle(load, settings_of(pipe))
         if len(self._missing) > 1:
             configure_progress_bar(pipe, disable=True)
-        tasks = [self._plan.tasks[position] for position, _ in share]
         self._world.split(pipe, uneven=any(task.tokens % self._ranks.per_video for task in tasks))
         for (position, name), task, text in zip(share, tasks, self._texts(pipe, job, tasks), strict=True):
             if self._args.prompt_file and self._ranks.writes:

@@ -86,8 +86,7 @@ def _loads(args: argparse.Namespace, tasks: Sequence[Task], device: str | None) 
     for task in tasks:
         if task.tokens > largest.setdefault(task.load, task).tokens:
             largest[task.load] = task
-    loads = {}
-    for load, task in largest.items():
-        job = plan_job(args, task.model, task.image, args.sparsity, args.tolerance, device)
-        loads[load] = replace(job, seed=task.take.seed)
-    return loads
+    return {
+        load: plan_job(args, task.model, task.image, args.sparsity, args.tolerance, device)
+        for load, task in largest.items()
+    }

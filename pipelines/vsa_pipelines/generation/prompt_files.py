@@ -42,12 +42,13 @@ _USUAL_IN_HEADERS = {*_MEANINGS, *map(field_key, VIDEO_FIELDS), "id", "index", "
 _NO_SEPARATOR = "\0"  # which `read_text` lets through in no file
 # An object's first key, a bracket on a line of its own, or a whole list of texts. A prompt may start with `["`.
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[ *\n|\s*\[\s*".*"[\s,]*\]\s*\Z', re.DOTALL)
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # Markdown's, which comes along with a pasted list
 _TEMPLATE = re.compile(r"!\s*\{[^}]*\}\s*=")
 
 
 def read_records(path: Path, encoding: str | None) -> Records:
     """Each record holds the cells that are filled in, under the keys of `COLUMNS`."""
-    text, suffix = read_text(path, encoding), path.suffix.lower()
+    text, suffix = _FENCE.sub("", read_text(path, encoding)), path.suffix.lower()
     if not text.strip():
         raise UserError(f"{path} is empty.")
     if suffix in (".csv", ".tsv"):
@@ -141,6 +142,11 @@ def _csv_records(path: Path, text: str) -> Records:
     texts = [column for column, name in enumerate(header) if _meaning(name) in ("prompt", "negative_prompt")]
     spaced = f"{separator} " in lines[number - 1]
     for place, cells, written in csv_rows(path, lines, number, separator, len(header)):
+        if len(written) > 1 and all(_is_a_row(line, separator, len(header)) for line in written):
+            raise UserError(
+                f"{place}: a quote is not closed, so its value runs on through {len(written) - 1} more lines. "
+                'Inside quotes, write a quote as "".'
+            )
         if not spaced and looks_cut(written, separator, texts):
             warnings.warn(
                 f"{place}: the prompt seems to go on in the next column. If so, put it in double quotes.",
@@ -148,6 +154,11 @@ def _csv_records(path: Path, text: str) -> Records:
             )
         if any(cells) and cells[: len(header)] != header:  # files that were joined repeat their header
             yield place, dict(zip(header, cells, strict=False))
+
+
+def _is_a_row(line: str, separator: str, columns: int) -> bool:
+    """As against a line of a long prompt, which has a space after its commas."""
+    return line.count(separator) == columns - 1 > 0 and f"{separator} " not in line
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

@@ -109,7 +109,7 @@ def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
                 rows += [Row(place, prompt, **own) for prompt in prompts]
     if not rows:
         faults.raise_any()
-        raise UserError(f"{path} has no prompt." + " A table needs a column called `prompt`." * bool(empty))
+        raise UserError(f"{path} has no prompt." + " Fill in a column called `prompt`." * bool(empty))
     if empty:
         say(f"skipped {len(empty):,} row{'s' * (len(empty) > 1)} with no prompt, the first at {empty[0]}")
     return rows
