@@ -4,7 +4,8 @@
     python scripts/measure_error.py measure heads.safetensors
 
 `record` runs V-JEPA 2 (a 1.3 GB download; 3D RoPE and full attention) on the start of a clip, and keeps q, k and v of
-two heads in every second layer. `measure` prints the relative L2 error, averaged over those heads.
+two heads in every second layer. `measure` prints the relative L2 error, averaged over those heads, and
+how near each head comes to a tolerance.
 """
 
 import argparse
@@ -27,6 +28,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModel
 
 from vsa_backend import video_sparse_attention
+from vsa_backend.attention import attend
+from vsa_backend.ops.stages import Inputs
+from vsa_backend.selection import in_millionths
 from vsa_backend.torch_backend.attention import sdpa
 from vsa_pipelines.bench.peers import spark, spark_runs_on
 from vsa_pipelines.console import UserError
@@ -111,12 +115,32 @@ def read_heads(path: Path, device: torch.device) -> tuple[list[Tensor], list[int
     raise UserError(f"{path} was not written by this version of `record`.")
 
 
-def mean_error(got: Tensor, want: Tensor) -> float:
-    return ((got - want).square().sum((0, 1, 3)) / want.square().sum((0, 1, 3))).sqrt().mean().item()
+def head_errors(got: Tensor, want: Tensor) -> Tensor:
+    return ((got - want).square().sum((0, 1, 3)) / want.square().sum((0, 1, 3))).sqrt()
+
+
+def print_tolerances(q: Tensor, k: Tensor, v: Tensor, dense: Tensor, tolerances: Sequence[float]) -> None:
+    print("tolerance  share kept  error over tolerance: least, median, ninth in ten, largest")
+    for tolerance in tolerances:
+        out, lengths = attend(Inputs(q=q, k=k, v=v, mode="grouped", tolerance=in_millionths(tolerance)))
+        assert lengths is not None
+        ratios = (head_errors(out, dense) / tolerance).quantile(
+            dense.new_tensor([0, 0.5, 0.9, 1]), interpolation="higher"
+        )
+        print(
+            f"{tolerance:9g} {lengths.float().mean() / lengths.shape[2]:11.3f}",
+            *(f"{ratio:7.2f}" for ratio in ratios),
+        )
 
 
 def measure(args: argparse.Namespace) -> None:
     (q, k, v), grid = read_heads(args.heads, args.device)
+    is_few = (torch.arange(k.shape[1], device=k.device) % 700 == 3)[:, None, None]
+    q, k, v = (
+        q * args.sharpen,
+        torch.where(is_few, k * args.few[0], k),
+        torch.where(is_few, v * args.few[1], v),
+    )
     if args.outliers:
         k = k * torch.where(torch.arange(k.shape[-1], device=k.device) == 0, 8, 1).to(k.dtype) + 20
     dense = sdpa(q.float(), k.float(), v.float())
@@ -126,14 +150,19 @@ def measure(args: argparse.Namespace) -> None:
     rows["grouped, int8"] = partial(rows["grouped"], precision="int8")
     if spark_runs_on(q):
         rows["Spark"] = partial(spark, q, k, v)
+    last = q.shape[1] // 4
+    rows["last quarter"] = lambda sparsity: rows["grouped"](sparsity=sparsity)[:, -last:]
+    rows["those alone"] = partial(video_sparse_attention, q[:, -last:], k, v, mode="grouped")
     machine = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type
     print(
         f"{dense.shape[2]} heads of {math.prod(grid):,} tokens, on {machine} with torch {torch.__version__}"
     )
     print(f"{'sparsity':14}", *(f"{sparsity:7g}" for sparsity in args.sparsity))
     for name, attention in rows.items():
-        errors = [mean_error(attention(sparsity=sparsity), dense) for sparsity in args.sparsity]
+        outs = (attention(sparsity=sparsity) for sparsity in args.sparsity)
+        errors = [head_errors(out, dense[:, -out.shape[1] :]).mean() for out in outs]
         print(f"{name:14}", *(f"{error:7.3f}" for error in errors), flush=True)
+    print_tolerances(q, k, v, dense, args.tolerance)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -151,6 +180,16 @@ def main(argv: Sequence[str]) -> None:
     recording.add_argument("--side", type=int, default=24, help="height and width in tokens (default: 24)")
     measuring.add_argument("heads", type=Path, help="what `record` wrote")
     measuring.add_argument("--sparsity", type=float, nargs="+", default=[0.9375, 0.875, 0.75])
+    measuring.add_argument("--tolerance", type=float, nargs="+", default=[0.03, 0.1])
+    measuring.add_argument("--sharpen", type=float, default=1, metavar="X", help="multiply q by X")
+    measuring.add_argument(
+        "--few",
+        type=float,
+        nargs=2,
+        default=[1, 1],
+        metavar=("K", "V"),
+        help="multiply one key and value in 700",
+    )
     measuring.add_argument(
         "--outliers", action="store_true", help="make a channel of k 8 times larger, then add 20"
     )

@@ -14,7 +14,7 @@ from vsa_backend.torch_backend.grouping import sample_places
 def error_and_share(x: Inputs, result: Result) -> Tensor:
     """fp32 [2, batch, heads]: the relative L2 error on video queries, and the share of tile pairs kept.
 
-    Nothing waits for the GPU. The samples lie in the tokens' own order, so they are not those that a tolerance takes.
+    Nothing waits for the GPU. The samples lie evenly in the tokens' own order, and are not those of a tolerance.
     """
     queries, keys = x.queries, x.keys
     places = queries.video.start + sample_places(queries.video_tokens, SAMPLES, x.q.device)

@@ -16,16 +16,13 @@ BINS, BINS_AN_OCTAVE, TOP = 128, 4, 8
 # For a tolerance, groups of 64 queries are attended exactly. Each group takes its own run of the channels of v.
 SAMPLE_GROUPS, SAMPLE_CHANNELS = 8, 16
 SAMPLES = 64 * SAMPLE_GROUPS
-RUNGS, LEAST_SHARE = (
-    16,
-    1 / 64,
-)  # their error is found at this many shares of the tiles, from all down to this
 
 
 class Spreads(NamedTuple):
-    """How far a tile's tokens lie from its mean, as an RMS. All are fp32 [batch, heads, video tiles]."""
+    """How far a tile's tokens lie from its mean, as an RMS, in fp32."""
 
-    q: Tensor  # in logits
+    each_query: Tensor  # [batch, heads, video tiles, 64]: in logits, and 0 for padding
+    q: Tensor  # [batch, heads, video tiles], as are the next two: in logits
     k: Tensor  # in logits
     v: Tensor
 
@@ -36,5 +33,5 @@ class Ranks(NamedTuple):
 
 
 def longest_row(top_k: int, tiles: int) -> int:
-    """Rows keep from half of `top_k` to half as many again. Longer ones gain next to nothing, and would stall the GPU."""
+    """Rows keep from 0.5 to 1.5 times `top_k`. Longer ones gain next to nothing, and would stall the GPU."""
     return min(top_k + (top_k + 1) // 2, tiles)

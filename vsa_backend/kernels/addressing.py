@@ -135,15 +135,11 @@ def run_of_tokens(first: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sample_place(stratum: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """The position that is sampled in one of COUNT equal strata."""
+def sample_places(length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """One position in each of COUNT equal strata."""
+    stratum = tl.arange(0, COUNT)
     offset = stratum * JITTER_RANGE + stratum * JITTER % JITTER_RANGE
     return (offset.to(tl.int64) * length // (COUNT * JITTER_RANGE)).to(tl.int32)
-
-
-@triton.jit
-def sample_places(length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return sample_place(tl.arange(0, COUNT), length, COUNT)
 
 
 @triton.jit

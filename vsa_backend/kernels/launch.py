@@ -39,11 +39,14 @@ EVERY_GPU = {
     "_sum_outer_products": LaunchOptions(8, 2),
     "_score_and_bias": LaunchOptions(8, 3),
     "_quantise_values": LaunchOptions(8),
+    "_tile": LaunchOptions(2),
+    "_attend_by_tile": LaunchOptions(4, 2),
     "_mean": LaunchOptions(2),
     "_score": LaunchOptions(4, 1),
     "_top_k": LaunchOptions(1),
     "_rank": LaunchOptions(1),
     "_keep_best": LaunchOptions(1),
+    "_find_thresholds": LaunchOptions(1),
     "_sum_by_choice": LaunchOptions(1, 1),
     "_index": LaunchOptions(1, 1),
     "_fill_table": LaunchOptions(1),
@@ -53,8 +56,8 @@ EVERY_GPU = {
 }
 # In `_halve` one program cuts one group. The first levels have few groups, so larger groups get more warps.
 LARGE_GROUP = 2048
-LARGE = {"ROWS": 1024, "BLOCK": 4096, "num_warps": 16}
-SMALL = {"ROWS": 128, "BLOCK": 256, "num_warps": 2}
+LARGE = {"ROWS": 512, "BLOCK": 4096, "STAGES": 3, "num_warps": 8}
+SMALL = {"ROWS": 128, "BLOCK": 256, "STAGES": 1, "num_warps": 2}
 
 
 @cache

@@ -72,6 +72,7 @@ class _Tiles(NamedTuple):
     k: Tensor
     v: Tensor
     means: Sequence[Tensor]  # of q, k and v, or of as many of them as a later stage reads
+    rounded: Sequence[Tensor] = ()  # all three in q's dtype, if they are keys or queries of an attention
     spreads: Spreads | None = None
 
 
@@ -102,10 +103,13 @@ def _tile(x: Inputs) -> _Tiles:
         means, spreads, (k, v) = stages.tile_in_order(
             [x.k, x.v], x.order_of_keys, keys, x.q[:, queries.video], are_queries=False
         )
-        return _Tiles(queries, keys, k, v, [*q_means, *means], Spreads(*q_spreads, *spreads))
-    count = 3 if x.mode == "pooled" or _makes_coarse(x) else 2 if x.indices is None else 0
-    means = stages.block_means([x.q, x.k, x.v][:count], keys).chunk(count) if count else ()
-    return _Tiles(queries, keys, x.k, x.v, means)
+        return _Tiles(queries, keys, k, v, [*q_means, *means], spreads=Spreads(*q_spreads, *spreads))
+    if x.mode == "pooled" or _makes_coarse(x):
+        joined = stages.block_means([x.q, x.k, x.v], keys)
+        return _Tiles(queries, keys, x.k, x.v, joined.chunk(3), joined.to(x.q.dtype).chunk(3))
+    return _Tiles(
+        queries, keys, x.k, x.v, stages.block_means([x.q, x.k], keys).chunk(2) if x.indices is None else ()
+    )
 
 
 def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
@@ -120,10 +124,9 @@ def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
             k_mean=k_mean, v_mean=v_mean, bias=bias, covariance=covariance, term_limit=limit, scores=scores
         )
     if x.mode == "pooled":
-        k_mean, v_mean = (mean.to(x.q.dtype) for mean in tiles.means[1:])
-        return _Summary(k_mean=k_mean, v_mean=v_mean)
+        return _Summary(k_mean=tiles.rounded[1], v_mean=tiles.rounded[2])
     if _makes_coarse(x):
-        coarse = stages.dense(*(mean.to(x.q.dtype) for mean in tiles.means))
+        coarse = stages.dense(*tiles.rounded)
         return _Summary(coarse=coarse.out, coarse_lse=coarse.lse)
     return _Summary(coarse=x.coarse, k_mean=x.k_mean, v_mean=x.v_mean)
 
@@ -138,15 +141,16 @@ def _select(x: Inputs, tiles: _Tiles, summary: _Summary, earlier: Tensor | None 
     )  # fmt: skip
     if x.indices is not None and x.counts is not None:
         return problem._replace(selection=Selection(x.indices, x.counts))
-    if x.mode != "grouped":
+    if tiles.spreads is None:
         if earlier is None:
-            earlier = best_cubes(*tiles.means[:2], tiles.keys.grid, x.top_k, x.mode == "pooled", x.backend)
+            q_mean, k_mean = tiles.means[:2]
+            earlier = best_cubes(q_mean, k_mean, tiles.keys.grid, x.top_k, x.mode == "pooled", x.backend)
         return problem._replace(selection=equal_rows(earlier))
 
     ranks, lengths = stages.rank_pairs(summary.scores, tiles.spreads), earlier
     if lengths is None:
         if x.tolerance:
-            top_k = top_k_within(x.tolerance / 1e6, problem, ranks, x.backend)
+            top_k = top_k_within(x.tolerance / 1e6, problem, ranks, tiles.spreads, x.backend)
         else:
             top_k = ranks.histogram.new_full((*ranks.pairs.shape[:2], 1), x.top_k)
         lengths = stages.row_lengths(ranks, top_k)[:, :, 0]
@@ -201,11 +205,9 @@ def _backward_pass(grad: Tensor, saved: _Outputs, x: Inputs, into: Sequence[Tens
     if x.mode == "pooled":
         stages.add_mean_grads([grads.k, grads.v], torch.cat([grads.k_mean, grads.v_mean]), tiles.keys)
     elif summary.coarse is not None and summary.coarse_lse is not None:
-        coarse, means = (
-            Attended(summary.coarse, summary.coarse_lse),
-            (mean.to(grad.dtype) for mean in tiles.means),
+        through = stages.dense_backward(
+            grads.coarse, Attended(summary.coarse, summary.coarse_lse), *tiles.rounded
         )
-        through = stages.dense_backward(grads.coarse, coarse, *means)
         stages.add_mean_grads(
             [grads.q, grads.k, grads.v], torch.cat([through.q, through.k, through.v]), tiles.keys
         )

@@ -3,22 +3,56 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.backend import implementation
 from vsa_backend.problem import SparseProblem
-from vsa_backend.ranking import LEAST_SHARE, RUNGS, Ranks
+from vsa_backend.ranking import SAMPLE_GROUPS, SAMPLES, Ranks, Spreads
+
+RUNGS, LEAST_SHARE = 16, 1 / 64  # the error is found at this many shares of the tiles, from all down to this
+
+# Where attention is sharp, most of the error falls on a few queries that lie far from their tile's mean. So a query's
+# chance of being sampled is this power of that distance, but for a tenth of the samples, which are spread evenly.
+POWER = 6
+MARGIN = (
+    1.6  # standard errors that are added to the estimate, since a sample more often misses those few than not
+)
 
 
-def top_k_within(tolerance: float, problem: SparseProblem, ranks: Ranks, backend: str) -> Tensor:
+def top_k_within(
+    tolerance: float, problem: SparseProblem, ranks: Ranks, spreads: Spreads, backend: str
+) -> Tensor:
     """int32 [batch, heads, 1]: each head's mean row, from the error of sampled queries on a ladder of shares."""
     stages, (batch, heads, _, tiles) = implementation(backend), ranks.pairs.shape
     ladder = torch.logspace(0, math.log2(LEAST_SHARE), RUNGS, base=2, device=ranks.pairs.device)
     ladder = ladder.mul_(tiles).ceil_().int().expand(batch, heads, -1)
-    squares = stages.sample_errors(problem, ranks.pairs, stages.row_lengths(ranks, ladder))
-    errors = (squares[..., 1:] / squares[..., :1].clamp(min=1e-30)).sqrt_().nan_to_num_(math.inf)
+    places, chances = _sample(spreads.each_query, problem.queries.video_tokens)
+    squares = (
+        stages.sample_errors(problem, ranks.pairs, stages.row_lengths(ranks, ladder), places)
+        / chances[:, :, None]
+    )
+    sums = squares.sum(3)
+    bounds = sums.add(squares.norm(dim=3), alpha=MARGIN)
+    errors = (bounds[..., 1:] / sums[..., :1].clamp(min=1e-30)).sqrt_().nan_to_num_(math.inf)
 
     # Going down the ladder, each step is taken as far as its error, as a straight line, stays within the tolerance.
-    errors = torch.nn.functional.pad(errors.cummax(2).values, (1, 0))
+    errors = F.pad(errors.cummax(2).values, (1, 0))
     taken = ((tolerance - errors[..., :-1]) / errors.diff()).nan_to_num_(0).clamp_(0, 1)
     return (tiles + (taken * ladder.diff()).sum(2, keepdim=True)).ceil_().int()
+
+
+def _sample(distances: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """[batch, heads, SAMPLES]: places in the video's order, group by group, and their relative chances.
+
+    The places lie at even steps of the summed chances. These are integers, so that every run sums them alike.
+    """
+    chances = (distances / distances.amax((2, 3), keepdim=True)).nan_to_num_(0).pow_(POWER).mul_(2**30).long()
+    chances += chances.sum((2, 3), keepdim=True) // (9 * tokens) + 1
+    within = chances.cumsum(3)  # two short scans are quicker than a long one
+    totals = within[..., -1:]
+    summed = (within + (totals.cumsum(2) - totals)).flatten(2)
+    steps = torch.arange(1, 2 * SAMPLES, 2, device=distances.device).view(-1, SAMPLE_GROUPS).T.flatten()
+    total = summed[..., tokens - 1, None]
+    places = torch.searchsorted(summed, total * steps // (2 * SAMPLES), right=True)
+    return places, chances.flatten(2).gather(2, places) * (tokens / total)

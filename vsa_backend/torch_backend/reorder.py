@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ranking import PROBES
-from vsa_backend.tiles import Tiling
+from vsa_backend.tiles import TILE_TOKENS, Tiling
 from vsa_backend.torch_backend.grouping import sample_places
 from vsa_backend.torch_backend.mean import block_means, spread, tile_sizes, tile_sums
 
@@ -29,7 +30,8 @@ def tile_in_order(
 ) -> tuple[Sequence[Tensor], Sequence[Tensor], list[Tensor]]:
     """The means of the tiles in `order`, their spreads and, unless `xs` are the queries, `xs` in that order.
 
-    `xs` is q, or k and v. The first one's spread is in logits, with a few of the `other` side's video tokens.
+    `xs` is q, or k and v, and the spreads are their fields of `Spreads`. Logits are taken with a few of the `other`
+    side's video tokens.
     """
     xs = in_order(xs, order, tiling)
     means = block_means(xs, tiling).chunk(len(xs))
@@ -40,6 +42,9 @@ def tile_in_order(
     offsets[0] = torch.einsum("bthd,bphd->bthp", offsets[0], probes) * (PROBES * other.shape[-1]) ** -0.5
     sizes = tile_sizes(tiling, order.device)
     spreads = [(tile_sums(x.square().sum(3), tiling).mT / sizes).sqrt() for x in offsets]
+    if are_queries:
+        each = F.pad(offsets[0].norm(dim=3).mT, (0, -tiling.video_tokens % TILE_TOKENS))
+        spreads.insert(0, each.unflatten(2, (-1, TILE_TOKENS)))
     return [mean.to(xs[0].dtype) for mean in means], spreads, [] if are_queries else xs
 
 

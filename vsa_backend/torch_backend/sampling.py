@@ -7,18 +7,17 @@ from torch import Tensor
 
 from vsa_backend.precision import working_dtype
 from vsa_backend.problem import SparseProblem
-from vsa_backend.ranking import SAMPLE_CHANNELS, SAMPLE_GROUPS, SAMPLES
+from vsa_backend.ranking import SAMPLE_CHANNELS, SAMPLE_GROUPS
 from vsa_backend.tiles import TILE_TOKENS, ceil_div
 from vsa_backend.torch_backend.corrections import first_order_term
-from vsa_backend.torch_backend.grouping import sample_places
 from vsa_backend.torch_backend.ranking import places_in_row
 from vsa_backend.torch_backend.table import tile_table
 
 
-def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor) -> Tensor:
-    """[batch, heads, choices]: the summed squares of the samples' error, if each row kept its best `lengths` pairs.
+def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
+    """[batch, heads, choices, samples]: the squared error at `places` of the order, if rows kept their best `lengths`.
 
-    The first choice must keep every tile, and its entry is the summed squares of the output itself. The problem's
+    The first choice must keep every tile, and its entry is the square of the output itself. The problem's
     selection is not read, and its bias must hide nothing yet.
     """
     assert problem.order is not None and problem.bias is not None
@@ -32,20 +31,30 @@ def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor) -> Ten
     tokens, is_padding = table.flatten(1).clamp(min=0)[:, None, :, None], table[:, None, None] < 0
     k, width = k.take_along_dim(tokens, 2), max(SAMPLE_CHANNELS, ceil_div(dim, SAMPLE_GROUPS))
 
-    squares = q.new_zeros(lengths.shape[:3])
-    for group, places in enumerate(
-        sample_places(problem.queries.video_tokens, SAMPLES, device).view(-1, SAMPLE_GROUPS).T
-    ):
-        rows, channels = places // TILE_TOKENS, (group * width + torch.arange(width, device=device)) % dim
-        own = q.take_along_dim(problem.order[..., problem.queries.video.start + places, None].long(), 2)
+    squares = []
+    for group, own_places in enumerate(places.chunk(SAMPLE_GROUPS, 2)):
+        rows, channels = (
+            own_places[..., None] // TILE_TOKENS,
+            (group * width + torch.arange(width, device=device)) % dim,
+        )
+        own = q.take_along_dim(
+            problem.order.gather(2, problem.queries.video.start + own_places)[..., None].long(), 2
+        )
         logits = (own @ k.mT * dim**-0.5).unflatten(3, (-1, TILE_TOKENS)).masked_fill(is_padding, -math.inf)
         top = logits.amax((3, 4))[..., None]
         weights = (logits - top[..., None]).exp()  # [batch, heads, samples, tiles, 64]
         values = v[..., channels].take_along_dim(tokens, 2).unflatten(2, (-1, TILE_TOKENS))
-        pooled = (problem.bias[:, :, rows, :tiles] + own @ k_mean.mT * dim**-0.5 - top).clamp(max=40).exp()
+        pooled = (
+            (problem.bias[..., :tiles].take_along_dim(rows, 2) + own @ k_mean.mT * dim**-0.5 - top)
+            .clamp(max=40)
+            .exp()
+        )
 
         # From here on, [batch, heads, samples, choices, ...]
-        dropped = places_in_row(pairs[:, :, rows])[:, :, :, None] >= lengths[..., rows].mT[..., None]
+        dropped = (
+            places_in_row(pairs.take_along_dim(rows, 2))[:, :, :, None]
+            >= lengths.mT.take_along_dim(rows, 2)[..., None]
+        )
         kept = torch.nn.functional.pad(~dropped, (0, problem.keys.text_tiles), value=True).to(q.dtype)
         pooled = pooled[:, :, :, None] * dropped
         term = first_order_term(own, problem)[0][:, :, :, None, channels]
@@ -56,5 +65,5 @@ def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor) -> Ten
         dropped_weight = pooled.sum(4, keepdim=True)
         out = (total + dropped_weight * term) / (kept @ weights.sum(4, keepdim=True) + dropped_weight)
         out[:, :, :, 1:] -= out[:, :, :, :1]
-        squares += out.square().sum((2, 4))
-    return squares
+        squares.append(out.square().sum(4).mT)
+    return torch.cat(squares, 3)

@@ -18,7 +18,7 @@ from vsa_backend.kernels.addressing import (
     from_channel,
     gather,
     head_start,
-    sample_place,
+    run_of_tokens,
     scatter,
     strided,
     through_order,
@@ -27,7 +27,6 @@ from vsa_backend.kernels.attention.corrections import FirstOrder, first_order_te
 from vsa_backend.kernels.attention.loop import LOG2_E, hiding_bias
 from vsa_backend.kernels.attention.pooled import bias_row
 from vsa_backend.kernels.launch import launch
-from vsa_backend.kernels.tiling.table import TileTable, tile_table, tile_tokens
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import ceil_div
 
@@ -35,8 +34,12 @@ GROUPS, CHANNELS, SAMPLES = map(
     tl.constexpr, (ranking.SAMPLE_GROUPS, ranking.SAMPLE_CHANNELS, ranking.SAMPLES)
 )
 KEY_TILES = tl.constexpr(16)  # that one program attends to
-BLOCK = tl.constexpr(64)
-BISECTIONS = tl.constexpr(20)
+BLOCK = tl.constexpr(64)  # ranks that are compared at a time
+SUMMED = tl.constexpr(32)  # key tiles that are summed at a time
+OCTAVES, BISECTIONS = (
+    tl.constexpr(64),
+    tl.constexpr(12),
+)  # a threshold is sought this far below a row's best rank
 
 
 class ByTile(NamedTuple):
@@ -48,43 +51,51 @@ class ByTile(NamedTuple):
     term: Strided  # [batch, samples, heads, dim]: the first-order term
 
 
-@triton.jit(do_not_specialize=["query_tokens", "video_start", "video_tokens", "tiles", "video_tiles"])
+@triton.jit(do_not_specialize=["query_tokens", "video_start", "video_keys", "text_tokens", "text_start"])
 def _attend_by_tile(
     q: Strided,
     k: Strided,
     v: Strided,
     k_mean: Strided,
     order: tl.tensor,
-    table: TileTable,
+    places: tl.tensor,
+    text_mask: tl.tensor,
     first_order: FirstOrder,
     out: ByTile,
     query_tokens: tl.tensor,
     video_start: tl.tensor,
-    video_tokens: tl.tensor,
-    tiles: tl.tensor,
-    video_tiles: tl.tensor,
+    video_keys: tl.tensor,
+    text_tokens: tl.tensor,
+    text_start: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    place, group, first = (
-        Place(tl.program_id(2), tl.program_id(1)),
-        tl.program_id(0) % GROUPS,
-        tl.program_id(0) // GROUPS * KEY_TILES,
+    """One group of samples, on a few key tiles."""
+    place, group = Place(tl.program_id(2), tl.program_id(1)), tl.program_id(0) % GROUPS
+    first, video_tiles = tl.program_id(0) // GROUPS * KEY_TILES, tl.cdiv(video_keys, TILE)
+    tiles, columns = video_tiles + tl.cdiv(text_tokens, TILE), first + tl.arange(0, KEY_TILES)
+    samples = group * TILE + tl.arange(0, TILE)
+    rows = head_start(place, tl.num_programs(1), SAMPLES) + samples
+    queries = gather(
+        q, place, through_order(order, place, video_start + tl.load(places + rows), query_tokens), DIM
     )
-    samples, columns = group + GROUPS * tl.arange(0, TILE), first + tl.arange(0, KEY_TILES)
-    positions = video_start + sample_place(samples, video_tokens, SAMPLES)
-    queries = gather(q, place, through_order(order, place, positions, query_tokens), DIM)
     if first == 0:
         scatter(out.term, place, samples, first_order_term(queries, first_order, place)[0])
-    rows = (head_start(place, tl.num_programs(1), SAMPLES) + samples[:, None]) * tiles
-    scale, lse = LOG2_E * DIM**-0.5, tl.zeros([TILE, KEY_TILES], tl.float32)
-    upcoming = tile_tokens(table, place.batch, first)  # as in `sweep`
+    rows, scale, lse = rows[:, None] * tiles, LOG2_E * DIM**-0.5, tl.zeros([TILE, KEY_TILES], tl.float32)
     for tile in range(first, tl.minimum(first + KEY_TILES, tiles)):
-        tokens, upcoming = upcoming, tile_tokens(table, place.batch, tl.minimum(tile + 1, tiles - 1))
+        start = tl.where(tile < video_tiles, video_start, text_start - video_tiles * TILE) + tile * TILE
+        tokens = run_of_tokens(
+            start, tl.where(tile < video_tiles, video_start + video_keys, text_start + text_tokens)
+        )
+        if text_mask is not None:
+            at = text_mask + place.batch * text_tokens + tokens - text_start
+            tokens = tl.where(
+                tl.load(at, mask=(tokens >= 0) & (tile >= video_tiles), other=1) != 0, tokens, -1
+            )
         padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), TILE, TILE)
         products = tl.dot(queries, gather(k, place, tokens, DIM).T, padding)
         row_max = tl.maximum(tl.max(products, 1, keep_dims=True) * scale, -1e30)  # text may be masked whole
         weights = tl.exp2(products * scale - row_max)
-        row_sum = tl.maximum(tl.sum(weights, 1, keep_dims=True), 1.0)
+        row_sum = tl.maximum(tl.sum(weights, 1, keep_dims=True), 1e-30)
         lse = tl.where(columns[None, :] == tile, row_max + tl.log2(row_sum), lse)
         values = gather(from_channel(v, group * CHANNELS % DIM), place, tokens, CHANNELS)
         value = tl.dot(weights.to(values.dtype), values) * (1 / row_sum)
@@ -94,83 +105,104 @@ def _attend_by_tile(
     tl.store(out.mean_logit + rows + columns, mean_logits, mask=columns[None, :] < tiles)
 
 
-@triton.jit
-def _thresholds(pairs: tl.tensor, tiles: tl.tensor, lengths: tl.tensor) -> tl.tensor:
-    """For each of `lengths`, a rank that so many of the row's pairs exceed, or fewer where they nearly tie."""
+@triton.jit(do_not_specialize=["query_tiles", "video_tiles"])
+def _find_thresholds(
+    pairs: tl.tensor,
+    lengths: tl.tensor,
+    places: tl.tensor,
+    thresholds: tl.tensor,
+    query_tiles: tl.tensor,
+    video_tiles: tl.tensor,
+    CHOICES: tl.constexpr,
+) -> None:
+    """For one sample and each choice, a rank that its row's kept pairs exceed. Near ties count as dropped."""
+    head = head_start(Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1), 1)
+    sample, choices = head * SAMPLES + tl.program_id(0), tl.arange(0, CHOICES)[:, None]
+    tile = tl.load(places + sample) // TILE
+    pairs += (head * query_tiles + tile) * video_tiles
+    length = tl.load(lengths + (head * CHOICES + choices) * query_tiles + tile)
     lowest, highest = float("inf"), -float("inf")
-    for start in range(0, tiles, BLOCK):
-        ranks = tl.load(pairs + tl.minimum(start + tl.arange(0, BLOCK), tiles - 1))
+    for start in range(0, video_tiles, BLOCK):
+        ranks = tl.load(pairs + tl.minimum(start + tl.arange(0, BLOCK), video_tiles - 1))
         lowest, highest = tl.minimum(lowest, tl.min(ranks)), tl.maximum(highest, tl.max(ranks))
-    thresholds, step = tl.zeros(lengths.shape, tl.float32) + highest, highest - lowest
+    found, step = tl.zeros([CHOICES, 1], tl.float32) + highest, tl.minimum(highest - lowest, OCTAVES)
     for _ in range(BISECTIONS):
         step *= 0.5
-        above = tl.zeros([lengths.shape[0], BLOCK], tl.int32)
-        for start in range(0, tiles, BLOCK):
+        above = tl.zeros([CHOICES, BLOCK], tl.float32)
+        for start in range(0, video_tiles, BLOCK):
             at = start + tl.arange(0, BLOCK)[None, :]
-            above += (tl.load(pairs + at, mask=at < tiles, other=-float("inf")) > thresholds - step).to(
-                tl.int32
+            above += (tl.load(pairs + at, mask=at < video_tiles, other=-float("inf")) > found - step).to(
+                tl.float32
             )
-        thresholds = tl.where(tl.sum(above, 1, keep_dims=True) <= lengths, thresholds - step, thresholds)
-    return thresholds
+        found = tl.where(tl.sum(above, 1, keep_dims=True) <= length, found - step, found)
+    tl.store(thresholds + sample * CHOICES + choices, tl.where(length < video_tiles, found, -float("inf")))
 
 
-@triton.jit(do_not_specialize=["video_tokens", "tiles", "video_tiles"])
+@triton.jit(do_not_specialize=["query_tiles", "video_tiles", "tiles"])
 def _sum_by_choice(
     by_tile: ByTile,
+    tops: tl.tensor,
     v_mean: Strided,
     bias: tl.tensor,
     pairs: tl.tensor,
-    lengths: tl.tensor,
+    places: tl.tensor,
+    thresholds: tl.tensor,
     squares: tl.tensor,
-    video_tokens: tl.tensor,
-    tiles: tl.tensor,
+    query_tiles: tl.tensor,
     video_tiles: tl.tensor,
+    tiles: tl.tensor,
     DIM: tl.constexpr,
     CHOICES: tl.constexpr,
 ) -> None:
-    """One sample, with a row for each choice."""
-    sample, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
-    head, query_tiles = head_start(place, tl.num_programs(1), 1), tl.cdiv(video_tokens, TILE)
-    tile, channel = sample_place(sample, video_tokens, SAMPLES) // TILE, sample % GROUPS * CHANNELS % DIM
+    """One sample, with a row for each choice. It sums what the pooled keys change in the softmax's two sums."""
+    place, channel = Place(tl.program_id(2), tl.program_id(1)), tl.program_id(0) // TILE * CHANNELS % DIM
+    head = head_start(place, tl.num_programs(1), 1)
+    sample, choices, columns = (
+        head * SAMPLES + tl.program_id(0),
+        tl.arange(0, CHOICES)[:, None],
+        tl.arange(0, CHANNELS),
+    )
+    tile, top = tl.load(places + sample) // TILE, tl.load(tops + sample)
     pairs += (head * query_tiles + tile) * video_tiles
     bias += bias_row(head, tile, query_tiles, video_tiles)
-    choices, row = tl.arange(0, CHOICES)[:, None], (head * SAMPLES + sample) * tiles
-    length = tl.load(lengths + (head * CHOICES + choices) * query_tiles + tile)
-    thresholds = _thresholds(pairs, video_tiles, length)
-    top = -float("inf")
-    for start in range(0, tiles, BLOCK):
-        top = tl.maximum(
-            top, tl.max(tl.load(by_tile.lse + row + tl.minimum(start + tl.arange(0, BLOCK), tiles - 1)))
-        )
+    threshold = tl.load(thresholds + sample * CHOICES + choices)
+    term = gather(
+        from_channel(by_tile.term, channel), place, tl.full([1], tl.program_id(0), tl.int32), CHANNELS
+    )
 
-    total = tl.zeros([CHOICES, CHANNELS], tl.float32)
-    kept_weight, dropped_weight = tl.zeros([CHOICES, 1], tl.float32), tl.zeros([CHOICES, 1], tl.float32)
-    for start in range(0, tiles, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        is_video, video = at < video_tiles, tl.minimum(at, video_tiles - 1)
-        dropped = is_video[None, :] & (tl.load(pairs + video)[None, :] <= thresholds) & (length < video_tiles)
-        exact = tl.exp2(tl.load(by_tile.lse + row + at, mask=at < tiles, other=-float("inf")) - top)
-        logit = tl.load(bias + video) * LOG2_E + tl.load(by_tile.mean_logit + row + video)
-        exact = tl.where(dropped, 0.0, exact[None, :])
-        pooled = tl.where(dropped, tl.exp2(tl.minimum(logit - top, 40 * LOG2_E))[None, :], 0.0)
-        values = (
-            by_tile.value + (row + tl.minimum(at, tiles - 1)[:, None]) * CHANNELS + tl.arange(0, CHANNELS)
+    totals, weights = tl.zeros([SUMMED, CHANNELS], tl.float32), tl.zeros([SUMMED, 1], tl.float32)
+    total_change, weight_change = (
+        tl.zeros([CHOICES, CHANNELS], tl.float32),
+        tl.zeros([CHOICES, CHANNELS], tl.float32),
+    )
+    for start in range(0, tiles, SUMMED):
+        at = start + tl.arange(0, SUMMED)
+        own, video = sample * tiles + tl.minimum(at, tiles - 1)[:, None], tl.minimum(at, video_tiles - 1)
+        exact = tl.where(at[:, None] < tiles, tl.exp2(tl.load(by_tile.lse + own) - top), 0.0)
+        logit = tl.load(bias + video[:, None]) * LOG2_E + tl.load(by_tile.mean_logit + own)
+        pooled = tl.exp2(tl.minimum(logit - top, 40 * LOG2_E))
+        total = exact * tl.load(by_tile.value + own * CHANNELS + columns)
+        stand_in = pooled * (
+            gather(from_channel(v_mean, channel), place, video, CHANNELS).to(tl.float32) + term
         )
-        total = tl.dot(exact, tl.load(values).to(tl.float32), total)
-        total = tl.dot(
-            pooled, gather(from_channel(v_mean, channel), place, video, CHANNELS).to(tl.float32), total
+        dropped = ((at[None, :] < video_tiles) & (tl.load(pairs + video[None, :]) <= threshold)).to(
+            tl.float32
         )
-        kept_weight += tl.sum(exact, 1, keep_dims=True)
-        dropped_weight += tl.sum(pooled, 1, keep_dims=True)
-    term = gather(from_channel(by_tile.term, channel), place, tl.full([1], sample, tl.int32), CHANNELS)
-    out = (total + dropped_weight * term) / (kept_weight + dropped_weight)
-    out -= tl.where(choices > 0, tl.sum(tl.where(choices == 0, out, 0.0), 0, keep_dims=True), 0.0)
-    tl.store(squares + (head * CHOICES + choices) * SAMPLES + sample, tl.sum(out * out, 1, keep_dims=True))
+        total_change = tl.dot(dropped, stand_in - total, total_change)
+        weight_change = tl.dot(dropped, tl.broadcast_to(pooled - exact, SUMMED, CHANNELS), weight_change)
+        totals, weights = totals + total, weights + exact
+    weight = tl.sum(weights)
+    out = tl.sum(totals, 0, keep_dims=True) / weight
+    errors = tl.where(choices > 0, (total_change - weight_change * out) / (weight + weight_change), out)
+    tl.store(
+        squares + (head * CHOICES + choices) * SAMPLES + tl.program_id(0),
+        tl.sum(errors * errors, 1, keep_dims=True),
+    )
 
 
-def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor) -> Tensor:
+def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor, places: Tensor) -> Tensor:
     assert problem.k_mean is not None and problem.v_mean is not None
-    q, queries, keys = problem.q, problem.queries, problem.keys
+    q, queries, keys, places = problem.q, problem.queries, problem.keys, places.int()
     (batch, _, heads, dim), choices = q.shape, lengths.shape[2]
     shape = batch, heads, SAMPLES.value, keys.tiles
     by_tile = ByTile(
@@ -179,22 +211,22 @@ def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor) -> Ten
         value=q.new_empty((*shape, CHANNELS.value)),
         term=strided(q.new_empty((batch, SAMPLES.value, heads, dim))),
     )
-    sizes = {
-        "video_tokens": queries.video_tokens,
-        "tiles": keys.tiles,
-        "video_tiles": keys.video_tiles,
-        "DIM": dim,
-    }
     launch(
-        _attend_by_tile, (GROUPS.value * ceil_div(keys.tiles, KEY_TILES.value), heads, batch), q.device, **sizes,
+        _attend_by_tile, (GROUPS.value * ceil_div(keys.tiles, KEY_TILES.value), heads, batch), q.device,
         q=strided(q), k=strided(problem.k), v=strided(problem.v), k_mean=strided(problem.k_mean), order=problem.order,
-        table=tile_table(keys, q.device, problem.text_mask), first_order=FirstOrder.of(problem), out=by_tile,
-        query_tokens=queries.tokens, video_start=queries.video.start,
+        places=places, text_mask=None if problem.text_mask is None else problem.text_mask.contiguous(),
+        first_order=FirstOrder.of(problem), out=by_tile, query_tokens=queries.tokens, video_start=keys.video.start,
+        video_keys=keys.video_tokens, text_tokens=keys.text_tokens, text_start=keys.text.start, DIM=dim,
     )  # fmt: skip
-    squares = pairs.new_empty((batch, heads, choices, SAMPLES.value), dtype=torch.float32)
+    each_sample, squares = (
+        (SAMPLES.value, heads, batch),
+        pairs.new_empty((batch, heads, choices, SAMPLES.value)),
+    )
+    shared = {"pairs": pairs, "places": places, "thresholds": torch.empty_like(squares), "CHOICES": choices}
+    shared |= {"query_tiles": queries.video_tiles, "video_tiles": keys.video_tiles}
+    launch(_find_thresholds, each_sample, q.device, **shared, lengths=lengths)
     launch(
-        _sum_by_choice, (SAMPLES.value, heads, batch), q.device, **sizes, by_tile=by_tile,
-        v_mean=strided(problem.v_mean), bias=problem.bias, pairs=pairs, lengths=lengths, squares=squares,
-        CHOICES=choices,
+        _sum_by_choice, each_sample, q.device, **shared, by_tile=by_tile, tops=by_tile.lse.amax(3),
+        v_mean=strided(problem.v_mean), bias=problem.bias, squares=squares, tiles=keys.tiles, DIM=dim,
     )  # fmt: skip
-    return squares.sum(3)
+    return squares

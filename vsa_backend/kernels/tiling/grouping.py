@@ -142,12 +142,13 @@ def _halve(
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Move the tokens of one group that score highest to its first half. The last two tensors are scratch space."""
     half = 2 * tl.program_id(0)
     start = _half_start(half, length)
     first_half, size = _half_start(half + 1, length) - start, _half_start(half + 2, length) - start
-    if first_half == 0:
+    if first_half == 0 or first_half == size:  # a single tile
         return
     head = head_start(Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1), length)
     features += head * FEATURES
@@ -155,7 +156,7 @@ def _halve(
 
     samples = _read_features(features, tl.load(order + sample_places(size, CUT_SAMPLES)), FEATURES)
     direction = _cut_direction(samples, (first_half.to(tl.int64) * CUT_SAMPLES // size).to(tl.int32))
-    for first_row in range(0, size, ROWS):
+    for first_row in tl.range(0, size, ROWS, num_stages=STAGES):
         row = first_row + tl.arange(0, ROWS)
         token = tl.load(order + row, mask=row < size, other=0)
         tl.store(

@@ -57,6 +57,7 @@ def _tile(
     copies: tl.tuple,
     means: Strided,
     spreads: tl.tensor,
+    each_query: tl.tensor,
     order: tl.tensor,
     other: Strided,
     other_tokens: tl.tensor,
@@ -66,7 +67,7 @@ def _tile(
     text_start: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """With no `copies`, `xs` are the queries."""
+    """Queries have `each_query` in place of `copies`."""
     tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
     positions, tokens = _own_tile(order, (video_tokens, video_start), (text_tokens, text_start))
     size, video_tiles = tl.sum((tokens >= 0).to(tl.float32)), tl.cdiv(video_tokens, TILE)
@@ -84,7 +85,10 @@ def _tile(
         is_video = tl.full([1, DIM], tile, tl.int32) < video_tiles
         tl.store(channels_at(means, _stacked(which), tile, DIM), mean, mask=is_video)
         at = head_start(_stacked(which), tl.num_programs(1), video_tiles) + tile
-        tl.store(spreads + at, tl.sqrt(tl.sum(offsets * offsets) / size), mask=tile < video_tiles)
+        squares = tl.sum(offsets * offsets, 1)
+        tl.store(spreads + at, tl.sqrt(tl.sum(squares) / size), mask=tile < video_tiles)
+        if each_query is not None:
+            tl.store(each_query + at * TILE + tl.arange(0, TILE), tl.sqrt(squares), mask=tile < video_tiles)
 
 
 def _empty_copy(x: Tensor) -> Tensor:
@@ -100,12 +104,13 @@ def tile_in_order(
     means = other.new_empty((len(xs) * batch, tiling.video_tiles, heads, dim))
     spreads = other.new_empty((len(xs), batch, heads, tiling.video_tiles), dtype=torch.float32)
     copies = [] if are_queries else list(map(_empty_copy, xs))
+    each_query = spreads.new_empty((*spreads.shape[1:], TILE.value)) if are_queries else None
     launch(
         _tile, (tiling.tiles, heads, batch), order.device,
-        tuple(map(strided, xs)), tuple(map(strided, copies)) or None, strided(means), spreads, order,
+        tuple(map(strided, xs)), tuple(map(strided, copies)) or None, strided(means), spreads, each_query, order,
         strided(other), other.shape[1], *_spans(tiling), dim,
     )  # fmt: skip
-    return means.chunk(len(xs)), spreads.unbind(), copies
+    return means.chunk(len(xs)), spreads.unbind() if each_query is None else (each_query, spreads[0]), copies
 
 
 @triton.jit(do_not_specialize=SPANS)
