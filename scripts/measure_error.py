@@ -161,7 +161,7 @@ def measure(args: argparse.Namespace) -> None:
     for name, attention in rows.items():
         outs = (attention(sparsity=sparsity) for sparsity in args.sparsity)
         errors = [head_errors(out, dense[:, -out.shape[1] :]).mean() for out in outs]
-        print(f"{name:14}", *(f"{error:7.3f}" for error in errors), flush=True)
+        print(f"{name:14}", *(f"{error:7.4f}" for error in errors), flush=True)
     print_tolerances(q, k, v, dense, args.tolerance)
 
 

@@ -44,9 +44,7 @@ class Inputs(NamedTuple):
     text_first: bool = False
     mode: str = "vsa"
     top_k: int = 0  # key tiles that a query tile keeps; in `grouped` mode, on average
-    tolerance: int = (
-        0  # in place of `top_k`, in millionths: compiled code takes a changing integer, but not a float
-    )
+    tolerance: int = 0  # in place of `top_k`. In millionths, as compiled code takes no changing float
     int8: bool = False
     backend: str = "auto"
 
@@ -72,7 +70,9 @@ class _Tiles(NamedTuple):
     k: Tensor
     v: Tensor
     means: Sequence[Tensor]  # of q, k and v, or of as many of them as a later stage reads
-    rounded: Sequence[Tensor] = ()  # all three in q's dtype, if they are keys or queries of an attention
+    rounded: Sequence[
+        Tensor
+    ] = ()  # of cubes, in q's dtype, where the coarse term or the pooled keys read them
     spreads: Spreads | None = None
 
 
@@ -107,9 +107,8 @@ def _tile(x: Inputs) -> _Tiles:
     if x.mode == "pooled" or _makes_coarse(x):
         joined = stages.block_means([x.q, x.k, x.v], keys)
         return _Tiles(queries, keys, x.k, x.v, joined.chunk(3), joined.to(x.q.dtype).chunk(3))
-    return _Tiles(
-        queries, keys, x.k, x.v, stages.block_means([x.q, x.k], keys).chunk(2) if x.indices is None else ()
-    )
+    means = stages.block_means([x.q, x.k], keys).chunk(2) if x.indices is None else ()
+    return _Tiles(queries, keys, x.k, x.v, means)
 
 
 def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
@@ -132,7 +131,10 @@ def _summarise(x: Inputs, tiles: _Tiles) -> _Summary:
 
 
 def _select(x: Inputs, tiles: _Tiles, summary: _Summary, earlier: Tensor | None = None) -> SparseProblem:
-    """All that attending needs. The backward gives the forward's `selected`. The kept tiles are hidden in the bias."""
+    """Returns all that attending needs, with the kept tiles now hidden in the summary's bias.
+
+    The backward passes the forward's `selected` as `earlier`, so that it keeps the same tiles.
+    """
     stages, key_tiles = implementation(x.backend), tiles.keys.video_tiles
     problem = SparseProblem(
         q=x.q, k=tiles.k, v=tiles.v, queries=tiles.queries, keys=tiles.keys, text_mask=x.text_mask, order=x.order,
@@ -178,40 +180,36 @@ def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
     out, lse, term_weight = implementation(x.backend).sparse(problem, out)
     if x.mode == "grouped":
         return _Outputs(out, lse, term_weight, problem.selection.counts)
-    return _Outputs(
-        out, lse, lse.new_empty(0), problem.selection.indices if x.indices is None else x.indices.new_empty(0)
-    )
+    indices = problem.selection.indices if x.indices is None else x.indices.new_empty(0)
+    return _Outputs(out, lse, lse.new_empty(0), indices)
 
 
-def _backward_pass(grad: Tensor, saved: _Outputs, x: Inputs, into: Sequence[Tensor] | None) -> Gradients:
-    """In `grouped` mode, the gradients of q, k and v are written `into` these tensors, if they are given."""
+def _backward_on_cubes(grad: Tensor, saved: _Outputs, x: Inputs) -> Gradients:
     stages, tiles = implementation(x.backend), _tile(x)
     summary = _summarise(x, tiles)
-    problem, attended = _select(x, tiles, summary, saved.selected), Attended(saved.out, saved.lse)
-    if x.mode == "grouped":
-        q, out, grad = stages.in_order([x.q, saved.out, grad], x.order, tiles.queries)
-        problem, attended = problem._replace(q=q, order=None), Attended(out, saved.lse, saved.term_weight)
-    grads = stages.sparse_backward(grad, attended, problem)
-
-    if x.mode == "grouped":
-        grad_q_mean = stages.add_correction_grads(grads, problem, tiles.means[0], summary.scores)
-        result = Gradients(*into or (y.new_empty(y.shape) for y in (x.q, x.k, x.v)))
-        stages.grads_from_order([grads.q], grad_q_mean, x.order, tiles.queries, [result.q])
-        mean_grads = torch.cat([grads.k_mean, grads.v_mean])
-        stages.grads_from_order(
-            [grads.k, grads.v], mean_grads, x.order_of_keys, tiles.keys, [result.k, result.v]
-        )
-        return result
+    problem = _select(x, tiles, summary, saved.selected)
+    grads = stages.sparse_backward(grad, Attended(saved.out, saved.lse), problem)
     if x.mode == "pooled":
         stages.add_mean_grads([grads.k, grads.v], torch.cat([grads.k_mean, grads.v_mean]), tiles.keys)
     elif summary.coarse is not None and summary.coarse_lse is not None:
-        through = stages.dense_backward(
-            grads.coarse, Attended(summary.coarse, summary.coarse_lse), *tiles.rounded
-        )
-        stages.add_mean_grads(
-            [grads.q, grads.k, grads.v], torch.cat([through.q, through.k, through.v]), tiles.keys
-        )
+        coarse = Attended(summary.coarse, summary.coarse_lse)
+        mean_grads = stages.dense_backward(grads.coarse, coarse, *tiles.rounded)
+        joined = torch.cat([mean_grads.q, mean_grads.k, mean_grads.v])
+        stages.add_mean_grads([grads.q, grads.k, grads.v], joined, tiles.keys)
     return grads
+
+
+def _backward_in_order(grad: Tensor, saved: _Outputs, x: Inputs, into: Gradients) -> None:
+    """`grouped` mode's backward takes every tensor in its order."""
+    stages, tiles = implementation(x.backend), _tile(x)
+    summary = _summarise(x, tiles)
+    q, out, grad = stages.in_order([x.q, saved.out, grad], x.order, tiles.queries)
+    problem = _select(x, tiles, summary, saved.selected)._replace(q=q, order=None)
+    grads = stages.sparse_backward(grad, Attended(out, saved.lse, saved.term_weight), problem)
+    grad_q_mean = stages.add_correction_grads(grads, problem, tiles.means[0], summary.scores)
+    stages.grads_from_order([grads.q], grad_q_mean, x.order, tiles.queries, [into.q])
+    joined = torch.cat([grads.k_mean, grads.v_mean])
+    stages.grads_from_order([grads.k, grads.v], joined, x.order_of_keys, tiles.keys, [into.k, into.v])
 
 
 # `grouped` takes a few heads at a time, which bounds its copies. A pass has at least this many key tiles.
@@ -241,12 +239,13 @@ def _forward(x: Inputs) -> _Outputs:
 
 
 def _backward(grad: Tensor, saved: _Outputs, x: Inputs) -> Gradients:
-    if len(passes := _passes(x)) == 1:
-        return _backward_pass(grad, saved, x, None)
+    if x.mode != "grouped":
+        return _backward_on_cubes(grad, saved, x)
     grads = [y.new_empty(y.shape) for y in (x.q, x.k, x.v)]
-    for heads in passes:
+    for heads in _passes(x):
         own = _Outputs(saved.out[:, :, heads], *(y[:, heads].contiguous() for y in saved[1:]))
-        _backward_pass(grad[:, :, heads], own, _only(x, heads), [y[:, :, heads] for y in grads])
+        into = Gradients(*(y[:, :, heads] for y in grads))
+        _backward_in_order(grad[:, :, heads], own, _only(x, heads), into)
     return Gradients(*grads)
 
 
