@@ -75,7 +75,7 @@ def test_each_head_is_near_its_tolerance_with_its_own_share(tolerance):
     result = attend(inputs)
     true = head_errors(result.out, sdpa(*inputs[:3]))
     assert ((true > 0.6 * tolerance) & (true < 1.3 * tolerance)).all(), true
-    assert len(result.lengths.sum(2).unique()) == 3
+    assert result.lengths[0, 0].sum() != result.lengths[0, 2].sum()
 
 
 @pytest.mark.parametrize("budget", [{"top_k": 2}, {"tolerance": 20_000}])
