@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -128,6 +129,14 @@ def finetune_until_terminated(arguments, environment, step):
 def generate(arguments, environment=()):
     _set_up(environment)
     sys.exit(main(["generate", *arguments]))
+
+
+def generate_with_one_rank_failing(arguments, environment):
+    if environment["RANK"] == "0":
+        run, calls = job.Job.run, itertools.count()
+        job.Job.run = lambda *args: run(*args) if next(calls) else 1 / 0
+    with mock.patch("vsa_pipelines.generation.ranks._PATIENCE_AFTER_A_FAILURE", timedelta(seconds=0.2)):
+        generate(arguments, environment)
 
 
 # The call before which a signal comes: whose, which, and how many of them pass first.

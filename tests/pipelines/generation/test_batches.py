@@ -14,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests import FIXTURES, tiny
+from tests import FIXTURES, ROOT, tiny
 from tests.pipelines import children
 from tests.pipelines.helpers import TINY, decode, edit_json, save
 from tests.test_docs import run_page
@@ -104,21 +104,22 @@ def test_each_row_gives_its_video_alone_under_one_bar(batch, table, tmp_path):
         assert entry["seconds"] > 0 < entry["writing_seconds"]
 
 
-def test_two_groups_of_two_ranks_and_then_two_processes_give_the_same(model, table, tmp_path):
-    def run(processes, *options):
-        arguments = command(model, "--prompt-file", table, "-o", f"{tmp_path}/", *options)
-        assert (
-            children.exit_codes(children.generate, *((arguments, rank) for rank in children.ranks(processes)))
-            == [0] * processes
-        )
-        assert_as_alone(tmp_path, table, rounding=0.5)
+def on_ranks(count, target, arguments):
+    return children.exit_codes(target, *((arguments, rank) for rank in children.ranks(count)))
 
-    run(4, "--gpus-per-video", 2)
+
+def test_two_groups_of_two_ranks_and_then_two_processes_give_the_same(model, table, tmp_path):
+    arguments = command(model, "--prompt-file", table, "-o", tmp_path, "--gpus-per-video")
+    assert on_ranks(4, children.generate, [*arguments, "2"]) == [0] * 4
+    assert_as_alone(tmp_path, table, rounding=0.5)
+
     for name in "dog.mp4", "fox.mp4", "wide/cat.mp4":
         (tmp_path / name).unlink()
-    kept = (tmp_path / "cat.mp4").stat().st_mtime_ns
-    run(2, "--gpus-per-video", 1, "--resume")
-    assert (tmp_path / "cat.mp4").stat().st_mtime_ns == kept
+    launch = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {children.free_port()}"
+    script = [ROOT / "scripts/generate.py", *arguments, 1, "--resume"]
+    out, err = children.launched("accelerate launch", [*launch.split(), *script], tmp_path)
+    assert out.count("Wrote ") == 3 and "3/3 videos 100%" in err
+    assert_as_alone(tmp_path, table, rounding=0.5)
 
 
 def test_a_group_goes_on_after_a_row_that_fails_on_all_its_ranks(model, tmp_path):
@@ -126,12 +127,16 @@ def test_a_group_goes_on_after_a_row_that_fails_on_all_its_ranks(model, tmp_path
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:-500])
     Image.new("RGB", (64, 64)).save(tmp_path / "black.jpg")
     (tmp_path / "p.csv").write_text("prompt,image\na cat,black.jpg\na dog,cut.jpg\na fox,black.jpg")
-    arguments = command(model, "--prompt-file", tmp_path / "p.csv", "-o", tmp_path, "--gpus-per-video", 2)
-    assert children.exit_codes(children.generate, *((arguments, rank) for rank in children.ranks(2))) == [
-        1,
-        0,
-    ]
+    arguments = command(model, "--prompt-file", tmp_path / "p.csv", "-o", tmp_path)
+    assert on_ranks(2, children.generate, arguments) == [1, 0]
     assert sorted(videos(tmp_path)) == ["video-001.mp4", "video-003.mp4"]
+
+
+def test_a_group_stops_if_one_rank_fails_alone(model, tmp_path):
+    """Were it to go on, that rank's tokens of the next video would be mixed into this one."""
+    arguments = command(model, "a cat", "--num-videos", 2, "-o", tmp_path)
+    assert on_ranks(2, children.generate_with_one_rank_failing, arguments) == [1, 1]
+    assert not videos(tmp_path)
 
 
 def test_all_faults_are_listed_by_line_before_any_weights_load(vsa, weightless, tmp_path):
