@@ -30,7 +30,7 @@ from vsa_pipelines.model.speedups import Speedups
 _STEPS = [Step(number, 50) for number in range(50)]
 _BRANCHES = 2  # passes a step, with guidance
 _SAMPLE = [Step(number, 5) for number in range(5)]  # one dense pass and four sparse ones, as in a video
-_ALLOWED, _ALLOWED_IN_FP8 = 0.05, 0.2  # relative errors; every product in FP8 has one of about 0.04
+_ALLOWED, _ALLOWED_IN_FAST = 0.05, 0.1  # relative errors; one product in FP8 has about 0.04
 
 
 class _Pipeline(DiffusionPipeline):
@@ -86,7 +86,7 @@ class VideoBenchmark:
         else:  # a stock model is told no steps, so its cache skips none of these. Skipped passes count as free
             timed, warm_up, scale = _SAMPLE, _SAMPLE[:2], passes / len(_SAMPLE)
         error = relative_error(denoise([Step(*timed[0])]), want)
-        notes = check(name, [error], _ALLOWED_IN_FP8 if speedups.quantizes else _ALLOWED)
+        notes = check(name, [error], _ALLOWED_IN_FAST if speedups.quantizes else _ALLOWED)
         notes |= {"layers": self.layers, "steps": len(_STEPS), "passes": passes}
         return Case(
             name, partial(denoise, timed), warm_up=partial(denoise, warm_up), scale=scale, notes=notes
@@ -112,7 +112,7 @@ def _decoding_cases(latents: Tensor) -> Iterator[Case]:
     want = start().sample
     yield Case("decoding", whole, warm_up=start)
     decode_in_bf16(vae)
-    notes = check("decoding, fast", [relative_error(start().sample, want)], _ALLOWED_IN_FP8)
+    notes = check("decoding, fast", [relative_error(start().sample, want)], _ALLOWED_IN_FAST)
     yield Case("decoding, fast", whole, warm_up=start, notes=notes)
 
 

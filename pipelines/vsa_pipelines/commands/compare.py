@@ -64,8 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     prompts, folder = given_prompts(args), args.output.expanduser()
     check_writable(folder)
-    if args.min_psnr is not None and not 0 <= args.min_psnr <= 100:
-        raise UserError(f"--min-psnr is in dB, from 0 to 100, got {args.min_psnr}.")
+    options.check_min_psnr(args.min_psnr)
     modes, precisions = (list(dict.fromkeys(given or ())) for given in (args.mode, args.precision))
     others = [mode for mode in modes if mode in ("vsa", "pooled")]
     if args.tolerance and others and not ("grouped" in modes and args.sparsity):

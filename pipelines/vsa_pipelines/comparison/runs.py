@@ -38,7 +38,9 @@ class _WarmedUp(BaseException):
     """Not an Exception, which a modular pipeline would log as a failure."""
 
 
-def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
+@contextmanager
+def _stamping(job: Job, pipe: Any) -> Iterator[list[float]]:
+    """Yields the times at which each pass starts and ends."""
     stamps: list[float] = []
 
     def stamp(*_: object) -> None:
@@ -47,6 +49,18 @@ def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
         stamps.append(time.perf_counter())
 
     with _around_passes(pipe, stamp, stamp):
+        yield stamps
+
+
+def seconds_a_pass(job: Job, pipe: Any, prompt: str) -> float:
+    _warm_up(job, pipe, prompt)
+    with _stamping(job, pipe) as stamps:
+        _warm_up(job, pipe, prompt)
+    return stamps[1] - stamps[0]
+
+
+def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
+    with _stamping(job, pipe) as stamps:
         start = time.perf_counter()
         frames, sounds = job.video(pipe, prompt)
         seconds = time.perf_counter() - start

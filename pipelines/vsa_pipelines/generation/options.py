@@ -1,4 +1,4 @@
-"""The options that `vsa generate` and `vsa compare` share. Imports nothing heavy."""
+"""The options that `vsa generate`, `vsa compare` and `vsa tune` share. Imports nothing heavy."""
 
 import argparse
 from contextlib import suppress
@@ -178,3 +178,8 @@ def wanted_speedups(args: argparse.Namespace) -> dict[str, str | None]:
     """None leaves one to the preset."""
     wanted = {name: getattr(args, name) for name in ("cache", *SPEEDUP_CHOICES)}
     return wanted | {"compile": None} if args.compile == "auto" else wanted
+
+
+def check_min_psnr(value: float | None) -> None:
+    if value is not None and not 0 <= value <= 100:
+        raise UserError(f"--min-psnr is in dB, from 0 to 100, got {value}.")

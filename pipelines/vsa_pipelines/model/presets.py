@@ -15,6 +15,7 @@ from vsa_pipelines.model.defaults import PRESET_VERSION, SPEEDUP_CHOICES, Defaul
 
 ATTENTION = ("sparsity", "tolerance", "mode", "dense_fraction", "dense_layers", "precision")
 SPEEDUPS = ("cache", *SPEEDUP_CHOICES)
+OFF = ("none", "native", "off")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ def read_preset(name: str | os.PathLike[str] | None) -> Preset:
         return Preset(os.fspath(name), Defaults(**content), attention, speedups)
     except (ValueError, TypeError) as error:
         raise UserError(f"{path}: {error}") from error
+
+
+def as_options(settings: Mapping[str, Any]) -> str:
+    """As a command line has them, less those that are off."""
+    return " ".join(
+        f"--{name.replace('_', '-')} {','.join(map(str, value)) if isinstance(value, tuple) else value}"
+        for name, value in settings.items()
+        if value is not None and value not in OFF
+    )
 
 
 def preset_content(preset: Preset) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vsa_backend._internal import DENSE_WINS_BELOW, device_obstacle, stored_settings
+from vsa_backend._internal import DENSE_WINS_BELOW, device_obstacle
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import transformers_of
 from vsa_pipelines.console import UserError
@@ -18,10 +18,9 @@ from vsa_pipelines.model.compiling import compile_blocks
 from vsa_pipelines.model.decoding import decode_in_bf16
 from vsa_pipelines.model.fp8 import multiply_in_fp8, multiplying_obstacle
 from vsa_pipelines.model.kinds import PipelineKind
-from vsa_pipelines.model.presets import ATTENTION, FAST, Preset
+from vsa_pipelines.model.presets import ATTENTION, FAST, OFF, Preset, as_options
 
 FEWEST_CACHED_STEPS = 12  # of `fast`
-_OFF = ("none", "native", "off")
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,11 @@ def fitted(
 ) -> Preset:
     """`preset` with the speed-ups in `options`. One that cannot work is an error there, and left out of a preset."""
     for name, value in options.items():
-        if value not in _OFF and (obstacle := _obstacle(name, value, model, device)):
+        if value not in OFF and (obstacle := _obstacle(name, value, model, device)):
             raise UserError(f"--{name} {value} cannot be used: {obstacle}.")
     is_fast = preset.name == FAST.name
     for name, value in preset.speedups.items():
-        if name in options or value in _OFF:
+        if name in options or value in OFF:
             continue
         if reason := _obstacle(name, value, model, device) or (is_fast and _why_no_gain(name, device, steps)):
             preset = leaving_out(preset, name, reason)
@@ -119,12 +118,5 @@ def _why_no_gain(name: str, device: torch.device, steps: int) -> str | None:
 
 
 def describe_preset(preset: Preset, pipe: Any) -> str:
-    """What is in force, as the options that would choose it."""
-    settings = stored_settings(vars(settings_of(pipe)))
-    chosen = {name: settings[name] for name in ATTENTION} | dict(preset.speedups)
-    words = [
-        f"--{name.replace('_', '-')} {','.join(map(str, value)) if isinstance(value, tuple) else value}"
-        for name, value in chosen.items()
-        if value is not None and value not in _OFF
-    ]
-    return f"Preset {preset.name}: {' '.join(words)}"
+    settings = {name: getattr(settings_of(pipe), name) for name in ATTENTION}
+    return f"Preset {preset.name}: {as_options({**settings, **preset.speedups})}"

@@ -14,6 +14,7 @@ from vsa_backend.models._internal import transformers_of
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.caching import Cache, describe_passes, enable_cache
 from vsa_pipelines.model.compiling import blocks_of
+from vsa_pipelines.model.fp8 import multiply_in_fp8
 from vsa_pipelines.model.kinds import KINDS
 from vsa_pipelines.model.speedups import Speedups
 
@@ -125,7 +126,7 @@ def test_a_video_owes_nothing_to_one_that_was_cut_short(cache):
 
 
 @pytest.mark.parametrize("cache", ["taylor", "first-block:9"])
-def test_compiled_and_offloaded_blocks_are_skipped_and_share_their_graphs(cache, monkeypatch):
+def test_compiled_and_offloaded_fp8_blocks_are_skipped_and_share_their_graphs(cache, monkeypatch):
     torch.compiler.reset()
     counter = CompileCounter()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
@@ -135,7 +136,10 @@ def test_compiled_and_offloaded_blocks_are_skipped_and_share_their_graphs(cache,
     )
     apply_vsa(pipe, sparsity=0, dense_fraction=0, dense_layers=0)
     cpu = torch.device("cpu")
-    Speedups(Cache.parse(cache), compiles=True).apply(pipe, KINDS["WanPipeline"], cpu, torch.float32)
+    multiply_in_fp8(eager.transformer, cpu, torch.float32)
+    Speedups(Cache.parse(cache), quantizes=True, compiles=True).apply(
+        pipe, KINDS["WanPipeline"], cpu, torch.float32
+    )
     pipe.enable_model_cpu_offload(device=cpu)
     want = latents(eager, **SHORT)
     for _ in range(2):  # offloading renews its hooks after each video
