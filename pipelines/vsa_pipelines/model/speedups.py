@@ -43,9 +43,11 @@ class Speedups:
     @property
     def approximations(self) -> dict[str, str]:
         """As options: those that change the video."""
-        values = self.cache and str(self.cache), self.quantizes and "fp8", self.decodes_fast and "fast"
+        values = self.cache, self.quantizes and "fp8", self.decodes_fast and "fast"
         return {
-            name: value for name, value in zip(("cache", "quantize", "decode"), values, strict=True) if value
+            name: str(value)
+            for name, value in zip(("cache", "quantize", "decode"), values, strict=True)
+            if value
         }
 
     def apply(self, pipe: Any, kind: PipelineKind, device: torch.device, dtype: torch.dtype) -> None:

@@ -65,7 +65,7 @@ def _boldness(budget: Mapping[str, Any]) -> float:
 
 
 def dense_preset(kept: Preset) -> Preset:
-    attention = {"mode": "grouped", "sparsity": 0}
+    attention = {"mode": "grouped", "sparsity": 0, "dense_fraction": 0, "dense_layers": 0}
     return Preset(video=kept.video, attention=attention, speedups={"compile": kept.speedups["compile"]})
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -51,6 +52,12 @@ def tune(args: argparse.Namespace, prompts: Sequence[str], output: Path) -> list
         plain = dense_preset(kept)
         dense, mode = runs.dense(replace(plain, attention=checked_settings(mode=kept.attention.get("mode"))))
         dense = replace(dense, preset=plain)
+        if mode == "vsa":
+            warnings.warn(
+                "these weights have gates, and the dense run has neither them nor an adapter. The PSNR therefore "
+                "includes what training changed, and a dense preset leaves the gates out.",
+                stacklevel=2,
+            )
         rungs = ladder(replace(kept, attention={**kept.attention, "mode": mode}), fast, budgets)
         trials = [dense, *search(rungs, dense, _fewer_steps(job), runs.attempt, args.min_psnr)]
     best = fastest_holding(trials, args.min_psnr)
