@@ -206,7 +206,7 @@ def test_a_few_heads_at_a_time_give_the_same_bits(triton, monkeypatch):
     *inputs, grad = triton.randn(1 if triton.device == "cpu" else 2, 75, 3, 64, count=4)
     attention = grouped(triton, text_tokens=5, text_first=True)
     want = with_grads(attention, inputs, grad)
-    monkeypatch.setattr("vsa_backend.ops.stages.TILES_A_PASS", 4 * len(grad))
+    monkeypatch.setattr("vsa_backend.ops.stages.TILES_A_PASS", 6 * len(grad))
     assert all(map(torch.equal, with_grads(attention, inputs, grad), want))
 
 

@@ -166,6 +166,7 @@ def test_opcheck_on_every_call_of_a_training_step(run):
         )
 
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("vsa::")}
+    names.discard("vsa::admit_sparse_call")  # `sparse_sdpa` registers it, and its tests compile it
     only_kernels = {name for name in names if "flash" in name and run.backend == "torch"}
     assert {op.name() for op, _ in recorded.calls} == names - only_kernels
     distinct = {

@@ -18,7 +18,7 @@ from vsa_backend.precision import working_dtype
 from vsa_backend.problem import Attended, Gradients, SparseProblem
 from vsa_backend.ranking import Spreads, longest_row
 from vsa_backend.selection import Selection, equal_rows
-from vsa_backend.tiles import Tiling
+from vsa_backend.tiles import Tiling, ceil_div
 
 
 class Inputs(NamedTuple):
@@ -212,14 +212,14 @@ def _backward_in_order(grad: Tensor, saved: _Outputs, x: Inputs, into: Gradients
     stages.grads_from_order([grads.k, grads.v], joined, x.order_of_keys, tiles.keys, [into.k, into.v])
 
 
-# `grouped` takes a few heads at a time, which bounds its copies. A pass has at least this many key tiles.
-TILES_A_PASS = 8192
+# `grouped` takes a few heads at a time, which bounds its copies. A pass has one head, or at most this many key tiles.
+TILES_A_PASS = 10_000
 
 
 def _passes(x: Inputs) -> list[slice]:
     """The heads of each pass."""
     batch, _, heads, _ = x.q.shape
-    count = min(max(batch * heads * x.keys.tiles // TILES_A_PASS, 1), heads) if x.mode == "grouped" else 1
+    count = ceil_div(heads, max(TILES_A_PASS // (batch * x.keys.tiles), 1)) if x.mode == "grouped" else 1
     return [slice(number * heads // count, (number + 1) * heads // count) for number in range(count)]
 
 

@@ -15,9 +15,7 @@ RUNGS, LEAST_SHARE = 16, 1 / 64  # the error is found at this many shares of the
 # Where attention is sharp, most of the error falls on a few queries that lie far from their tile's mean. So a query's
 # chance of being sampled is this power of that distance, but for a tenth of the samples, which are spread evenly.
 POWER = 6
-MARGIN = (
-    1.6  # standard errors that are added to the estimate, since a sample more often misses those few than not
-)
+MARGIN = 1.3  # standard errors added to the estimate, since a sample misses those few more often than not
 
 
 def top_k_within(
@@ -35,6 +33,10 @@ def top_k_within(
     sums = squares.sum(3)
     bounds = sums.add(squares.norm(dim=3), alpha=MARGIN)
     errors = (bounds[..., 1:] / sums[..., :1].clamp(min=1e-30)).sqrt_().nan_to_num_(math.inf)
+    # A sample's error falls in jumps where the head's falls smoothly, so each rung is averaged with its neighbours.
+    errors = F.avg_pool1d(
+        torch.cat([torch.zeros_like(errors[..., :1]), errors, errors[..., -1:]], 2), 3, stride=1
+    )
 
     # Going down the ladder, each step is taken as far as its error, as a straight line, stays within the tolerance.
     errors = F.pad(errors.cummax(2).values, (1, 0))

@@ -15,6 +15,7 @@ from vsa_backend.kernels.addressing import (
     TILE,
     Place,
     Strided,
+    channels_at,
     from_channel,
     gather,
     head_start,
@@ -49,6 +50,11 @@ class ByTile(NamedTuple):
     mean_logit: Tensor  # on the tile's mean key
     value: Tensor  # [batch, heads, samples, tiles, CHANNELS]: attention over this tile alone
     term: Strided  # [batch, samples, heads, dim]: the first-order term
+
+
+@triton.jit
+def _own_channels(x: Strided, group: tl.tensor, DIM: tl.constexpr) -> Strided:
+    return from_channel(x, group % (DIM // CHANNELS) * CHANNELS)
 
 
 @triton.jit(do_not_specialize=["query_tokens", "video_start", "video_keys", "text_tokens", "text_start"])
@@ -92,12 +98,13 @@ def _attend_by_tile(
                 tl.load(at, mask=(tokens >= 0) & (tile >= video_tiles), other=1) != 0, tokens, -1
             )
         padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), TILE, TILE)
-        products = tl.dot(queries, gather(k, place, tokens, DIM).T, padding)
+        tokens = tl.where(tokens >= 0, tokens, video_start)[:, None]  # loads are quicker with no mask
+        products = tl.dot(queries, tl.load(channels_at(k, place, tokens, DIM)).T, padding)
         row_max = tl.maximum(tl.max(products, 1, keep_dims=True) * scale, -1e30)  # text may be masked whole
         weights = tl.exp2(products * scale - row_max)
         row_sum = tl.maximum(tl.sum(weights, 1, keep_dims=True), 1e-30)
         lse = tl.where(columns[None, :] == tile, row_max + tl.log2(row_sum), lse)
-        values = gather(from_channel(v, group * CHANNELS % DIM), place, tokens, CHANNELS)
+        values = tl.load(channels_at(_own_channels(v, group, DIM), place, tokens, CHANNELS))
         value = tl.dot(weights.to(values.dtype), values) * (1 / row_sum)
         tl.store(out.value + (rows + tile) * CHANNELS + tl.arange(0, CHANNELS), value)
     mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, video_tiles - 1), DIM).T) * scale
@@ -155,7 +162,7 @@ def _sum_by_choice(
     CHOICES: tl.constexpr,
 ) -> None:
     """One sample, with a row for each choice. It sums what the pooled keys change in the softmax's two sums."""
-    place, channel = Place(tl.program_id(2), tl.program_id(1)), tl.program_id(0) // TILE * CHANNELS % DIM
+    place, group = Place(tl.program_id(2), tl.program_id(1)), tl.program_id(0) // TILE
     head = head_start(place, tl.num_programs(1), 1)
     sample, choices, columns = (
         head * SAMPLES + tl.program_id(0),
@@ -167,7 +174,7 @@ def _sum_by_choice(
     bias += bias_row(head, tile, query_tiles, video_tiles)
     threshold = tl.load(thresholds + sample * CHOICES + choices)
     term = gather(
-        from_channel(by_tile.term, channel), place, tl.full([1], tl.program_id(0), tl.int32), CHANNELS
+        _own_channels(by_tile.term, group, DIM), place, tl.full([1], tl.program_id(0), tl.int32), CHANNELS
     )
 
     totals, weights = tl.zeros([SUMMED, CHANNELS], tl.float32), tl.zeros([SUMMED, 1], tl.float32)
@@ -183,7 +190,7 @@ def _sum_by_choice(
         pooled = tl.exp2(tl.minimum(logit - top, 40 * LOG2_E))
         total = exact * tl.load(by_tile.value + own * CHANNELS + columns)
         stand_in = pooled * (
-            gather(from_channel(v_mean, channel), place, video, CHANNELS).to(tl.float32) + term
+            gather(_own_channels(v_mean, group, DIM), place, video, CHANNELS).to(tl.float32) + term
         )
         dropped = ((at[None, :] < video_tiles) & (tl.load(pairs + video[None, :]) <= threshold)).to(
             tl.float32
