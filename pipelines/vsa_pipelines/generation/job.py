@@ -220,15 +220,20 @@ def fit_model(
     model.source.geometry().check(*model.size)
     _check_negative_prompt(model, wanted)
     check_conditions(model, image is not None, args.control_video)
-    if args.video is not None and int(model.steps * (strength := args.strength or STRENGTH)) == 0:
+    if _steps_run(args, model) == 0:
+        strength = args.strength or STRENGTH
         raise UserError(f"--strength {strength} leaves none of the {model.steps} steps. Raise either.")
     return model
 
 
-def loading_key(model: Model, preset: str | None) -> Hashable:
+def _steps_run(args: argparse.Namespace, model: Model) -> int:
+    return model.steps if args.video is None else int(model.steps * (args.strength or STRENGTH))
+
+
+def loading_key(args: argparse.Namespace, model: Model) -> Hashable:
     """What is fixed when a pipeline loads. The rest of what a row may set is changed by `Job.following`."""
     is_short = math.prod(model.grid) < _DENSE_WINS_BELOW
-    is_cached = preset == FAST.name and model.steps >= FEWEST_CACHED_STEPS
+    is_cached = args.preset == FAST.name and _steps_run(args, model) >= FEWEST_CACHED_STEPS
     return model.kind.class_name, is_short, is_cached, model.settings.guidance is None
 
 
@@ -247,7 +252,7 @@ def plan_job(
     options = {name: getattr(args, name) for name in _NAMES_FILES} | {"image": image}
     inputs = _inputs(model, options)
     model = with_weights(model, args.lora, args.transformer)
-    steps = int(model.steps * inputs.get("strength", 1))
+    steps = _steps_run(args, model)
     placement, preset = plan(model, preset, speedups, steps, device, args.dtype, args.offload)
     attention = {
         name: getattr(args, name)

@@ -39,7 +39,8 @@ class OutputFolder:
             raise UserError(
                 f"videos are written as mp4: name a file such as out.mp4, or a folder such as {path}/"
             )
-        self.path, self._file = (path, None) if is_folder else (path.parent, path.name)
+        self.path = path if is_folder else path.parent
+        self._file = None if is_folder else path.name
         check_writable(self.path)
         self._named: dict[str, str] = {}  # the place of each row, by the folded name of its file
         self._check_subfolder = cache(self._check_subfolder_once)

@@ -67,7 +67,7 @@ def plan(args: argparse.Namespace, takes: Sequence[Take], ranks: Ranks, faults: 
         own = wanted.overridden_by(settings)
         model = fit_model(args, with_settings(model_for(size is not None), own), own, size)
         ranks.check(model, device)
-        return model, loading_key(model, args.preset), math.prod(model.grid)
+        return model, loading_key(args, model), math.prod(model.grid)
 
     # If no row sets anything, a fault is the command line's.
     by_line = any(take.row.image or take.row.settings.stated() for take in takes)

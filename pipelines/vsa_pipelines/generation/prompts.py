@@ -117,8 +117,10 @@ def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
 
 def _own_values(record: dict[str, Any], folder: Path, finder: FileFinder) -> dict[str, Any]:
     readers = {"output": _name, "image": _name, "negative_prompt": _text, "guidance": _decimal}
-    settings = {name: readers.get(name, _whole)(name, cell) for name, cell in record.items()}
-    own = {name: settings.pop(name) for name in ("seed", "output", "image") if name in settings}
+    settings: dict[str, Any] = {name: readers.get(name, _whole)(name, cell) for name, cell in record.items()}
+    own: dict[str, Any] = {
+        name: settings.pop(name) for name in ("seed", "output", "image") if name in settings
+    }
     if own.get("seed", 0) >= SEEDS:
         raise UserError(f"seed must be from 0 to 2**64 - 1, got {own['seed']}.")
     if name := own.get("image"):

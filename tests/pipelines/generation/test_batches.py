@@ -188,6 +188,15 @@ def test_a_video_with_other_settings_is_named_and_kept(batch, output, monkeypatc
     assert videos("out") == before
 
 
+def test_a_video_is_not_taken_for_done_under_another_preset_or_cache(vsa, model, tmp_path):
+    (tmp_path / "mine.json").write_text('{"format_version": 2, "sparsity": 0.5}')
+    resume = partial(vsa, "generate", "a cat", "--model", model, "--preset", "mine.json", "--resume")
+    resume()
+    assert "cache None, not 'taylor:3'" in resume("--cache", "taylor", status=1).err
+    edit_json(tmp_path / "mine.json", sparsity=0.6)
+    assert "sparsity 0.5, not 0.6" in resume(status=1).err
+
+
 def test_a_file_that_is_not_ours_or_not_whole_is_not_taken_for_done(batch, model, tmp_path):
     own = shutil.copytree(model, tmp_path / "model")
     resume = partial(batch, "-o", "a.mp4", "--resume", "--model", own)
