@@ -14,9 +14,9 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from vsa_backend import apply_vsa
-from vsa_backend._internal import Step
+from vsa_backend._internal import DEFAULT_SPARSITY, Step
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of
+from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of, recorded_settings
 from vsa_pipelines.finetune.batches import BatchByExpert
 from vsa_pipelines.finetune.families import TrainingFamily
 from vsa_pipelines.finetune.losses import LOSSES, Models
@@ -40,12 +40,19 @@ def unfreeze_lora(transformer: Any, family: TrainingFamily, options: Options) ->
 
 
 def use_mode(transformer: Any, mode: str | None) -> None:
+    sparsity = _in_place_of_a_tolerance(transformer)
     if mode == "grouped":
-        apply_vsa(transformer, mode="grouped")
+        apply_vsa(transformer, mode="grouped", sparsity=sparsity)
         GATES.delete(transformer)  # those of a checkpoint that was trained with VSA
     else:
         had_dense_steps = patch_of(transformer) is not None and settings_of(transformer).mode != "vsa"
-        apply_vsa(transformer, mode="vsa", dense_layers=0, dense_fraction=0 if had_dense_steps else None)
+        dense_fraction = 0 if had_dense_steps else None
+        apply_vsa(transformer, mode="vsa", sparsity=sparsity, dense_layers=0, dense_fraction=dense_fraction)
+
+
+def _in_place_of_a_tolerance(transformer: Any) -> float | None:
+    """A sparsity, if the model was saved with a tolerance, which only `grouped` takes. Each step then sets its own."""
+    return DEFAULT_SPARSITY if "tolerance" in recorded_settings(transformer) else None
 
 
 def _gates(transformer: Any, family: TrainingFamily, options: Options) -> None:
@@ -66,7 +73,7 @@ def _full(transformer: Any, family: TrainingFamily, options: Options) -> None:
 
 def _indexer(transformer: Any, family: TrainingFamily, options: Options) -> None:
     """The model runs as it will in generation: in its own mode, and on the tiles that the indexers choose."""
-    apply_vsa(transformer)
+    apply_vsa(transformer, sparsity=_in_place_of_a_tolerance(transformer))
     transformer.requires_grad_(False)
     INDEXERS.add(transformer)
     if settings_of(transformer).mode == "grouped":  # an indexer chooses among cubes

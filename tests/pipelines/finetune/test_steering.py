@@ -16,9 +16,9 @@ from tests.pipelines.finetune.runs import (
     weights,
     write_model,
 )
-from tests.pipelines.helpers import decode, edit_json
+from tests.pipelines.helpers import decode, edit_json, save
 from tests.tiny import tiny_wan_pipeline
-from vsa_backend import apply_vsa
+from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import losses
@@ -67,6 +67,23 @@ def test_a_new_sparsity_is_reached_from_the_adapters(runs):
         f"--adapter {first}/checkpoints/step-000004 --output {first} --overwrite": "is a checkpoint of",
     }.items():
         assert message in runs.refusal(f"--adapter {first} {options}", "other")
+
+
+@pytest.mark.parametrize(
+    ("start", "options", "mode"),
+    [
+        ("adapter", "--mode vsa", "vsa"),
+        ("adapter", "--mode grouped", "grouped"),
+        ("model", "--train indexer", "pooled"),
+    ],
+)
+def test_a_start_that_was_saved_with_a_tolerance_trains_at_the_sparsity(runs, trainers, start, options, mode):
+    pipe, folder = tiny_wan_pipeline(), runs.folder / "start"
+    apply_vsa(pipe, tolerance=0.1)
+    save_vsa(pipe, folder) if start == "adapter" else save(pipe, folder, SETTINGS)
+    runs.train(f"--{start} {folder} {options} --steps 1")
+    settings = settings_of(trainers[0].transformers)
+    assert (settings.mode, settings.sparsity, settings.tolerance) == (mode, 0.5, None)
 
 
 def test_a_grouped_lora_can_go_on_to_gates(runs):
