@@ -9,15 +9,19 @@ from vsa_pipelines.generation.prompts import given_prompts
 
 HELP = "Generate prompts densely and sparsely from one seed, and show what sparsity costs."
 
-FILES = ("report.json", "comparison.mp4", "error.png", "quality.png", "tiles.png")
-REPORT, VIDEO, ERROR, QUALITY, TILES = FILES
+FILES = ("report.json", "comparison.mp4", "error.png", "mass.png", "quality.png", "tiles.png")
+REPORT, VIDEO, ERROR, MASS, QUALITY, TILES = FILES
+
+# Nobody repeats these to compare videos, so the last value wins, as in the other commands.
+_LAST_WINS = ("device", "dtype", "offload", "compile", "backend", "output", "min_psnr", "encoding")
 
 
 class _StoreOnce(argparse.Action):
     """Some options repeat to make more runs, so one that does not must not drop its first value in silence."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
-        if vars(namespace).setdefault("first_values", {}).setdefault(self.dest, value) != value:
+        first = vars(namespace).setdefault("first_values", {}).setdefault(self.dest, value)
+        if value != first and self.dest not in _LAST_WINS:
             raise argparse.ArgumentError(
                 self,
                 "given twice, but all runs share it. --sparsity, --tolerance, --mode and --precision may "
@@ -70,7 +74,14 @@ def run(args: argparse.Namespace) -> None:
     if args.tolerance and others and not ("grouped" in modes and args.sparsity):
         raise UserError(f"--tolerance needs --mode grouped, and --mode {others[0]} needs a --sparsity.")
 
-    from vsa_pipelines.comparison.plots import montage, plot_error, plot_quality, plot_tiles, save_figure
+    from vsa_pipelines.comparison.plots import (
+        montage,
+        plot_error,
+        plot_mass,
+        plot_quality,
+        plot_tiles,
+        save_figure,
+    )
     from vsa_pipelines.comparison.report import build_report, summary
     from vsa_pipelines.comparison.runs import compare
     from vsa_pipelines.generation.job import check_layer_count, prepare_job, video_metadata
@@ -95,6 +106,7 @@ def run(args: argparse.Namespace) -> None:
     write_video(frames, folder / VIDEO, job.model.fps, sounds, metadata)
     write_json(folder / REPORT, figures)
     save_figure(plot_error(results.runs), folder / ERROR)
+    save_figure(plot_mass(results.runs), folder / MASS)
     save_figure(plot_quality(results), folder / QUALITY)
     save_figure(
         plot_tiles(results.snapshot_frames, job.model.grid, results.snapshot, labels[0]), folder / TILES

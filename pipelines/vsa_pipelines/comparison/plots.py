@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
@@ -30,36 +29,74 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(partial, dpi=120)
 
 
+class _Row(NamedTuple):
+    """Heat maps of one of the runs' `Figures`, on one scale."""
+
+    figure: str
+    label: str
+    colours: str
+    is_share: bool
+    title: str  # formatted with the run
+
+
 def plot_error(runs: Sequence[SparseRun]) -> Figure:
-    """A column for each run: its error above, and the tiles that it kept below. Each row has one scale."""
-    figure = Figure(figsize=(2.4 + 3.6 * len(runs), 6.6), layout="constrained")
-    above, below = figure.subplots(2, len(runs), squeeze=False, sharex=True, sharey=True)
-    errors, shares = [run.figures.error for run in runs], [run.figures.share_kept for run in runs]
-    figure.colorbar(_heat_maps(above, errors, "magma"), ax=above, label="relative error, mean of the heads")
-    figure.colorbar(
-        _heat_maps(below, shares, "viridis"), ax=below, label="tiles kept", format=PercentFormatter(1)
+    return _plot_by_layer_and_step(
+        runs,
+        "Error against dense attention, by layer and step",
+        _Row(
+            "error",
+            "relative error, mean of the heads",
+            "magma",
+            is_share=False,
+            title="{0.label}\nerror {0.error:.3f}, worst head {0.worst_error:.3f}",
+        ),
+        _Row(
+            "share_kept",
+            "tiles kept",
+            "viridis",
+            is_share=True,
+            title="{0.share_kept:.0%} of the tiles kept, dense included",
+        ),
     )
-    for run, error, share in zip(runs, above, below, strict=True):
-        error.set_title(f"{run.label}\nerror {run.error:.3f}, worst head {run.worst_error:.3f}", fontsize=11)
-        share.set_title(f"{run.share_kept:.0%} of the tiles kept, dense included", fontsize=11)
-        share.set_xlabel("step")
-        _mark_dense(error, run)
-        _mark_dense(share, run)
-    figure.suptitle("Error against dense attention, by layer and step")
+
+
+def plot_mass(runs: Sequence[SparseRun]) -> Figure:
+    return _plot_by_layer_and_step(
+        runs,
+        "Share of dense attention that falls on the kept tiles",
+        _Row(
+            "mass_kept",
+            "mass kept",
+            "viridis",
+            is_share=True,
+            title="{0.label}\n{0.mass_kept:.0%} on average",
+        ),
+    )
+
+
+def _plot_by_layer_and_step(runs: Sequence[SparseRun], title: str, *rows: _Row) -> Figure:
+    """A column for each run."""
+    figure = Figure(figsize=(2.4 + 3.6 * len(runs), 2.2 + 2.2 * len(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), len(runs), squeeze=False, sharex=True, sharey=True)
+    for row, panels in zip(rows, grid, strict=True):
+        values = [getattr(run.figures, row.figure) for run in runs]
+        scale = Normalize(0, max(np.nanmax(values), 1e-3))
+        for axes, run, value in zip(panels, runs, values, strict=True):
+            image = axes.imshow(value, norm=scale, cmap=row.colours, aspect="auto", interpolation="nearest")
+            axes.set_title(row.title.format(run), fontsize=11)
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+            _mark_dense(axes, run)
+        panels[0].set_ylabel("layer")
+        figure.colorbar(
+            image, ax=panels, label=row.label, format=PercentFormatter(1) if row.is_share else None
+        )
+    for axes in grid[-1]:
+        axes.set_xlabel("step")
+    figure.suptitle(title)
     if any(run.ran_dense.any() for run in runs):
         _add_legend(figure, [Patch(label="ran dense; shown as if sparse", edgecolor="grey", **_HATCH)])
     return figure
-
-
-def _heat_maps(panels: Sequence[Axes], values: Sequence[NDArray[np.float64]], colours: str) -> AxesImage:
-    """Returns an image for the colour bar."""
-    scale = Normalize(0, max(np.nanmax(values), 1e-3))
-    for axes, value in zip(panels, values, strict=True):
-        image = axes.imshow(value, norm=scale, cmap=colours, aspect="auto", interpolation="nearest")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    panels[0].set_ylabel("layer")
-    return image
 
 
 def _mark_dense(axes: Axes, run: SparseRun) -> None:

@@ -84,7 +84,7 @@ def _describe_run(results: Results, run: SparseRun) -> dict[str, Any]:
         "error": run.error,
         "worst_error": run.worst_error,
         "share_kept": run.share_kept,
-        "mass_kept": float(np.nanmean(run.figures.mass_kept)),
+        "mass_kept": run.mass_kept,
         "suggested_dense_layers": dense_layers,
         "suggested_sparsity": suggested,
         **{

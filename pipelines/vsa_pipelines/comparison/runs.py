@@ -136,6 +136,11 @@ class SparseRun:
     def share_kept(self) -> float:
         return float(np.nanmean(self._as_run(self.figures.share_kept, 1)))
 
+    @property
+    def mass_kept(self) -> float:
+        """With the dense steps and layers as if they had been sparse."""
+        return float(np.nanmean(self.figures.mass_kept))
+
     def _as_run(self, figure: NDArray[np.float64], when_dense: float) -> NDArray[np.float64]:
         return np.where(self.ran_dense & ~np.isnan(figure), when_dense, figure)
 

@@ -40,7 +40,7 @@ def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, til
     assert sparse["worst_error"] > sparse["error"] > per_layer["error"] > dense["error"]
     assert f"{sparse['psnr']:.1f} dB" in finished.out
     assert decode(tmp_path / "out/comparison.mp4").shape == (13, 2 * (80 + 16), 2 * 96 + 4, 3)
-    for name in ("error", "quality", "tiles"):
+    for name in ("error", "mass", "quality", "tiles"):
         with Image.open(tmp_path / f"out/{name}.png") as plot:
             assert np.asarray(plot).std() > 10
 
@@ -79,6 +79,11 @@ def test_an_option_that_all_runs_share_is_refused_twice(capsys):
     with pytest.raises(SystemExit):
         build_parser().parse_args(["compare", "a cat", "-o", "out", "--steps", "8", "--steps", "2"])
     assert "--steps: given twice" in capsys.readouterr().err
+
+
+def test_the_last_value_of_a_machines_option_wins():
+    args = build_parser().parse_args(["compare", "a cat", "-o", "out", "--device", "cpu", "--device", "cuda"])
+    assert args.device == "cuda"
 
 
 @pytest.mark.parametrize("indexed", [False, True])
