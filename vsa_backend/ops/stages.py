@@ -142,7 +142,10 @@ def _select(x: Inputs, tiles: _Tiles, summary: _Summary, earlier: Tensor | None 
         bias=summary.bias, covariance=summary.covariance, term_limit=summary.term_limit,
     )  # fmt: skip
     if x.indices is not None and x.counts is not None:
-        return problem._replace(selection=Selection(x.indices, x.counts))
+        given = Selection(x.indices, x.counts, key_tiles)
+        if summary.bias is not None:
+            summary.bias[..., :key_tiles].masked_fill_(given.to_mask(), -torch.inf)
+        return problem._replace(selection=given)
     if tiles.spreads is None:
         if earlier is None:
             q_mean, k_mean = tiles.means[:2]
@@ -179,7 +182,9 @@ def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
     problem = _problem(x)
     out, lse, term_weight = implementation(x.backend).sparse(problem, out)
     if x.mode == "grouped":
-        return _Outputs(out, lse, term_weight, problem.selection.counts)
+        return _Outputs(
+            out, lse, term_weight, problem.selection.counts if x.counts is None else x.counts.clone()
+        )
     indices = problem.selection.indices if x.indices is None else x.indices.new_empty(0)
     return _Outputs(out, lse, lse.new_empty(0), indices)
 
@@ -224,10 +229,9 @@ def _passes(x: Inputs) -> list[slice]:
 
 
 def _only(x: Inputs, heads: slice) -> Inputs:
-    order, key_order = (None if y is None else y[:, heads].contiguous() for y in (x.order, x.key_order))
-    return x._replace(
-        q=x.q[:, :, heads], k=x.k[:, :, heads], v=x.v[:, :, heads], order=order, key_order=key_order
-    )
+    by_head = {name: getattr(x, name) for name in ("order", "key_order", "indices", "counts")}
+    own = {name: y[:, heads].contiguous() for name, y in by_head.items() if y is not None}
+    return x._replace(q=x.q[:, :, heads], k=x.k[:, :, heads], v=x.v[:, :, heads], **own)
 
 
 def _forward(x: Inputs) -> _Outputs:

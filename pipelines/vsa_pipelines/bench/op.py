@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vsa_backend import ops, video_sparse_attention
-from vsa_backend.attention import attend
+from vsa_backend.attention import attend, prepared
+from vsa_backend.error import error_and_share
 from vsa_backend.ops.mass import tile_mass
-from vsa_backend.ops.stages import Inputs
-from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
+from vsa_backend.ops.stages import Inputs, selection_of
+from vsa_backend.selection import DEFAULT_SPARSITY, in_millionths, kept_tiles
 from vsa_backend.torch_backend.attention import sdpa
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
 from vsa_pipelines.bench.peers import fastvideo_cases, spark_cases
@@ -23,6 +24,9 @@ from vsa_pipelines.console import UserError
 
 _DENSE_UP_TO = 120_000  # tokens; past that one call takes seconds
 _CHECKED_TILES = 150  # a row, at most: with more the torch backend would take minutes
+_TOLERANCE = (
+    0.5  # so large because these values are noise. It keeps about as many tiles as the default sparsity
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,11 @@ class OpBenchmark:
                 ("grouped", DEFAULT_SPARSITY, inputs[:3]),
             ):
                 yield self._in_int8(mode, sparsity, tensors)
+            yield from self._tolerance_cases(q, k, v)
+            grouped, quarter = partial(video_sparse_attention, mode="grouped"), q[:, -q.shape[1] // 4 :]
+            yield Case("grouped, head size 96", grouped, [x[..., :96].contiguous() for x in (q, k, v)])
+            yield Case("grouped, a quarter of q", grouped, (quarter, k, v))
+            yield Case("dense, a quarter of q", dense_attention, (quarter, k, v))
             yield from spark_cases(q, k, v, DEFAULT_SPARSITY)
             yield self._whole_op("pooled", inputs[:3])
             selection = workload.selection(q, k)
@@ -68,22 +77,38 @@ class OpBenchmark:
             )
 
     def _grouped_cases(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Case]:
-        """At the default sparsity, which stock weights get. Checked as `_whole_op` is, given the kernels' order."""
+        """At the default sparsity, which stock weights get. Checked as `_whole_op` is, given the kernels' choices."""
         tiling = self.workload.tiling.in_mode("grouped")
-        order, op = ops.group_tokens(q, k), partial(video_sparse_attention, mode="grouped")
-        top_k = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
+        op, top_k = (
+            partial(video_sparse_attention, mode="grouped"),
+            min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES),
+        )
+        last_head = prepared(
+            Inputs(q=q[:, :, -1:], k=k[:, :, -1:], v=v[:, :, -1:], mode="grouped", top_k=top_k)
+        )
+        selection = selection_of(last_head)
+        given = last_head._replace(indices=selection.indices, counts=selection.counts, backend="torch")
 
         def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return attend(
-                Inputs(q=q, k=k, v=v, order=order[:, -1:], mode="grouped", top_k=top_k, backend="torch")
-            ).out
+            return attend(given._replace(q=q, k=k, v=v)).out
 
-        # Both sides take bf16, so that they round the mean queries alike and keep the same tiles.
         want = with_gradients(plain, [x[:, :, -1:] for x in (q, k, v)])
         got = [x[:, :, -1:] for x in with_gradients(partial(op, top_k=top_k), (q, k, v))]
         notes = check("grouped", list(map(relative_error, got, want)), 2e-2)
         yield Case("grouped", op, (q, k, v), backward=self.full, notes=notes)
         yield Case("grouping alone", ops.group_tokens, (q, k))
+
+    def _tolerance_cases(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Case]:
+        """A tolerance, checked by the error that it gives, and the `top_k` that keeps as many tiles."""
+        inputs = Inputs(q=q, k=k, v=v, mode="grouped", tolerance=in_millionths(_TOLERANCE))
+        errors, shares = error_and_share(inputs, attend(inputs))
+        share, op = shares.mean().item(), partial(video_sparse_attention, mode="grouped")
+        notes = check("tolerance", errors.flatten().tolist(), 1.3 * _TOLERANCE) | {
+            "share_kept": round(share, 3)
+        }
+        yield Case("grouped, a tolerance", partial(op, tolerance=_TOLERANCE), (q, k, v), notes=notes)
+        top_k = round(share * inputs.keys.video_tiles)
+        yield Case("grouped, its share", partial(op, top_k=top_k), (q, k, v))
 
     def _in_int8(self, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
         """Checked against the same op in bf16."""

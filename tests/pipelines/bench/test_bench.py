@@ -55,7 +55,13 @@ def test_each_op_case_computes_what_its_name_says(monkeypatch):
     assert torch.equal(results.pop("grouped"), grouped)
     assert 0 < relative_error(results.pop("grouped, int8"), grouped) < 5e-2
     assert 0 < relative_error(results.pop("vsa, int8"), results["vsa"]) < 5e-2
+    quarter, sparse = q[:, -q.shape[1] // 4 :], partial(video_sparse_attention, mode="grouped")
+    assert torch.equal(results.pop("grouped, a tolerance"), sparse(q, k, v, tolerance=0.5))
+    assert torch.equal(results.pop("grouped, head size 96"), sparse(q[..., :96], k[..., :96], v[..., :96]))
+    assert torch.equal(results.pop("grouped, a quarter of q"), sparse(quarter, k, v))
+    assert relative_error(results.pop("grouped, its share"), results["dense"]) < 0.65
     wanted = {
+        "dense, a quarter of q": exact(TOY.tiling.tiles)[:, -quarter.shape[1] :],
         "vsa": exact(TOY.top_k, gate=gate),
         "pooled": exact(TOY.top_k, mode="pooled"),
         "vsa, kernel alone": exact(TOY.top_k),
