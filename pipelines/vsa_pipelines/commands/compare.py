@@ -84,7 +84,8 @@ def run(args: argparse.Namespace) -> None:
     )
     from vsa_pipelines.comparison.report import build_report, summary
     from vsa_pipelines.comparison.runs import compare
-    from vsa_pipelines.generation.job import check_layer_count, prepare_job, video_metadata
+    from vsa_pipelines.generation.job import check_layer_count, prepare_job
+    from vsa_pipelines.generation.records import video_metadata
     from vsa_pipelines.video import write_video
 
     # Gates must be added while the model loads, so it is loaded in `vsa` mode if that is among them.

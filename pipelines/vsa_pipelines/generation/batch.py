@@ -17,14 +17,14 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import configure_progress_bar
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.generation import text_ahead
-from vsa_pipelines.generation.error import measured_error
-from vsa_pipelines.generation.job import Job, describe_attention, describe_peak_memory, video_metadata
+from vsa_pipelines.generation.job import Job
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
 from vsa_pipelines.generation.progress import Progress
 from vsa_pipelines.generation.ranks import Ranks, World
-from vsa_pipelines.generation.records import Index
+from vsa_pipelines.generation.records import Index, video_metadata
 from vsa_pipelines.generation.resuming import Survey, survey
+from vsa_pipelines.generation.summary import describe_attention, describe_peak_memory, measured_error
 from vsa_pipelines.generation.writer import Made, Writer
 from vsa_pipelines.machine import release_memory
 

@@ -1,29 +1,19 @@
 """From the command's options to frames: check everything, announce it, load, then run each prompt."""
 
 import argparse
-import json
 import math
-import os
-import sys
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from vsa_backend import __version__, apply_vsa
+from vsa_backend import apply_vsa
 from vsa_backend._internal import (
     DENSE_WINS_BELOW,
-    Settings,
-    Step,
-    Tiling,
-    budget_for,
     choose_backend,
-    merged_settings,
-    stored_settings,
 )
 from vsa_backend.models import ShortSequenceWarning, settings_of
 from vsa_backend.models._internal import configure_progress_bar, recorded_settings
@@ -39,11 +29,9 @@ from vsa_pipelines.generation.conditions import (
     shaped_like,
     video_shape,
 )
-from vsa_pipelines.generation.options import SETTINGS, STRENGTH, Sparsity, wanted_settings, wanted_speedups
-from vsa_pipelines.generation.records import RECORD_VERSION
+from vsa_pipelines.generation.options import STRENGTH, Sparsity, wanted_settings, wanted_speedups
 from vsa_pipelines.machine import installation_advice
 from vsa_pipelines.model import ltx2
-from vsa_pipelines.model.caching import describe_passes
 from vsa_pipelines.model.calling import change_defaults
 from vsa_pipelines.model.choosing import Model, choose_model
 from vsa_pipelines.model.compiling import CompilingNotice, repays_compiling, room_for_graphs
@@ -51,7 +39,7 @@ from vsa_pipelines.model.decoding import is_out_of_memory
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
 from vsa_pipelines.model.loading import load, plan, with_weights
-from vsa_pipelines.model.placement import GIB, Placement, cpu_cost
+from vsa_pipelines.model.placement import Placement, cpu_cost
 from vsa_pipelines.model.presets import FAST, Preset, checked_speedups, read_preset
 from vsa_pipelines.model.speedups import FEWEST_CACHED_STEPS, Speedups, describe_preset
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
@@ -357,87 +345,3 @@ def _out_of_memory(placement: Placement) -> str:
     stronger = {"none": "model", "model": "group", "group": "sequential"}.get(placement.offload)
     offload = f"--offload {stronger}, or " if stronger else ""
     return f"{placement.device} ran out of memory. Try {offload}a smaller --height, --width or --num-frames."
-
-
-def describe_attention(job: Job, pipe: Any) -> str:
-    settings = settings_of(pipe)
-    dense_steps = settings.dense_steps(job.steps)
-    dense = " and ".join(
-        f"{count} {noun}{'s' * (count > 1)}"
-        for count, noun in ((dense_steps, "step"), (settings.dense_layers, "layer"))
-        if count
-    )
-    exceptions = f" (first {dense} dense)" if dense else ""
-    precision = "" if settings.precision == "native" else f", {settings.precision}"
-    passes = "" if job.speedups.cache is None else f", {describe_passes(pipe)}"
-    budget = _describe_budget(job, settings)
-    return f"mode {settings.mode}, {budget}{exceptions}, backend {job.backend}{precision}{passes}"
-
-
-def _describe_budget(job: Job, settings: Settings) -> str:
-    if settings.tolerance is not None:
-        return f"tolerance {settings.tolerance}"
-    tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
-    all_sparse = replace(settings, dense_fraction=0, dense_layers=0)
-    top_ks = [
-        budget_for(all_sparse, layer, Step(step, job.steps)).top_k(tiles)
-        for step in (0, job.steps - 1)
-        for layer in range(job.model.source.layers)
-    ]
-    ends = (top_ks[0], top_ks[-1]) if settings.has_ramp else (min(top_ks), max(top_ks))
-    return f"{' to '.join(str(int(end)) for end in dict.fromkeys(ends))} of {tiles} tiles kept"
-
-
-def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
-    """The prompt, and as JSON the options of `vsa generate` that make this video again.
-
-    A comparison has several settings of the attention: the options have the first, and `compared` has all.
-    Before the model loads there is none. `defaults` and `attention_given` are for `--resume` to compare.
-    """
-    settings = job.model.settings.stated()
-    chosen = {name: settings[name] for name in SETTINGS if name in settings}
-    if "guidance_2" in settings:  # --guidance would set both
-        del chosen["guidance"]
-    machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
-    machine["compile"] = "on" if job.compiles else "off"
-    stored = [stored_settings(vars(each)) for each in attention]
-    options = job.options | chosen | {"seed": job.seed} | next(iter(stored), {})
-    options |= job.speedups.approximations | machine
-    options = {name: value for name, value in options.items() if value not in (None, [])}
-    record = {
-        "format_version": RECORD_VERSION,
-        "vsa_backend": __version__,
-        "prompt": prompt,
-        "options": options,
-    }
-    record["defaults"] = {
-        name: value for name, value in settings.items() if name not in (*chosen, "sparsity")
-    }
-    preset = job.preset
-    given = (
-        {"sparsity": job.model.settings.sparsity},
-        preset.without_gates,
-        preset.attention,
-        job.attention | {"backend": None},
-    )
-    record["attention_given"] = stored_settings(merged_settings(*given))
-    if preset.name is not None:  # the options hold all that it chose
-        record["preset"] = preset.name
-    if len(attention) > 1:
-        record["compared"] = stored
-    return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}
-
-
-def describe_peak_memory(device: torch.device) -> str:
-    """The most that this process has held."""
-    if device.type == "cuda":
-        return f"peak memory {torch.cuda.max_memory_allocated(device) / GIB:.1f} GiB on the GPU"
-    return f"peak memory {_peak_resident_bytes() / GIB:.1f} GiB"
-
-
-def _peak_resident_bytes() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource  # not on Windows
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

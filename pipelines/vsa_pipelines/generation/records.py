@@ -1,20 +1,23 @@
-"""Reading back the record in an mp4, and the index that lists a folder's records."""
+"""The record in an mp4 of how it was made, and the index that lists a folder's records."""
 
 import json
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from vsa_backend._internal import Settings
+from vsa_backend import __version__
+from vsa_backend._internal import Settings, merged_settings, stored_settings
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import atomic_path
+from vsa_pipelines.generation.job import Job
+from vsa_pipelines.generation.options import SETTINGS
 from vsa_pipelines.video import read_metadata
 
-Record = dict[str, Any]  # as `job.video_metadata` writes it
+Record = dict[str, Any]  # as `video_metadata` writes it
 
 RECORD_VERSION = 1
 INDEX_FILE = "vsa_index.jsonl"
@@ -22,6 +25,46 @@ INDEX_VERSION = 1
 
 _ONLY_ROUNDING = frozenset({"backend", "compile"})
 _KNOWN_AFTER_LOADING = frozenset(field.name for field in fields(Settings))
+
+
+def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
+    """The prompt, and as JSON the options of `vsa generate` that make this video again.
+
+    A comparison has several settings of the attention: the options have the first, and `compared` has all.
+    Before the model loads there is none. `defaults` and `attention_given` are for `--resume` to compare.
+    """
+    settings = job.model.settings.stated()
+    chosen = {name: settings[name] for name in SETTINGS if name in settings}
+    if "guidance_2" in settings:  # --guidance would set both
+        del chosen["guidance"]
+    machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
+    machine["compile"] = "on" if job.compiles else "off"
+    stored = [stored_settings(vars(each)) for each in attention]
+    options = job.options | chosen | {"seed": job.seed} | next(iter(stored), {})
+    options |= job.speedups.approximations | machine
+    options = {name: value for name, value in options.items() if value not in (None, [])}
+    record = {
+        "format_version": RECORD_VERSION,
+        "vsa_backend": __version__,
+        "prompt": prompt,
+        "options": options,
+    }
+    record["defaults"] = {
+        name: value for name, value in settings.items() if name not in (*chosen, "sparsity")
+    }
+    preset = job.preset
+    given = (
+        {"sparsity": job.model.settings.sparsity},
+        preset.without_gates,
+        preset.attention,
+        job.attention | {"backend": None},
+    )
+    record["attention_given"] = stored_settings(merged_settings(*given))
+    if preset.name is not None:  # the options hold all that it chose
+        record["preset"] = preset.name
+    if len(attention) > 1:
+        record["compared"] = stored
+    return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}
 
 
 def read_record(path: Path) -> Record:

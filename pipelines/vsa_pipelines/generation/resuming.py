@@ -9,10 +9,9 @@ from pathlib import Path
 from vsa_backend._internal import Settings
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.files import PARTIAL_PREFIX, remove_abandoned
-from vsa_pipelines.generation.job import video_metadata
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
-from vsa_pipelines.generation.records import Record, differences, fingerprint, read_record
+from vsa_pipelines.generation.records import Record, differences, fingerprint, read_record, video_metadata
 
 
 @dataclass
