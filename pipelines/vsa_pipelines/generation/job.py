@@ -193,10 +193,11 @@ def prepare_job(
 
 
 def open_model(args: argparse.Namespace, from_image: bool) -> Model:
-    mode = args.mode or read_preset(args.preset).attention.get("mode")
+    preset = read_preset(args.preset).attention
+    mode, tolerance = args.mode or preset.get("mode"), args.tolerance or preset.get("tolerance")
     return choose_model(
         args.model, args.adapter, wanted_settings(args), mode=mode, from_image=from_image,
-        from_video=args.video is not None, revision=args.revision,
+        from_video=args.video is not None, revision=args.revision, has_tolerance=bool(tolerance),
     )  # fmt: skip
 
 

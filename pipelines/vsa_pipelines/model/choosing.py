@@ -69,9 +69,11 @@ def choose_model(
     from_image: bool,
     from_video: bool = False,
     revision: str | None = None,
+    has_tolerance: bool = False,
 ) -> Model:
     """Settings come from `wanted`, else the adapter's folder, else the model's, else the table."""
-    if model is None and adapter is None and mode not in ("grouped", "pooled"):  # those are for stock weights
+    wants_stock_weights = mode in ("grouped", "pooled") or (has_tolerance and mode != "vsa")
+    if model is None and adapter is None and not wants_stock_weights:
         adapter = demo.ADAPTER
     folder = None if adapter is None else find_adapter(adapter)
     if folder is not None and (folder / INDEX_FILE).exists():

@@ -115,6 +115,7 @@ def load_pipeline(
         from_image=image_to_video,
         from_video=video_to_video,
         revision=revision,
+        has_tolerance=bool(tolerance or stated.attention.get("tolerance")),
     )
     chosen = with_weights(chosen, _as_list(lora), _as_list(transformer))
     placement, stated = plan(chosen, stated, options, chosen.steps, device, dtype, offload)

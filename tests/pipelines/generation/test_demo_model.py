@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from demo.judge import read_clip
-from tests.pipelines.helpers import decode
+from tests.pipelines.helpers import decode, planned
 from vsa_pipelines import demo
 from vsa_pipelines.demo.prompts import Prompt
 from vsa_pipelines.video import as_sound, write_video
@@ -22,6 +22,11 @@ def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path, options, attention, pr
     assert f"{attention} tiles kept" in finished.out
     assert "that it knows" not in finished.err
     assert read_clip(torch.from_numpy(decode(tmp_path / "out.mp4")).movedim(-1, 0) / 127.5 - 1) == prompt
+
+
+def test_a_tolerance_takes_the_demo_without_its_gated_adapter():
+    assert planned().model.adapter == demo.ADAPTER
+    assert planned("--tolerance", 0.1).model.adapter is None
 
 
 def test_a_prompt_that_the_demo_cannot_draw_gets_a_warning(vsa):
