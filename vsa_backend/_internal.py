@@ -8,7 +8,6 @@ from vsa_backend.config import (
     Settings,
     Step,
     budget_for,
-    check_tolerance_suits,
     checked_settings,
     merged_settings,
     stored_settings,
@@ -21,13 +20,13 @@ from vsa_backend.ops.backend import (
     has_tma,
     quantises_dense,
 )
-from vsa_backend.selection import DEFAULT_SPARSITY, kept_tiles
+from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
     "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "Grid", "Settings", "Step", "Tiling", "budget_for", "build_obstacle",
-    "check_tolerance_suits", "checked_settings", "choose_backend", "describe_gpu", "device_obstacle", "kept_tiles",
-    "merged_settings", "releases", "stored_settings",
+    "checked_settings", "choose_backend", "describe_gpu", "device_obstacle", "merged_settings", "releases",
+    "stored_settings",
 ]  # fmt: skip
 
 

@@ -106,6 +106,7 @@ def checked_settings(**values: Any) -> dict[str, Any]:
     given = {name: _READERS[name](value) for name, value in values.items() if value is not None}
     if given.keys() >= _EITHER:
         raise ValueError("a tolerance chooses each head's sparsity: give a sparsity or a tolerance, not both")
+    check_tolerance_suits(given.get("mode", "auto"), given.get("tolerance"))
     return given
 
 

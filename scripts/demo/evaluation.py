@@ -15,11 +15,11 @@ from torch import Tensor
 import vsa_backend
 from demo.judge import accuracy, psnr, read_clip, write_sheet
 from vsa_backend import apply_vsa
-from vsa_backend._internal import kept_tiles
 from vsa_backend.models import dense_baseline, settings_of
 from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
 from vsa_backend.ops import topk_mask
 from vsa_backend.ops.scores import select_tiles
+from vsa_backend.selection import kept_tiles
 from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import KINDS

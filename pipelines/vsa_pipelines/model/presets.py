@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vsa_backend import Ramp
-from vsa_backend._internal import check_tolerance_suits, checked_settings, stored_settings
+from vsa_backend._internal import checked_settings, stored_settings
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import write_json
 from vsa_pipelines.model.caching import Cache
@@ -60,7 +60,6 @@ def read_preset(name: str | os.PathLike[str] | None) -> Preset:
     content = read_settings(path, extra=(*ATTENTION, *SPEEDUPS))
     try:
         attention = checked_settings(**{key: content.pop(key, None) for key in ATTENTION})
-        check_tolerance_suits(attention.get("mode", "auto"), attention.get("tolerance"))
         speedups = checked_speedups({key: content.pop(key, None) for key in SPEEDUPS})
         return Preset(os.fspath(name), Defaults(**content), attention, speedups)
     except (ValueError, TypeError) as error:
