@@ -92,9 +92,8 @@ def write_video(
         # Players guess an untagged video's colours from its size.
         codec.color_primaries = codec.color_trc = codec.colorspace = _BT709
         codec.color_range = ColorRange.MPEG
-        tracks = [
-            _add_track(container, sound) for sound in sounds
-        ]  # every stream comes before the first packet
+        # Every stream must be added before the first packet.
+        tracks = [_add_track(container, sound) for sound in sounds]
         for image in pixels:
             container.mux(stream.encode(_as_yuv(image)))
         container.mux(stream.encode())

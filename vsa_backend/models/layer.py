@@ -35,9 +35,8 @@ class Forward(NamedTuple):
     """
 
     grid: Shape  # empty where only a layer sees the video's length
-    budgets: tuple[
-        Budget, ...
-    ]  # by layer. Empty in a dense step, so that one compiled graph serves all layers
+    # By layer. Empty in a dense step, so that one compiled graph serves all layers.
+    budgets: tuple[Budget, ...]
     mode: str
     backend: str
     precision: str
@@ -116,9 +115,8 @@ class Processor(compat.DiffusersProcessor):
         tiling = Tiling(forward.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
         # Without `len`, a compiled block would depend on the other layers' budgets too.
         budget = forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
-        keys = (
-            Tiling((k.shape[1] - tiling.text_tokens,)) if mode == "grouped" else tiling
-        )  # some may be cached
+        # In `grouped` mode, cached keys of earlier chunks may make the keys more than the queries.
+        keys = Tiling((k.shape[1] - tiling.text_tokens,)) if mode == "grouped" else tiling
         top_k = budget.top_k(keys.video_tiles)
         if tokens < DENSE_WINS_BELOW[mode] and top_k < keys.video_tiles:
             self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)

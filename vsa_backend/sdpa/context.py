@@ -18,9 +18,8 @@ from vsa_backend.sdpa.multihead import multi_head_attention
 from vsa_backend.sdpa.scope import admit_sparse_call, close_scope, open_scope
 from vsa_backend.selection import budget_of, in_millionths
 
-_HIDDEN = (
-    -9000
-)  # an additive mask hides a key with -inf, the dtype's least value, or -10,000 as bf16 rounds it
+# An additive mask hides a key with -inf, the dtype's least value, or -10,000 as bf16 rounds it.
+_HIDDEN = -9000
 _KEEP_DENSE = "To keep it dense, leave it outside the context, or put it inside sparse_sdpa(sparsity=0)"
 _BAD_MASK = (
     "sparse_sdpa cannot honour this attention mask. A mask may only hide keys among the `text_tokens`, the same "

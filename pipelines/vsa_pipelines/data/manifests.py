@@ -16,6 +16,7 @@ from vsa_pipelines.data.tables import (
     json_values,
     looks_cut,
     rows_of,
+    unclosed_quote,
 )
 
 VIDEO_FIELDS = ("file_name", "video", "video_path", "file_path", "path", "media_path")
@@ -111,10 +112,7 @@ def _csv_records(path: Path, text: str) -> Records:
         if any(_is_a_row(line, separator, header) for line in written[1:]) and _is_a_row(
             written[0], separator, header
         ):
-            raise UserError(
-                f"{place}: a quote is not closed, so its value runs on through {len(written) - 1} more lines. "
-                'Inside quotes, write a quote as "".'
-            )
+            raise unclosed_quote(place, written)
         if not spaced and looks_cut(written, separator, captions):
             say(
                 f"warning: {place}: the caption seems to go on in the next column. If so, put it in double quotes."

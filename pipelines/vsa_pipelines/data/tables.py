@@ -68,6 +68,14 @@ def csv_rows(
         yield place, cells, lines[start : skipped + reader.line_num]
 
 
+def unclosed_quote(place: str, lines: Sequence[str]) -> UserError:
+    """For a row that is valid CSV, but whose `lines` each look like a row of their own."""
+    return UserError(
+        f"{place}: a quote is not closed, so its value runs on through {len(lines) - 1} more lines. "
+        'Inside quotes, write a quote as "".'
+    )
+
+
 def looks_cut(lines: Sequence[str], separator: str, text_columns: Sequence[int]) -> bool:
     """Prose has a space after its commas, which a table does not have before its values."""
     cells = next(csv.reader(lines, delimiter=separator), [])

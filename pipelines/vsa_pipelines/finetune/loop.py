@@ -8,7 +8,7 @@ from vsa_backend.models import settings_of
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import Batches
 from vsa_pipelines.finetune.checkpoints import State, save_checkpoint
-from vsa_pipelines.finetune.options import Options, Ramp, learning_rate
+from vsa_pipelines.finetune.options import Options, TrainingRamp, learning_rate
 from vsa_pipelines.finetune.output import Output, save_adapter_files, save_samples
 from vsa_pipelines.finetune.progress import Diverged, Progress, tell
 from vsa_pipelines.finetune.stopping import StopRequest, exit_for
@@ -24,7 +24,9 @@ class Loop:
     ) -> None:
         self._trainer, self._base, self._batches = trainer, base, batches
         self._options, self._start = options, start
-        self._ramp = Ramp(base.settings.sparsity, start.ramp_steps, base.trained_sparsity(trainer.experts))
+        self._ramp = TrainingRamp(
+            base.settings.sparsity, start.ramp_steps, base.trained_sparsity(trainer.experts)
+        )
         self._progress = Progress(trainer.accelerator, options.output, start.step, options.steps)
 
     def run(self, stop: StopRequest) -> None:

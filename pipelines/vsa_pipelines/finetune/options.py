@@ -87,7 +87,7 @@ _INCREMENT = Fraction("0.03")  # FastVideo's
 
 
 @dataclass(frozen=True)
-class Ramp:
+class TrainingRamp:
     """Sparsity climbs from `start` during the first `steps` steps, and is exactly `target` from then on."""
 
     target: float

@@ -46,18 +46,10 @@ from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 
 _FEW_STEPS = 10
 _DENSE_WINS_BELOW = DENSE_WINS_BELOW["grouped"]  # tokens, in the mode that stock weights get
-# The options that are stored in the video as they were given.
-_NAMES_FILES = (
-    "model",
-    "revision",
-    "adapter",
-    "lora",
-    "transformer",
-    "image",
-    "video",
-    "strength",
-    "control_video",
-)
+# These options go into the video's record unchanged.
+_STORED_AS_GIVEN = (
+    "model", "revision", "adapter", "lora", "transformer", "image", "video", "strength", "control_video",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -139,7 +131,8 @@ class Job:
         return self.placement.device.type == "cuda" and is_stock and all(value is None for value in named)
 
     def compiled_if_faster(self, videos: int) -> "Job":
-        """Unless the preset has decided. Offloading by layer breaks the blocks' graphs. Inductor needs Triton."""
+        """Compiles if the run repays it, unless the preset has decided."""
+        # Offloading by layer would break the blocks' graphs, and Inductor needs Triton.
         is_whole = self.placement.offload in ("none", "model")
         on_kernels = self.placement.device.type == "cuda" and self.backend == "triton"
         repays = repays_compiling(self.model.source, self.model.grid, videos * self.passes)
@@ -238,7 +231,7 @@ def plan_job(
         raise UserError(f"--tolerance needs --mode grouped. Give --mode {args.mode} a --sparsity.")
     preset, speedups = read_preset(args.preset), checked_speedups(wanted_speedups(args))
     check_layer_count(model, preset.attention.get("sparsity") if sparsity is None else sparsity)
-    options = {name: getattr(args, name) for name in _NAMES_FILES} | {"image": image}
+    options = {name: getattr(args, name) for name in _STORED_AS_GIVEN} | {"image": image}
     inputs = _inputs(model, options)
     model = with_weights(model, args.lora, args.transformer)
     steps = _steps_run(args, model)

@@ -19,6 +19,7 @@ from vsa_pipelines.data.tables import (
     json_values,
     looks_cut,
     rows_of,
+    unclosed_quote,
 )
 from vsa_pipelines.files import read_text
 
@@ -143,10 +144,7 @@ def _csv_records(path: Path, text: str) -> Records:
     spaced = f"{separator} " in lines[number - 1]
     for place, cells, written in csv_rows(path, lines, number, separator, len(header)):
         if len(written) > 1 and all(_is_a_row(line, separator, len(header)) for line in written):
-            raise UserError(
-                f"{place}: a quote is not closed, so its value runs on through {len(written) - 1} more lines. "
-                'Inside quotes, write a quote as "".'
-            )
+            raise unclosed_quote(place, written)
         if not spaced and looks_cut(written, separator, texts):
             warnings.warn(
                 f"{place}: the prompt seems to go on in the next column. If so, put it in double quotes.",

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-Encoded = list[
-    list[tuple[Any, torch.device | None]]
-]  # for each call of `encode_prompt`, its results and their devices
+# For each call of `encode_prompt`, its results and their devices.
+Encoded = list[list[tuple[Any, torch.device | None]]]
 
 _MOST_PROMPTS = 32
 _MOST_BYTES = 2 * 2**30

@@ -31,11 +31,8 @@ def with_defaults(stock: Any, defaults: Defaults) -> Any:
         "__call__": functools.wraps(stock.__call__)(
             lambda *args, **kwargs: call(stock, defaults, *args, **kwargs)
         ),
-        "__reduce__": lambda pipe: (
-            _empty_pipeline,
-            (stock, defaults),
-            vars(pipe),
-        ),  # pickle cannot name this class
+        # pickle cannot name this class.
+        "__reduce__": lambda pipe: (_empty_pipeline, (stock, defaults), vars(pipe)),
         "__module__": stock.__module__,
     }
     return type(stock.__name__, (stock,), members)

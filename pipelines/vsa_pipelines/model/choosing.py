@@ -34,9 +34,8 @@ class Model:
     adapter: Path | None = None
     settings: Defaults = field(default_factory=Defaults)
     loras: Sequence[WeightFile] = ()
-    transformers: Mapping[str, WeightFile] = field(
-        default_factory=dict
-    )  # in place of the model's own, by part
+    # By part: files in place of the model's own.
+    transformers: Mapping[str, WeightFile] = field(default_factory=dict)
 
     @property
     def size(self) -> tuple[int, int, int]:

@@ -95,9 +95,8 @@ class Fp8ProductLinear(Fp8Linear):
         return product(rows, scale).to(input.dtype).view(*input.shape[:-1], self.out_features)
 
     def on_tensor_cores(self, rows: Tensor, scale: Tensor) -> Tensor:
-        bias = (
-            None if self.bias is None else self.bias.bfloat16()
-        )  # the one dtype that every torch takes here
+        # bf16 is the one dtype of bias and result that every supported torch takes here.
+        bias = None if self.bias is None else self.bias.bfloat16()
         return torch._scaled_mm(
             rows, self.weight.T, scale, self.weight_scale.view(1, -1), bias, out_dtype=torch.bfloat16,
             use_fast_accum=True,

@@ -121,9 +121,8 @@ def _groups(tensors: Mapping[str, Tensor], names: Names, unused: list[str]) -> l
     groups: dict[object, _Group] = {}
     for key, tensor in tensors.items():
         stem, role, appended = _parse(key, names)
-        candidates = (
-            [stem + appended, stem] if appended == ".weight" else [stem + appended]
-        )  # modulation.diff
+        # "modulation.diff" is for a bare tensor, whose name does not end in ".weight".
+        candidates = [stem + appended, stem] if appended == ".weight" else [stem + appended]
         if _FLATTENED.match(stem):
             found = [flattened.get(_flat(name)) for name in candidates]
         else:

@@ -66,7 +66,10 @@ class Speedups:
 def fitted(
     preset: Preset, options: Mapping[str, str], model: Model, device: torch.device, steps: int
 ) -> Preset:
-    """`preset` with the speed-ups in `options`. One that cannot work is an error there, and left out of a preset."""
+    """`preset` with the speed-ups in `options`.
+
+    An option that cannot work is an error. Such a part of the preset is left out, with a warning.
+    """
     for name, value in options.items():
         if value not in OFF and (obstacle := _obstacle(name, value, model, device)):
             raise UserError(f"--{name} {value} cannot be used: {obstacle}.")
@@ -76,7 +79,7 @@ def fitted(
             continue
         if reason := _obstacle(name, value, model, device) or (is_fast and _why_no_gain(name, device, steps)):
             preset = leaving_out(preset, name, reason)
-    if is_fast and steps < FEWEST_CACHED_STEPS:  # one step, as the share is rounded up
+    if is_fast and steps < FEWEST_CACHED_STEPS:  # one dense step, since the share is rounded up
         preset = replace(preset, without_gates={**preset.without_gates, "dense_fraction": 0.01})
     if is_fast and device.type == "cuda" and (tokens := math.prod(model.grid)) < DENSE_WINS_BELOW["grouped"]:
         _warn(preset, "its ramp and INT8", f"dense attention is faster for a video of {tokens:,} tokens")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vsa_pipelines.data.dataset import Example, example_order
-from vsa_pipelines.finetune.options import Options, Ramp, learning_rate, ramp_steps
+from vsa_pipelines.finetune.options import Options, TrainingRamp, learning_rate, ramp_steps
 
 
 def options(**changes):
@@ -15,7 +15,7 @@ def options(**changes):
 
 
 def test_a_ramp_towards_08_ends_on_08():
-    ramp = Ramp(0.8, ramp_steps(options(steps=1000)))
+    ramp = TrainingRamp(0.8, ramp_steps(options(steps=1000)))
     levels = sorted({ramp.sparsity(step) for step in range(1, 1001)})
     assert levels == [round(0.03 * level, 2) for level in range(27)] + [0.8]
     assert (ramp.sparsity(300), ramp.sparsity(301)) == (0.78, 0.8)
@@ -23,7 +23,7 @@ def test_a_ramp_towards_08_ends_on_08():
 
 @given(st.integers(0, 999), st.integers(1, 200), st.floats(0, 1))
 def test_any_ramp_only_rises_and_reaches_its_target(thousandths, steps, fraction):
-    ramp = Ramp(thousandths / 1000, ramp_steps(options(steps=steps, ramp_fraction=fraction)))
+    ramp = TrainingRamp(thousandths / 1000, ramp_steps(options(steps=steps, ramp_fraction=fraction)))
     values = [ramp.sparsity(step) for step in range(1, steps + 1)]
     assert values == sorted(values) and values[-1] == thousandths / 1000
 
