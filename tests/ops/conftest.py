@@ -1,6 +1,4 @@
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib.util import find_spec
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -19,31 +17,6 @@ class Runner:
         if count is None:
             return torch.randn(shape).to(self.device, self.dtype)
         return [self.randn(*shape) for _ in range(count)]
-
-
-@pytest.fixture(scope="package", autouse=True)
-def lighter_interpreter():
-    """Half of the interpreter's time goes to overflow checks that only debug mode reads, and to remaking types."""
-    if torch.cuda.is_available() or find_spec("triton") is None:
-        yield
-        return
-    from triton.language import block_type, uint64
-    from triton.runtime import interpreter
-
-    builder, numpy_dtype, blocks = interpreter.interpreter_builder, cache(interpreter._get_np_dtype), {}
-
-    def block_of(scalar, shape):
-        key = scalar.name, *shape
-        return blocks.get(key) or blocks.setdefault(key, block_type(scalar, shape))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-        patch.setattr(builder, "get_block_ty", block_of)
-        patch.setattr(block_type, "with_element_ty", lambda block, scalar: block_of(scalar, block.shape))
-        patch.setattr(
-            interpreter, "_get_np_dtype", lambda x: numpy_dtype(uint64 if x.scalar.is_ptr() else x.scalar)
-        )
-        yield
 
 
 def _triton_runner(dtype=torch.float16):

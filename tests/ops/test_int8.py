@@ -18,22 +18,6 @@ GRID, TOKENS = (5, 6, 9), 270  # two whole tiles, ten partial ones, and bundles
 MODES = ["vsa", "pooled", "grouped"]
 
 
-@pytest.fixture(autouse=True)
-def fp8_rounded_as_on_a_gpu(monkeypatch):
-    """Triton's interpreter loses the carry when it rounds to fp8, and turns 1.97 into 1."""
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
-    convert = interpreter._convert_float
-
-    def converted(data, source, target, rounding):
-        if target.is_fp8e4nv():
-            return torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-        if source.scalar.is_fp8e4nv():
-            return torch.tensor(data).view(torch.float8_e4m3fn).half().numpy()
-        return convert(data, source, target, rounding)
-
-    monkeypatch.setattr(interpreter, "_convert_float", converted)
-
-
 def error(inputs, mode, backend, grid=GRID, top_k=3, **text):
     _, reference = attention_pair(inputs, grid, top_k, mode, backend, **text)
     q, k, v, *gate = inputs
