@@ -20,6 +20,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart():
+    from tests.shortcuts import convolve_with_onednn  # imports Triton, so not before TRITON_INTERPRET is set
+
+    convolve_with_onednn()
+
+
 def pytest_collection_finish():
     gc.freeze()  # the commands collect garbage often, and would walk through every imported module each time
 

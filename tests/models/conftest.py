@@ -1,13 +1,12 @@
 import re
 import warnings
-from unittest import mock
 
 import diffusers
 import pytest
-import torch
 from packaging.version import Version
 
-from vsa_backend import attention, torch_backend
+from tests.shortcuts import each_grouping_once
+from vsa_backend import attention
 from vsa_backend.models import ShortSequenceWarning
 
 
@@ -21,23 +20,8 @@ def no_unexpected_warnings():
 
 
 @pytest.fixture(scope="package", autouse=True)
-def each_grouping_once():
-    """Grouping is slow on a CPU, and most tests repeat one. tests/ops checks that a head's order is its own."""
-    orders, group_tokens = {}, torch_backend.group_tokens
-
-    def of_head(q, k):
-        key = q.shape, q.dtype, q.device, hash(torch.cat([q, k]).detach().double().cpu().numpy().tobytes())
-        if key not in orders:
-            orders[key] = group_tokens(q, k, "both")
-        return orders[key]
-
-    def remembered(q, k, side):
-        if side != "both":
-            return group_tokens(q, k, side)
-        samples = [map(of_head, q[i, None].split(1, 2), k[i, None].split(1, 2)) for i in range(len(q))]
-        return torch.cat([torch.cat(list(heads), 1) for heads in samples])
-
-    with mock.patch.object(torch_backend, "group_tokens", remembered):
+def groupings():
+    with each_grouping_once():
         yield
 
 

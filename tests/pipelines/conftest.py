@@ -5,6 +5,7 @@ from diffusers import HunyuanVideo15Pipeline, MiniMaxH3ModularPipeline
 from matplotlib.figure import Figure
 
 from tests.pipelines.helpers import save, save_undrawn, without_weights
+from tests.shortcuts import each_grouping_once
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.model.source import ModelConfigs
@@ -44,6 +45,12 @@ def shared_skeletons():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelConfigs, "skeleton", skeleton)
+        yield
+
+
+@pytest.fixture(scope="package", autouse=True)
+def groupings():
+    with each_grouping_once():
         yield
 
 
