@@ -21,9 +21,9 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart():
-    from tests.shortcuts import convolve_with_onednn  # imports Triton, so not before TRITON_INTERPRET is set
+    from tests.shortcuts import speed_up_torch  # imports Triton, so not before TRITON_INTERPRET is set
 
-    convolve_with_onednn()
+    speed_up_torch()
 
 
 def pytest_collection_finish():
@@ -33,10 +33,6 @@ def pytest_collection_finish():
 def pytest_runtest_logfinish():
     gc.collect()
     gc.freeze()  # likewise what a test has imported, traced or cached
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -31,6 +31,12 @@ def each_grouping_once():
         yield
 
 
+def speed_up_torch():
+    convolve_with_onednn()
+    normalise_videos_quickly()
+    leave_meta_weights_alone()
+
+
 def convolve_with_onednn():
     """For one video of few channels PyTorch picks its own 3D convolution, which is up to ten times slower."""
     convolve = torch.nn.Conv3d._conv_forward
@@ -50,3 +56,21 @@ def convolve_with_onednn():
 
     if torch.backends.mkldnn.is_available():
         torch.nn.Conv3d._conv_forward = quicker
+
+
+def normalise_videos_quickly():
+    """Wan's VAE takes norms across channels, and PyTorch's are slow along any axis but the last."""
+    normalize = torch.nn.functional.normalize
+
+    def quicker(x, *args, **options):
+        if x.ndim != 5 or not x.is_cpu or args or options != {"dim": 1}:
+            return normalize(x, *args, **options)
+        return x * x.square().sum(1, keepdim=True).clamp_min(1e-24).rsqrt()
+
+    torch.nn.functional.normalize = quicker
+
+
+def leave_meta_weights_alone():
+    """Initialising weights that have no memory is half the time of building a model on the meta device."""
+    reset = torch.nn.Linear.reset_parameters
+    torch.nn.Linear.reset_parameters = lambda layer: None if layer.weight.is_meta else reset(layer)

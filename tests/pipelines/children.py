@@ -23,7 +23,7 @@ from torch.distributed import run as torchrun
 
 from tests import ROOT
 from tests.pipelines.helpers import save_undrawn
-from tests.shortcuts import convolve_with_onednn
+from tests.shortcuts import speed_up_torch
 from vsa_pipelines import load_pipeline, video
 from vsa_pipelines.cli import main
 from vsa_pipelines.finetune import checkpoints, losses, run
@@ -71,7 +71,7 @@ def _set_up(environment):
     torch.set_num_threads(1)
     gc.set_threshold(100_000)
     Figure.savefig = save_undrawn
-    convolve_with_onednn()
+    speed_up_torch()
 
 
 def launched(launcher, arguments, folder):

@@ -73,9 +73,9 @@ def tiny_wan_pipeline(*, boundary_ratio=None, expand_timesteps=False, **config):
     return quiet(pipe)
 
 
-def tiny_wan22_i2v_pipeline(boundary_ratio=0.9):
+def tiny_wan22_i2v_pipeline(boundary_ratio=0.9, **config):
     """I2V-A14B: two experts, and no image encoder."""
-    high, low = (tiny_wan_transformer(in_channels=2 * CHANNELS + 4, seed=seed) for seed in (0, 1))
+    high, low = (tiny_wan_transformer(in_channels=2 * CHANNELS + 4, seed=seed, **config) for seed in (0, 1))
     return quiet(
         WanImageToVideoPipeline(
             **wan_parts(), transformer=high, transformer_2=low, boundary_ratio=boundary_ratio

@@ -23,8 +23,8 @@ from vsa_pipelines.finetune import losses
 SETTINGS = replace(TINY_SETTINGS, num_frames=9)  # two grouped tiles
 
 
-def hunyuan():
-    pipe = tiny.tiny_hunyuan15_pipeline()
+def hunyuan(**config):
+    pipe = tiny.tiny_hunyuan15_pipeline(**config)
     with seeded(0):
         pipe.text_encoder_2.resize_token_embeddings(384, mean_resizing=False)  # for every byte
     return pipe
@@ -52,7 +52,7 @@ def family(runs, models, name):
     runs.model, runs.data, runs.cache = models / name.replace(" ", "-"), models / "data", models / "cache"
     if not runs.model.exists():
         build, settings = FAMILIES[name]
-        save(build(), runs.model, settings)
+        save(build(num_attention_heads=1), runs.model, settings)
     return runs
 
 

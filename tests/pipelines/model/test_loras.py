@@ -5,6 +5,7 @@ A layout maps a name in the file to the diffusers layers that it stacks, and is 
 
 import copy
 import json
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -472,10 +473,10 @@ def test_with_one_tensor_dropped_added_or_renamed_a_lora_is_right_or_refused(sma
     except UserError as refusal:
         assert any(name.rpartition(".")[0].partition(".lora_")[0] in str(refusal) for name in (key, other))
         return
-    want = model
+    added = defaultdict(int)
     for name, difference in meaning(tensors):
-        want = merged(want, {name: difference})
-    assert_same_output(got, want, inputs)
+        added[name] += difference
+    assert_same_output(got, merged(model, added), inputs)
 
 
 @pytest.mark.parametrize(
