@@ -40,7 +40,7 @@ EVERY_GPU = {
     "_score_and_bias": LaunchOptions(8, 3),
     "_quantise_values": LaunchOptions(8),
     "_tile": LaunchOptions(2),
-    "_attend_by_tile": LaunchOptions(4, 2, 128),
+    "_attend_by_tile": LaunchOptions(4, 2),
     "_mean": LaunchOptions(2),
     "_score": LaunchOptions(4, 1),
     "_top_k": LaunchOptions(1),

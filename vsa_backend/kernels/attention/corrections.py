@@ -40,27 +40,6 @@ def _pairs_at(
     return (head_start(place, tl.num_programs(1), query_tiles) + rows) * key_tiles + columns
 
 
-@triton.jit
-def tile_softmax(
-    queries: tl.tensor, k: Strided, place: Place, tokens: tl.tensor, PADDED: tl.constexpr
-) -> tl.tuple:
-    """On one tile of keys: the queries' weights, whose largest is 1, their sums, and the base-2 log-sum-exp.
-
-    Hiding the tokens that are -1 is a quarter of the work, so only a tile that may have some is PADDED.
-    """
-    DIM: tl.constexpr = queries.shape[1]
-    if PADDED:
-        padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), queries.shape[0], TILE)
-        products = tl.dot(queries, gather(k, place, tokens, DIM).T, padding)
-    else:
-        products = tl.dot(queries, tl.load(channels_at(k, place, tokens[:, None], DIM)).T)
-    scale: tl.constexpr = DIM**-0.5 * LOG2_E
-    row_max = tl.maximum(tl.max(products, 1, keep_dims=True) * scale, -1e30)  # text may be masked whole
-    weights = tl.exp2(products * scale - row_max)
-    row_sum = tl.maximum(tl.sum(weights, 1, keep_dims=True), 1e-30)
-    return weights, row_sum, row_max + tl.log2(row_sum)
-
-
 @triton.jit(do_not_specialize=["query_tiles", "length"])
 def _score_and_bias(
     q_mean: Strided,
@@ -79,14 +58,13 @@ def _score_and_bias(
     columns = first + tl.arange(0, KEY_TILES)
     queries = gather(q_mean, place, tl.minimum(rows, query_tiles - 1), DIM)
     lse = tl.zeros([QUERY_TILES, KEY_TILES], tl.float32)
-    whole_tiles, end = length // TILE, tl.minimum(first + KEY_TILES, tiles)
-    for tile in range(first, tl.minimum(end, whole_tiles)):
-        own = tile_softmax(queries, k, place, tl.arange(0, TILE) + tile * TILE, False)[2]
-        lse = tl.where(columns[None, :] == tile, own, lse)
-    if tl.maximum(first, whole_tiles) < end:
-        own = tile_softmax(queries, k, place, run_of_tokens(whole_tiles * TILE, length), True)[2]
-        lse = tl.where(columns[None, :] == whole_tiles, own, lse)
-    lse *= 1 / LOG2_E
+    for tile in range(first, tl.minimum(first + KEY_TILES, tiles)):
+        tokens = run_of_tokens(tile * TILE, length)
+        padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), QUERY_TILES, TILE)
+        products = tl.dot(queries, gather(k, place, tokens, DIM).T, padding)
+        row_max = tl.max(products, 1, keep_dims=True) * (scale * LOG2_E)
+        row_sum = tl.sum(tl.exp2(products * (scale * LOG2_E) - row_max), 1, keep_dims=True)
+        lse = tl.where(columns[None, :] == tile, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), lse)
     mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, tiles - 1), DIM).T) * scale
     inside = rows[:, None] < query_tiles
     tl.store(

@@ -15,6 +15,7 @@ from vsa_backend.kernels.addressing import (
     TILE,
     Place,
     Strided,
+    channels_at,
     from_channel,
     gather,
     head_start,
@@ -23,8 +24,8 @@ from vsa_backend.kernels.addressing import (
     strided,
     through_order,
 )
-from vsa_backend.kernels.attention.corrections import FirstOrder, first_order_term, tile_softmax
-from vsa_backend.kernels.attention.loop import LOG2_E
+from vsa_backend.kernels.attention.corrections import FirstOrder, first_order_term
+from vsa_backend.kernels.attention.loop import LOG2_E, hiding_bias
 from vsa_backend.kernels.attention.pooled import bias_row
 from vsa_backend.kernels.launch import launch
 from vsa_backend.problem import SparseProblem
@@ -54,23 +55,6 @@ class ByTile(NamedTuple):
 @triton.jit
 def _own_channels(x: Strided, group: tl.tensor, DIM: tl.constexpr) -> Strided:
     return from_channel(x, group % (DIM // CHANNELS) * CHANNELS)
-
-
-@triton.jit
-def _attend(
-    queries: tl.tensor,
-    k: Strided,
-    v: Strided,
-    place: Place,
-    tokens: tl.tensor,
-    out: tl.tensor,
-    PADDED: tl.constexpr,
-) -> tl.tensor:
-    """Write the samples' attention over one tile to the rows `out`, and return its log-sum-exp."""
-    weights, row_sum, lse = tile_softmax(queries, k, place, tokens, PADDED)
-    values = gather(v, place, tokens, CHANNELS)
-    tl.store(out + tl.arange(0, CHANNELS), tl.dot(weights.to(values.dtype), values) * (1 / row_sum))
-    return lse
 
 
 @triton.jit(do_not_specialize=["query_tokens", "video_start", "video_keys", "text_tokens", "text_start"])
@@ -103,25 +87,27 @@ def _attend_by_tile(
     if first == 0:
         scatter(out.term, place, samples, first_order_term(queries, first_order, place)[0])
     rows, scale, lse = rows[:, None] * tiles, LOG2_E * DIM**-0.5, tl.zeros([TILE, KEY_TILES], tl.float32)
-    values, whole_tiles, end = (
-        _own_channels(v, group, DIM),
-        video_keys // TILE,
-        tl.minimum(first + KEY_TILES, tiles),
-    )
-    for tile in range(first, tl.minimum(end, whole_tiles)):
-        tokens = video_start + tile * TILE + tl.arange(0, TILE)
-        own = _attend(queries, k, values, place, tokens, out.value + (rows + tile) * CHANNELS, False)
-        lse = tl.where(columns[None, :] == tile, own, lse)
-    for tile in tl.range(tl.maximum(first, whole_tiles), end, num_stages=1):
-        tokens = run_of_tokens(video_start + tile * TILE, video_start + video_keys)
-        if tile >= video_tiles:
-            text = run_of_tokens((tile - video_tiles) * TILE, text_tokens)
-            visible = text >= 0
-            if text_mask is not None:
-                visible &= tl.load(text_mask + place.batch * text_tokens + text, mask=visible, other=0) != 0
-            tokens = tl.where(visible, text_start + text, -1)
-        own = _attend(queries, k, values, place, tokens, out.value + (rows + tile) * CHANNELS, True)
-        lse = tl.where(columns[None, :] == tile, own, lse)
+    # Whole and padded tiles share this loop. Given a second one, unpipelined, ptxas 12.8 misaddresses its values.
+    for tile in range(first, tl.minimum(first + KEY_TILES, tiles)):
+        start = tl.where(tile < video_tiles, video_start, text_start - video_tiles * TILE) + tile * TILE
+        tokens = run_of_tokens(
+            start, tl.where(tile < video_tiles, video_start + video_keys, text_start + text_tokens)
+        )
+        if text_mask is not None:
+            at = text_mask + place.batch * text_tokens + tokens - text_start
+            tokens = tl.where(
+                tl.load(at, mask=(tokens >= 0) & (tile >= video_tiles), other=1) != 0, tokens, -1
+            )
+        padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), TILE, TILE)
+        tokens = tl.where(tokens >= 0, tokens, video_start)[:, None]  # loads are quicker with no mask
+        products = tl.dot(queries, tl.load(channels_at(k, place, tokens, DIM)).T, padding)
+        row_max = tl.maximum(tl.max(products, 1, keep_dims=True) * scale, -1e30)  # text may be masked whole
+        weights = tl.exp2(products * scale - row_max)
+        row_sum = tl.maximum(tl.sum(weights, 1, keep_dims=True), 1e-30)
+        lse = tl.where(columns[None, :] == tile, row_max + tl.log2(row_sum), lse)
+        values = tl.load(channels_at(_own_channels(v, group, DIM), place, tokens, CHANNELS))
+        value = tl.dot(weights.to(values.dtype), values) * (1 / row_sum)
+        tl.store(out.value + (rows + tile) * CHANNELS + tl.arange(0, CHANNELS), value)
     mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, video_tiles - 1), DIM).T) * scale
     tl.store(out.lse + rows + columns, lse, mask=columns[None, :] < tiles)
     tl.store(out.mean_logit + rows + columns, mean_logits, mask=columns[None, :] < tiles)
