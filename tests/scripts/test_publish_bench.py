@@ -30,12 +30,13 @@ def test_the_readmes_speeds_come_from_the_published_run():
         return {name: case["forward_ms"] / 1000 for name, case in suites[suite][workload].items()}
 
     wan, large = seconds("video", "Wan-1.3B"), seconds("video", "Wan-14B")
-    layers, fastest = [seconds("op", "480p"), seconds("op", "720p")], "grouped, int8, compiled"
+    layers, stacked = [seconds("op", "480p"), seconds("op", "720p")], "stock, cache, FP8, compiled"
     want = []
-    for name in "stock", "stock, compiled", "grouped", "grouped, compiled", fastest:
-        speedup = [] if name == "stock" else [f"{wan['stock'] / wan[name]:.2f}x"]
-        want += [f"{wan[name]:.1f}", *speedup, f"{wan[name] + wan['decoding']:.1f}"]
-    want.append(f"{large['stock'] / large[fastest]:.2f}x")
+    for stock, ours in ("stock", "grouped"), ("stock, compiled", "grouped, compiled"), (stacked, "fast"):
+        want += [f"{wan[stock]:.1f}", f"{wan[ours]:.1f}", f"{wan[stock] / wan[ours]:.2f}x"]
+    whole = (wan["stock"] + wan["decoding"]) / (wan["fast"] + wan["decoding, fast"])
+    gains = wan["stock"] / wan["fast"], whole, large["stock"] / large["fast"], large[stacked] / large["fast"]
+    want += [f"{gain:.1f}x" for gain in gains]
     for name in "grouped", "grouped, int8", "vsa", "vsa, int8":
         want += [f"{layer['dense'] / layer[name]:.1f}x" for layer in layers]
     want += [f"{layer['FastVideo'] / layer['vsa']:.1f}x" for layer in layers]
