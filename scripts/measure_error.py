@@ -136,11 +136,9 @@ def print_tolerances(q: Tensor, k: Tensor, v: Tensor, dense: Tensor, tolerances:
 def measure(args: argparse.Namespace) -> None:
     (q, k, v), grid = read_heads(args.heads, args.device)
     is_few = (torch.arange(k.shape[1], device=k.device) % 700 == 3)[:, None, None]
-    q, k, v = (
-        q * args.sharpen,
-        torch.where(is_few, k * args.few[0], k),
-        torch.where(is_few, v * args.few[1], v),
-    )
+    q = q * args.sharpen
+    k = torch.where(is_few, k * args.few[0], k)
+    v = torch.where(is_few, v * args.few[1], v)
     if args.outliers:
         k = k * torch.where(torch.arange(k.shape[-1], device=k.device) == 0, 8, 1).to(k.dtype) + 20
     dense = sdpa(q.float(), k.float(), v.float())

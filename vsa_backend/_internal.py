@@ -41,6 +41,6 @@ def describe_gpu(device: torch.device) -> str:
     dense = "take it too" if quantises_dense(device) else "stay on SDPA"
     return (
         f"{name}: triton backend, reading tiles through {path}. It covers float16 and bfloat16 at head_dim 64 "
-        "and 128; other inputs get the torch backend and a warning. "
+        "and 128, and in grouped mode any up to 128; other inputs get the torch backend and a warning. "
         f"Precision int8 has q and k in INT8, and weights and v in {values}; dense steps and layers {dense}."
     )

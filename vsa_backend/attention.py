@@ -26,14 +26,11 @@ MODES = ("vsa", "grouped", "pooled")
 # Tokens. Below this, launching a mode's stages takes longer than dense attention does (docs/performance.md).
 DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 14_000}
 
-_MOST_HEADS = (
-    128  # that any model has. More heads than this and than tokens means that the two axes are swapped
-)
+# No model has more heads. An input with more, and with fewer tokens than heads, has those two axes swapped.
+_MOST_HEADS = 128
 
 Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
-DenseAttention = Callable[
-    [Tensor, Tensor, Tensor, Tensor | None], Tensor
-]  # of q, k, v and a mask, in our layout
+DenseAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # as `sdpa`
 
 
 def video_sparse_attention(

@@ -21,7 +21,5 @@ def error_and_share(x: Inputs, result: Result) -> Tensor:
     q, k, v = (y.to(result.out.dtype) for y in (x.q[:, places], x.k, x.v))
     exact = sdpa(q, k, v, key_mask(keys, x.text_mask)).float()
     error = (result.out[:, places] - exact).norm(dim=(1, 3)) / exact.norm(dim=(1, 3)).clamp(min=1e-30)
-    top_k = (
-        error.new_ones(error.shape) * x.top_k if result.lengths is None else result.lengths.float().mean(2)
-    )
+    top_k = torch.ones_like(error) * x.top_k if result.lengths is None else result.lengths.float().mean(2)
     return torch.stack([error, top_k / keys.video_tiles])

@@ -32,17 +32,14 @@ class SparseProblem(NamedTuple):
     # [batch, heads, query tiles, key tiles padded to a multiple of 64], with -inf for padding and for kept tiles.
     bias: Tensor | None = None
     covariance: Tensor | None = None  # [batch, heads, dim, dim]: q @ covariance is the first-order term
-    term_limit: Tensor | None = (
-        None  # [batch, heads]: a longer term is shortened to this, by a constant factor
-    )
+    term_limit: Tensor | None = None  # [batch, heads]: a longer term is scaled down to this length
 
 
 class Attended(NamedTuple):
     out: Tensor
     lse: Tensor  # [batch, heads, tokens]: the base-2 log of each query's softmax denominator
-    term_weight: Tensor | None = (
-        None  # likewise: the weight on the pooled keys, times the first-order term's factor
-    )
+    # Shaped like `lse`: the weight on the pooled keys, times the first-order term's factor.
+    term_weight: Tensor | None = None
 
 
 class Gradients(NamedTuple):

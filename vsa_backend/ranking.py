@@ -6,9 +6,8 @@ from torch import Tensor
 
 PROBES = 32  # sampled tokens of the other side, on which the spread of a tile's logits is measured
 TEMPER = 4  # a row's scores are divided by sqrt(1 + its queries' spread^2 / TEMPER)
-LEAST_WEIGHT = (
-    2**-10
-)  # of a key tile, over the head's mean. Tiles with no spread then still rank by their score
+# A key tile's least weight, over the head's mean, so that tiles with no spread still rank by their score.
+LEAST_WEIGHT = 2**-10
 
 # Rows get their lengths from a histogram of the ranks. Its bins lie evenly in log2, from TOP down.
 BINS, BINS_AN_OCTAVE, TOP = 128, 4, 8

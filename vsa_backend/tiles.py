@@ -56,10 +56,8 @@ class Tiling:
         self.is_flat = len(self.grid) == 1
         self.edge = TILE_TOKENS if self.is_flat else TILE_EDGE  # a whole video tile's length along each axis
         self.tiles_per_axis = tuple([ceil_div(size, self.edge) for size in self.grid])
-        self.video_tiles, self.text_tiles = (
-            math.prod(self.tiles_per_axis),
-            ceil_div(self.text_tokens, TILE_TOKENS),
-        )
+        self.video_tiles = math.prod(self.tiles_per_axis)
+        self.text_tiles = ceil_div(self.text_tokens, TILE_TOKENS)
         self.tiles = self.video_tiles + self.text_tiles
         self.video_tokens = math.prod(self.grid)
         self.tokens = self.video_tokens + self.text_tokens

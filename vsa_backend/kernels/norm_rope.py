@@ -72,10 +72,8 @@ def _rotate(
 ) -> tl.tensor:
     """Tokens that the tables have no row for pass unchanged."""
     if (row >= 0) & (row < rows):
-        cos, sin = (
-            _read(tables[0], row, form, form.table_heads),
-            _read(tables[1], row, form, form.table_heads),
-        )
+        cos = _read(tables[0], row, form, form.table_heads)
+        sin = _read(tables[1], row, form, form.table_heads)
         x = x * cos + (-_rotate_half(x * sin, form) if TRANSPOSE else _rotate_half(x, form) * sin)
     return x
 

@@ -112,7 +112,7 @@ def _uses_triton(backend: str, device: torch.device, dtype: torch.dtype, head_di
 def choose_backend(
     backend: str, device: torch.device, dtype: torch.dtype = torch.float16, head_dim: int = 64
 ) -> str:
-    """ "triton" or "torch". Stages that work on scores or indices give the device alone."""
+    """Returns "triton" or "torch". Stages that work on scores or indices give the device alone."""
     return "triton" if _uses_triton(backend, device, dtype, guard_scalar(head_dim)) else "torch"
 
 
@@ -127,8 +127,5 @@ def implementation(backend: str) -> ModuleType:
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Entering `torch.autocast` takes as long as a small kernel, so only where there is one to turn off."""
-    return (
-        torch.autocast(device.type, enabled=False)
-        if torch.is_autocast_enabled(device.type)
-        else nullcontext()
-    )
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()

@@ -70,9 +70,7 @@ class _Tiles(NamedTuple):
     k: Tensor
     v: Tensor
     means: Sequence[Tensor]  # of q, k and v, or of as many of them as a later stage reads
-    rounded: Sequence[
-        Tensor
-    ] = ()  # of cubes, in q's dtype, where the coarse term or the pooled keys read them
+    rounded: Sequence[Tensor] = ()  # cubes' means in q's dtype, for the coarse term or the pooled keys
     spreads: Spreads | None = None
 
 
@@ -182,9 +180,8 @@ def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
     problem = _problem(x)
     out, lse, term_weight = implementation(x.backend).sparse(problem, out)
     if x.mode == "grouped":
-        return _Outputs(
-            out, lse, term_weight, problem.selection.counts if x.counts is None else x.counts.clone()
-        )
+        counts = problem.selection.counts if x.counts is None else x.counts.clone()
+        return _Outputs(out, lse, term_weight, counts)
     indices = problem.selection.indices if x.indices is None else x.indices.new_empty(0)
     return _Outputs(out, lse, lse.new_empty(0), indices)
 

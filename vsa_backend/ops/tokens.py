@@ -49,10 +49,8 @@ def token_table(
             f"got {tuple(indices.shape)} among {selection.key_tiles}"
         )
     if causal_limit is not None:
-        limits = torch.as_tensor(causal_limit, device=counts.device).long()
-        causal_limit = (
-            limits.clamp(0, tiling.tokens).to(counts).expand(counts.shape)
-        )  # int32 would wrap round
+        limits = torch.as_tensor(causal_limit, device=counts.device).long()  # int32 would wrap round
+        causal_limit = limits.clamp(0, tiling.tokens).to(counts).expand(counts.shape)
     if (page_table is None) != (page_size is None):
         raise ValueError("page_table and page_size go together: give both or neither")
     if page_table is not None and page_size is not None:

@@ -26,17 +26,14 @@ def top_k_within(
     ladder = torch.logspace(0, math.log2(LEAST_SHARE), RUNGS, base=2, device=ranks.pairs.device)
     ladder = ladder.mul_(tiles).ceil_().int().expand(batch, heads, -1)
     places, chances = _sample(spreads.each_query, problem.queries.video_tokens)
-    squares = (
-        stages.sample_errors(problem, ranks.pairs, stages.row_lengths(ranks, ladder), places)
-        / chances[:, :, None]
-    )
+    lengths = stages.row_lengths(ranks, ladder)
+    squares = stages.sample_errors(problem, ranks.pairs, lengths, places) / chances[:, :, None]
     sums = squares.sum(3)
     bounds = sums.add(squares.norm(dim=3), alpha=MARGIN)
     errors = (bounds[..., 1:] / sums[..., :1].clamp(min=1e-30)).sqrt_().nan_to_num_(math.inf)
     # A sample's error falls in jumps where the head's falls smoothly, so each rung is averaged with its neighbours.
-    errors = F.avg_pool1d(
-        torch.cat([torch.zeros_like(errors[..., :1]), errors, errors[..., -1:]], 2), 3, stride=1
-    )
+    padded = torch.cat([torch.zeros_like(errors[..., :1]), errors, errors[..., -1:]], 2)
+    errors = F.avg_pool1d(padded, 3, stride=1)
 
     # Going down the ladder, each step is taken as far as its error, as a straight line, stays within the tolerance.
     errors = F.pad(errors.cummax(2).values, (1, 0))

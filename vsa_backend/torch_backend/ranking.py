@@ -52,8 +52,5 @@ def keep_best(pairs: Tensor, lengths: Tensor, width: int, hide_in: Tensor) -> Se
     tiles, is_kept = pairs.shape[3], places_in_row(pairs) < lengths[..., None]
     hide_in[..., :tiles].masked_fill_(is_kept, -math.inf)
     indices = is_kept.byte().argsort(descending=True, stable=True)[..., :width].int()
-    return Selection(
-        indices.masked_fill(torch.arange(width, device=pairs.device) >= lengths[..., None], -1),
-        lengths,
-        tiles,
-    )
+    is_padding = torch.arange(width, device=pairs.device) >= lengths[..., None]
+    return Selection(indices.masked_fill(is_padding, -1), lengths, tiles)

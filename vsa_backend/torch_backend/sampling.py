@@ -33,35 +33,25 @@ def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor, places
 
     squares = []
     for group, own_places in enumerate(places.chunk(SAMPLE_GROUPS, 2)):
-        rows, channels = (
-            own_places[..., None] // TILE_TOKENS,
-            (group * width + torch.arange(width, device=device)) % dim,
-        )
-        own = q.take_along_dim(
-            problem.order.gather(2, problem.queries.video.start + own_places)[..., None].long(), 2
-        )
+        rows = own_places[..., None] // TILE_TOKENS
+        channels = (group * width + torch.arange(width, device=device)) % dim
+        sampled = problem.order.gather(2, problem.queries.video.start + own_places)
+        own = q.take_along_dim(sampled[..., None].long(), 2)
         logits = (own @ k.mT * dim**-0.5).unflatten(3, (-1, TILE_TOKENS)).masked_fill(is_padding, -math.inf)
         top = logits.amax((3, 4))[..., None]
         weights = (logits - top[..., None]).exp()  # [batch, heads, samples, tiles, 64]
         values = v[..., channels].take_along_dim(tokens, 2).unflatten(2, (-1, TILE_TOKENS))
-        pooled = (
-            (problem.bias[..., :tiles].take_along_dim(rows, 2) + own @ k_mean.mT * dim**-0.5 - top)
-            .clamp(max=40)
-            .exp()
-        )
+        pooled_logits = problem.bias[..., :tiles].take_along_dim(rows, 2) + own @ k_mean.mT * dim**-0.5
+        pooled = (pooled_logits - top).clamp(max=40).exp()
 
         # From here on, [batch, heads, samples, choices, ...]
-        dropped = (
-            places_in_row(pairs.take_along_dim(rows, 2))[:, :, :, None]
-            >= lengths.mT.take_along_dim(rows, 2)[..., None]
-        )
+        standings = places_in_row(pairs.take_along_dim(rows, 2))[:, :, :, None]
+        dropped = standings >= lengths.mT.take_along_dim(rows, 2)[..., None]
         kept = torch.nn.functional.pad(~dropped, (0, problem.keys.text_tiles), value=True).to(q.dtype)
         pooled = pooled[:, :, :, None] * dropped
         term = first_order_term(own, problem)[0][:, :, :, None, channels]
-        total = (
-            kept @ torch.einsum("bhsjt,bhjtc->bhsjc", weights, values)
-            + pooled @ v_mean[:, :, None, :, channels]
-        )
+        by_tile = torch.einsum("bhsjt,bhjtc->bhsjc", weights, values)
+        total = kept @ by_tile + pooled @ v_mean[:, :, None, :, channels]
         dropped_weight = pooled.sum(4, keepdim=True)
         out = (total + dropped_weight * term) / (kept @ weights.sum(4, keepdim=True) + dropped_weight)
         out[:, :, :, 1:] -= out[:, :, :, :1]

@@ -24,9 +24,7 @@ from vsa_pipelines.console import UserError
 
 _DENSE_UP_TO = 120_000  # tokens; past that one call takes seconds
 _CHECKED_TILES = 150  # a row, at most: with more the torch backend would take minutes
-_TOLERANCE = (
-    0.5  # so large because these values are noise. It keeps about as many tiles as the default sparsity
-)
+_TOLERANCE = 0.5  # large, since v is noise: it keeps about as many tiles as the default sparsity
 
 
 @dataclass(frozen=True)
@@ -79,10 +77,8 @@ class OpBenchmark:
     def _grouped_cases(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Case]:
         """At the default sparsity, which stock weights get. Checked as `_whole_op` is, given the kernels' choices."""
         tiling = self.workload.tiling.in_mode("grouped")
-        op, top_k = (
-            partial(video_sparse_attention, mode="grouped"),
-            min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES),
-        )
+        op = partial(video_sparse_attention, mode="grouped")
+        top_k = min(kept_tiles(DEFAULT_SPARSITY, tiling.tiles), _CHECKED_TILES)
         last_head = prepared(
             Inputs(q=q[:, :, -1:], k=k[:, :, -1:], v=v[:, :, -1:], mode="grouped", top_k=top_k)
         )

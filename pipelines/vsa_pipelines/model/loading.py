@@ -205,10 +205,8 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any], prese
 
 def _from_pretrained(model: Model, folder: Path, dtype: torch.dtype, parts: dict[str, Any]) -> Any:
     """`parts` are loaded already."""
-    source, pipeline_class = (
-        model.source,
-        with_defaults(getattr(diffusers, model.kind.class_name), model.settings),
-    )
+    source = model.source
+    pipeline_class = with_defaults(getattr(diffusers, model.kind.class_name), model.settings)
     with loading_weights(source.name):
         if model.kind == H3:
             return h3.from_pretrained(pipeline_class, source, folder, dtype, parts)

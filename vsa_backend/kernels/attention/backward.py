@@ -329,19 +329,16 @@ def _pooled_key_grads(
     DIM: tl.constexpr,
 ) -> None:
     """One share of the gradients of 64 pooled keys. The outputs have a sample for each sample and share."""
-    queries, keys = (
-        Extent(query_tokens, query_tiles, query_video_tiles),
-        Extent(None, key_tiles, key_video_tiles),
-    )
+    queries = Extent(query_tokens, query_tiles, query_video_tiles)
+    keys = Extent(None, key_tiles, key_video_tiles)
     first, heads, share = tl.program_id(0) * TILE, tl.num_programs(2), tl.program_id(1) % POOLED_SHARES
     place = Place(tl.program_id(1) // POOLED_SHARES, tl.program_id(2))
     head, block = head_start(place, heads, 1), run_of_tokens(first, key_video_tiles)
     k, v = gather(pooled.k, place, block, DIM), gather(pooled.v, place, block, DIM)
     own = k, v, saved.pooled_lse_and_delta + 2 * head_start(place, heads, query_tokens)
     state = tl.zeros([TILE, DIM], tl.float32), tl.zeros([TILE, DIM], tl.float32)
-    upcoming_tokens = tile_tokens(
-        query_table, place.batch, tl.minimum(share, query_tiles - 1)
-    )  # as in `sweep`
+    # Read one step ahead, as in `sweep`.
+    upcoming_tokens = tile_tokens(query_table, place.batch, tl.minimum(share, query_tiles - 1))
     for tile in range(share, query_video_tiles, POOLED_SHARES):
         tokens = upcoming_tokens
         upcoming_tokens = tile_tokens(

@@ -177,10 +177,8 @@ def _first_order_grads(
 ) -> None:
     place, tokens = Place(tl.program_id(2), tl.program_id(1)), run_of_tokens(tl.program_id(0) * TILE, length)
     at = head_start(place, tl.num_programs(1), length) + tokens
-    grads, term = (
-        gather(grad, place, tokens, DIM),
-        first_order_term(gather(q, place, tokens, DIM), first_order, place)[0],
-    )
+    grads = gather(grad, place, tokens, DIM)
+    term = first_order_term(gather(q, place, tokens, DIM), first_order, place)[0]
     tl.store(grad_dropped_weight + at, tl.sum(grads * term, 1), mask=tokens >= 0)
     through_term = tl.dot(grads, read_covariance(first_order.covariance, place, DIM).T)
     scatter(grad_q, place, tokens, through_term * tl.load(term_weight + at, mask=tokens >= 0)[:, None])
@@ -221,10 +219,8 @@ def _logit_grads(
     """What the bias passes on to the logits of the mean queries `rows` on one tile's keys. Padding keys get garbage."""
     scores, grad_bias = pairs
     at = _pairs_at(place, rows, tile, query_tiles, tl.cdiv(length, TILE))
-    lse, grad = (
-        tl.load(scores + at, mask=rows >= 0, other=0.0),
-        tl.load(grad_bias + at, mask=rows >= 0, other=0.0),
-    )
+    lse = tl.load(scores + at, mask=rows >= 0, other=0.0)
+    grad = tl.load(grad_bias + at, mask=rows >= 0, other=0.0)
     # No weight exceeds one, and holding a padding key to that keeps it finite.
     softmax = tl.exp2(tl.minimum(products * (DIM**-0.5 * LOG2_E) - lse * LOG2_E, 0.0))
     return (softmax - 1 / _tile_size(tile, length)) * grad

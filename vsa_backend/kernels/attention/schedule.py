@@ -158,10 +158,8 @@ def _pack(
         members = tl.load(plan.table.bundles + row % tiles)
         _note_kept(lists, width, kept, row, members, tiles)
     last, last_count = find_list(lists, width, row + tl.maximum(members - 1, 0))
-    front, back = (
-        find_list(lists, width, row)[0] * room + row * spare,
-        (last + last_count) * room + (row + 1) * spare,
-    )
+    front = find_list(lists, width, row)[0] * room + row * spare
+    back = (last + last_count) * room + (row + 1) * spare
     wholes, quarters = 0, 0
     for member in range(members):
         start, count = find_list(lists, width, row + member)
@@ -216,9 +214,8 @@ def pack(
         kept: `empty_bits` to note the kept tiles in. There is then a program for each bundle, not for each list.
     """
     rows, samples, room, spare = lists.counts.numel(), len(table.tokens), _most_quarters(tiling), 0
-    if (
-        query_tiles is not None and kept is None
-    ):  # `grouped` mode, whose only partial tiles are the last and the text
+    # In `grouped` mode the only partial tiles are the last and the text.
+    if query_tiles is not None and kept is None:
         room, spare = 1, 3 * (1 + tiling.text_tiles)
     spans = lists.tiles.new_empty((rows, 4), dtype=torch.int64)
     plan = Plan(spans, lists.tiles.new_empty(lists.tiles.numel() * room + rows * spare), table)

@@ -108,10 +108,8 @@ def indexer_topk(
     batch, queries, heads, dim = q.shape
     programs = min(batch * ceil_div(queries, QUERIES.value), MOST_PROGRAMS)
     buffer = q.new_empty((programs, QUERIES.value, k.shape[1]), dtype=torch.float32)
-    indices, probabilities = (
-        starts.new_full((batch, queries, kept), -1),
-        buffer.new_zeros(batch, queries, kept),
-    )
+    indices = starts.new_full((batch, queries, kept), -1)
+    probabilities = buffer.new_zeros(batch, queries, kept)
     launch(
         _index, (programs,), q.device,
         q.contiguous(), k.contiguous(), weights.contiguous(), starts, ends, buffer, indices, probabilities,

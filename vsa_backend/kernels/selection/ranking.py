@@ -93,27 +93,19 @@ def _row_lengths(
     head = tl.program_id(1).to(tl.int64)
     choice = head * tl.num_programs(0) + tl.program_id(0)
     mean = tl.load(top_k + choice)
-    rows = (
-        histogram + head * query_tiles * BINS,
-        query_tiles,
-        (mean + 1) // 2,
-        tl.minimum(mean + (mean + 1) // 2, key_tiles),
-    )
-    wanted, bins, step = (
-        mean.to(tl.int64) * query_tiles,
-        tl.full([], 0, tl.int32),
-        tl.full([], BINS // 2, tl.int32),
-    )
+    histogram += head * query_tiles * BINS
+    rows = histogram, query_tiles, (mean + 1) // 2, tl.minimum(mean + (mean + 1) // 2, key_tiles)
+    wanted = mean.to(tl.int64) * query_tiles
+    bins = tl.full([], 0, tl.int32)
+    step = tl.full([], BINS // 2, tl.int32)
     while step > 0:
         bins += tl.where(_total_at(rows, bins + step) < wanted, step, 0)
         step //= 2
 
     total = _total_at(rows, bins)
-    left, room, before = (
-        wanted - total,
-        tl.maximum(_total_at(rows, bins + 1) - total, 1),
-        tl.full([], 0, tl.int64),
-    )
+    left = wanted - total
+    room = tl.maximum(_total_at(rows, bins + 1) - total, 1)
+    before = tl.full([], 0, tl.int64)
     for first in range(0, query_tiles, ROWS):
         fewer, row = _lengths_at(rows, first, bins), first + tl.arange(0, ROWS)
         own_room = _lengths_at(rows, first, bins + 1) - fewer
@@ -154,15 +146,7 @@ def _keep_best(
 def keep_best(pairs: Tensor, lengths: Tensor, width: int, hide_in: Tensor) -> Selection:
     indices, tiles = lengths.new_empty((*lengths.shape, width)), pairs.shape[3]
     launch(
-        _keep_best,
-        (lengths.numel(),),
-        pairs.device,
-        pairs,
-        lengths,
-        indices,
-        hide_in,
-        tiles,
-        width,
-        hide_in.shape[3],
-    )
+        _keep_best, (lengths.numel(),), pairs.device,
+        pairs, lengths, indices, hide_in, tiles, width, hide_in.shape[3],
+    )  # fmt: skip
     return Selection(indices, lengths, tiles)

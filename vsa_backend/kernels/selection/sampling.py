@@ -37,10 +37,8 @@ GROUPS, CHANNELS, SAMPLES = map(
 KEY_TILES = tl.constexpr(16)  # that one program attends to
 BLOCK = tl.constexpr(64)  # ranks that are compared at a time
 SUMMED = tl.constexpr(32)  # key tiles that are summed at a time
-OCTAVES, BISECTIONS = (
-    tl.constexpr(64),
-    tl.constexpr(12),
-)  # a threshold is sought this far below a row's best rank
+OCTAVES = tl.constexpr(64)  # a threshold is sought this far below a row's best rank
+BISECTIONS = tl.constexpr(12)
 
 
 class ByTile(NamedTuple):
@@ -165,11 +163,9 @@ def _sum_by_choice(
     """One sample, with a row for each choice. It sums what the pooled keys change in the softmax's two sums."""
     place, group = Place(tl.program_id(2), tl.program_id(1)), tl.program_id(0) // TILE
     head = head_start(place, tl.num_programs(1), 1)
-    sample, choices, columns = (
-        head * SAMPLES + tl.program_id(0),
-        tl.arange(0, CHOICES)[:, None],
-        tl.arange(0, CHANNELS),
-    )
+    sample = head * SAMPLES + tl.program_id(0)
+    choices = tl.arange(0, CHOICES)[:, None]
+    columns = tl.arange(0, CHANNELS)
     tile, top = tl.load(places + sample) // TILE, tl.load(tops + sample)
     pairs += (head * query_tiles + tile) * video_tiles
     bias += bias_row(head, tile, query_tiles, video_tiles)
@@ -179,10 +175,8 @@ def _sum_by_choice(
     )
 
     totals, weights = tl.zeros([SUMMED, CHANNELS], tl.float32), tl.zeros([SUMMED, 1], tl.float32)
-    total_change, weight_change = (
-        tl.zeros([CHOICES, CHANNELS], tl.float32),
-        tl.zeros([CHOICES, CHANNELS], tl.float32),
-    )
+    total_change = tl.zeros([CHOICES, CHANNELS], tl.float32)
+    weight_change = tl.zeros([CHOICES, CHANNELS], tl.float32)
     for start in range(0, tiles, SUMMED):
         at = start + tl.arange(0, SUMMED)
         own, video = sample * tiles + tl.minimum(at, tiles - 1)[:, None], tl.minimum(at, video_tiles - 1)
@@ -226,10 +220,8 @@ def sample_errors(problem: SparseProblem, pairs: Tensor, lengths: Tensor, places
         first_order=FirstOrder.of(problem), out=by_tile, query_tokens=queries.tokens, video_start=keys.video.start,
         video_keys=keys.video_tokens, text_tokens=keys.text_tokens, text_start=keys.text.start, DIM=dim,
     )  # fmt: skip
-    each_sample, squares = (
-        (SAMPLES.value, heads, batch),
-        pairs.new_empty((batch, heads, choices, SAMPLES.value)),
-    )
+    each_sample = (SAMPLES.value, heads, batch)
+    squares = pairs.new_empty((batch, heads, choices, SAMPLES.value))
     shared = {"pairs": pairs, "places": places, "thresholds": torch.empty_like(squares), "CHOICES": choices}
     shared |= {"query_tiles": queries.video_tiles, "video_tiles": keys.video_tiles}
     launch(_find_thresholds, each_sample, q.device, **shared, lengths=lengths)

@@ -50,10 +50,8 @@ def _score(
     """A program scores 64 query tiles against 64 key tiles."""
     place, row_blocks = Place(tl.program_id(2), tl.program_id(1)), tl.cdiv(query_tiles, TILE)
     start = tl.program_id(0) // row_blocks * TILE
-    own, block = (
-        run_of_tokens(tl.program_id(0) % row_blocks * TILE, query_tiles),
-        run_of_tokens(start, key_tiles),
-    )
+    own = run_of_tokens(tl.program_id(0) % row_blocks * TILE, query_tiles)
+    block = run_of_tokens(start, key_tiles)
     score = _products(q_mean, k_mean, place, own, block, DIM) * DIM**-0.5
     if BY_SIZE:
         score += tl.log(video_tile_size(block, frames, height, width).to(tl.float32))[None, :]
