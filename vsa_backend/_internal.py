@@ -12,14 +12,7 @@ from vsa_backend.config import (
     merged_settings,
     stored_settings,
 )
-from vsa_backend.ops.backend import (
-    build_obstacle,
-    choose_backend,
-    device_obstacle,
-    has_fp8,
-    has_tma,
-    quantises_dense,
-)
+from vsa_backend.ops.backend import build_obstacle, choose_backend, device_obstacle, quantises_dense
 from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Grid, Tiling
 
@@ -36,6 +29,8 @@ def describe_gpu(device: torch.device) -> str:
     name = f"{device}, {gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
     if obstacle := device_obstacle(device):
         return f"{name}: torch backend. The Triton kernels cannot run: {obstacle}."
+    from vsa_backend.kernels.launch import has_fp8, has_tma  # needs Triton
+
     path = "TMA" if has_tma(device) else "pointers"
     values = "FP8" if has_fp8(device) else "16 bits"
     dense = "take it too" if quantises_dense(device) else "stay on SDPA"

@@ -62,20 +62,6 @@ def build_obstacle() -> str | None:
     return None
 
 
-def has_tma(device: torch.device) -> bool:
-    """Whether the kernels read tiles with TMA. Only for a device that has no obstacle."""
-    from vsa_backend.kernels import launch
-
-    return launch.has_tma(device)
-
-
-def has_fp8(device: torch.device) -> bool:
-    """Whether the INT8 kernels take weights and v in FP8. Only for a device that has no obstacle."""
-    from vsa_backend.kernels import launch
-
-    return launch.has_fp8(device)
-
-
 @torch.compiler.assume_constant_result
 def quantises_dense(device: torch.device) -> bool:
     """Whether dense attention takes INT8 too. SDPA is too fast on an A100 or B200 to expect a gain."""
