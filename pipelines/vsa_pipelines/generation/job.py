@@ -11,10 +11,7 @@ from typing import Any
 import torch
 
 from vsa_backend import apply_vsa
-from vsa_backend._internal import (
-    DENSE_WINS_BELOW,
-    choose_backend,
-)
+from vsa_backend._internal import DENSE_WINS_BELOW, choose_backend
 from vsa_backend.models import ShortSequenceWarning, settings_of
 from vsa_backend.models._internal import configure_progress_bar, recorded_settings
 from vsa_pipelines import demo

@@ -61,7 +61,7 @@ def _ramp_ends(text: str) -> tuple[float, ...]:
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
-    add("--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a CSV or JSON of captions")
+    add("--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a table in CSV or JSON")
     parser.add_argument(
         "--encoding", type=encoding_name, help="of a prompt file that is not Unicode, such as cp1250"
     )

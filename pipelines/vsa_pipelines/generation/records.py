@@ -94,7 +94,11 @@ def differences(found: Record, wanted: Record, loaded: bool) -> str:
     if "defaults" in found:  # the first releases did not write it
         old, new = found["defaults"] | old, wanted["defaults"] | new
     changed = [name for name in old | new if old.get(name) != new.get(name)]
-    return "; ".join(f"{name} {old.get(name)!r}, not {new.get(name)!r}" for name in changed)
+    return "; ".join(f"{name} {_shown(old.get(name))}, not {_shown(new.get(name))}" for name in changed)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else repr(value)
 
 
 def _compared(record: Record, loaded: bool) -> dict[str, Any]:
