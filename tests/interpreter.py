@@ -33,6 +33,7 @@ def set_up():
 
 def set_up_the_language_once():
     """The interpreter swaps in its own builtins for every launch, and for every call within one."""
+    interpreter.TritonSemantic = lambda _: interpreter.interpreter_semantic  # 3.6 makes one for each builtin
     for function in set_up, tl.sum.fn:  # one module that sees `tl`, and one that sees `tl.core`
         interpreter._patch_lang(function)
     kept = SimpleNamespace(restore=lambda: None)
@@ -91,7 +92,9 @@ def checked_once(builtin):
         with mock.patch.object(semantic, "builder", recording):
             first = len(args) - len(options)
             result = builtin(*args[:first], **dict(zip(options, args[first:], strict=True)))
-        return result, recording.steps, recording.place(result.handle)
+        place = recording.place(result.handle)
+        assert place is not None or not recording.handles, f"{builtin} went round the recording"
+        return result, recording.steps, place
 
     def call(*args, **options):
         if semantic.builder is not interpreter.interpreter_builder:  # within a recording
