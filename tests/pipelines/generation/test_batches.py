@@ -192,7 +192,7 @@ def test_a_video_is_not_taken_for_done_under_another_preset_or_cache(vsa, model,
     (tmp_path / "mine.json").write_text('{"format_version": 2, "sparsity": 0.5}')
     resume = partial(vsa, "generate", "a cat", "--model", model, "--preset", "mine.json", "--resume")
     resume()
-    assert "cache None, not 'taylor:3'" in resume("--cache", "taylor", status=1).err
+    assert "cache unset, not 'taylor:3'" in resume("--cache", "taylor", status=1).err
     edit_json(tmp_path / "mine.json", sparsity=0.6)
     assert "sparsity 0.5, not 0.6" in resume(status=1).err
 
