@@ -122,11 +122,8 @@ def attend(
     """
     x = x._replace(q=_autocast(x.q), k=_autocast(x.k), v=_autocast(x.v))
     x = x if x.gate is None else x._replace(gate=_autocast(x.gate))
-    if (
-        x.int8
-        and torch.is_grad_enabled()
-        and any(y is not None and y.requires_grad for y in (x.q, x.k, x.v, x.gate))
-    ):
+    tensors = x.q, x.k, x.v, x.gate
+    if x.int8 and torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in tensors):
         raise RuntimeError(
             "precision='int8' has no gradients. Run under torch.no_grad(), or train with precision='native'"
         )
