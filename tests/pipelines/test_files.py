@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from tests import FIXTURES
 from vsa_pipelines.console import UserError, printable, report
-from vsa_pipelines.files import atomic_path, encoding_name, read_text
+from vsa_pipelines.files import atomic_path
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
+from vsa_pipelines.text import encoding_name, read_text
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):

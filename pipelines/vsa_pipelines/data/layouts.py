@@ -8,7 +8,7 @@ from pathlib import Path
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.clips import VIDEO_SUFFIXES, Clip, FileFinder, Row, clean_captions, folded
 from vsa_pipelines.data.manifests import MANIFEST_SUFFIXES, read_manifest
-from vsa_pipelines.files import read_text
+from vsa_pipelines.text import read_text
 
 FASTVIDEO_MANIFEST = "videos2caption.json"
 MANIFESTS = ("metadata.csv", "metadata.tsv", "metadata.json", "metadata.jsonl", FASTVIDEO_MANIFEST)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import reading_json
+from vsa_pipelines.text import reading_json
 
 SEPARATORS = ",;\t|"
 

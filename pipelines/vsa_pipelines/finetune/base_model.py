@@ -16,7 +16,6 @@ from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.finetune.families import training_family
 from vsa_pipelines.finetune.options import NoiseRange, Options
 from vsa_pipelines.model.adapters import contents_of, holds_whole_weights
@@ -26,6 +25,7 @@ from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.loading import load_part
 from vsa_pipelines.model.placement import part_dtypes
 from vsa_pipelines.model.source import EXPERTS
+from vsa_pipelines.text import read_json_object
 
 
 class BaseModel:

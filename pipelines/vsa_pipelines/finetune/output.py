@@ -14,14 +14,7 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset
-from vsa_pipelines.files import (
-    PARTIAL_PREFIX,
-    check_free_space,
-    check_writable,
-    read_json_object,
-    remove_path,
-    write_json,
-)
+from vsa_pipelines.files import PARTIAL_PREFIX, check_free_space, check_writable, remove_path, write_json
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.checkpoints import remove_checkpoint
 from vsa_pipelines.finetune.metrics import METRICS_FILE, PLOT_FILE, holds_our_metrics
@@ -40,6 +33,7 @@ from vsa_pipelines.model.saving import (
     writing_weights,
 )
 from vsa_pipelines.model.source import INDEX_FILE
+from vsa_pipelines.text import read_json_object
 from vsa_pipelines.video import write_video
 
 _SAMPLE = re.compile(r"step-[0-9]{6,}-[0-9]+\.mp4")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import read_json_object, write_json
+from vsa_pipelines.files import write_json
+from vsa_pipelines.text import read_json_object
 
 RUN_FILE, CHECKPOINTS = "vsa_run.json", "checkpoints"
 FORMAT_VERSION = 1

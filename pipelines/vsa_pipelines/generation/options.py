@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import encoding_name
 from vsa_pipelines.model.defaults import (
     DTYPES,
     OFFLOADS,
@@ -14,6 +13,7 @@ from vsa_pipelines.model.defaults import (
     Defaults,
     given_as_options,
 )
+from vsa_pipelines.text import encoding_name
 
 Sparsity = float | tuple[float, ...] | str  # one for the model, one for each layer, or a ramp: "0.6:0.95"
 

@@ -21,7 +21,7 @@ from vsa_pipelines.data.tables import (
     rows_of,
     unclosed_quote,
 )
-from vsa_pipelines.files import read_text
+from vsa_pipelines.text import read_text
 
 # The names that each column goes by. Of several in one table, the first that is filled in is used.
 COLUMNS = {

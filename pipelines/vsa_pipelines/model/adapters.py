@@ -9,9 +9,9 @@ import torch
 from vsa_backend import apply_vsa, load_vsa
 from vsa_backend.models._internal import adapters, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.checkpoint import STATE_FILE, reading_shards, reading_state, stored_name
 from vsa_pipelines.model.source import EXPERTS, INDEX_FILE, ModelSource
+from vsa_pipelines.text import read_json_object
 
 BASE_MODEL = "base_model"  # the key, in a manifest or a checkpoint's state
 

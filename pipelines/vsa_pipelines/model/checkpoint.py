@@ -12,7 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import checksum, read_json_object
+from vsa_pipelines.files import checksum
+from vsa_pipelines.text import read_json_object
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from vsa_backend.models._internal import GATES, INDEXERS, family_of
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.headers import FLOATS, Entry, read_header
 from vsa_pipelines.model.names import Names, Rows, Stored, without_prefix
 from vsa_pipelines.model.quantisation import (
@@ -20,6 +19,7 @@ from vsa_pipelines.model.quantisation import (
     refuse_scales,
 )
 from vsa_pipelines.model.source import ModelConfigs
+from vsa_pipelines.text import read_json_object
 
 # In released files, and with no effect on a video.
 _HARMLESS = re.compile(

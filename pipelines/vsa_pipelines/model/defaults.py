@@ -8,7 +8,8 @@ from typing import Any
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.clips import clean_captions
-from vsa_pipelines.files import read_json_object, write_json
+from vsa_pipelines.files import write_json
+from vsa_pipelines.text import read_json_object
 
 DTYPES = ("bfloat16", "float16", "float32")
 OFFLOADS = ("auto", "none", "model", "group", "sequential")

@@ -15,8 +15,8 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from vsa_backend.models._internal import GATES, adapters
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.names import Names, Stored, without_prefix
+from vsa_pipelines.text import read_json_object
 
 LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
 

@@ -5,11 +5,11 @@ from typing import Any
 import diffusers
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model import ltx2
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.fastwan import FastWanScheduler
 from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.text import read_json_object
 
 
 def scheduler_config(source: ModelSource) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from vsa_backend._internal import Grid
 from vsa_backend.models._internal import family_of, fasth3, recorded_settings
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, MOST_PIXELS, Defaults, read_defaults
 from vsa_pipelines.model.kinds import H3, KINDS, known_defaults, sampling_defaults
 from vsa_pipelines.model.tokenizers import load_tokenizer
+from vsa_pipelines.text import read_json_object
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from vsa_backend.models._internal import GATES, INDEXERS, family_of, float32_modules, set_loaded_from
 from vsa_pipelines.console import UserError
-from vsa_pipelines.files import read_json_object
 from vsa_pipelines.model.contents import Contents, read_contents
 from vsa_pipelines.model.fp8 import FP8_DTYPES, Fp8Linear, widened
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights import WeightFile, find_file
+from vsa_pipelines.text import read_json_object
 
 
 def find_transformers(texts: Sequence[str], source: ModelSource) -> dict[str, WeightFile]:

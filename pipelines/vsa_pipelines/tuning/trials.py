@@ -20,11 +20,12 @@ from vsa_backend.models._internal import without_vsa
 from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr
 from vsa_pipelines.comparison.runs import seconds_a_pass, timed_video
 from vsa_pipelines.console import say
-from vsa_pipelines.files import atomic_path, read_json_object, write_json
+from vsa_pipelines.files import atomic_path, write_json
 from vsa_pipelines.generation.job import Job, prepare_job
 from vsa_pipelines.generation.options import SETTINGS
 from vsa_pipelines.machine import release_memory
 from vsa_pipelines.model.presets import ATTENTION, SPEEDUPS, Preset, preset_content, write_preset
+from vsa_pipelines.text import read_json_object
 from vsa_pipelines.tuning.search import MOST_TRIALS, Trial
 
 Figures = dict[str, Any]  # of one video

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.layouts import find_clips
 from vsa_pipelines.data.manifests import CAPTION_FIELDS, VIDEO_FIELDS, read_manifest
-from vsa_pipelines.files import read_text
+from vsa_pipelines.text import read_text
 
 PAIRS = [("a.mp4", "A café, at dusk"), ("sub/b.mp4", "A dog; it runs")]
 CSV = 'file_name,caption\na.mp4,"A café, at dusk"\nsub/b.mp4,A dog; it runs\n'
