@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,10 @@ from vsa_pipelines.console import UserError
 PARTIAL_PREFIX = ".partial-"
 
 _IN_USE = ".in-use"  # ends the name of a partial file's lock
+_READ_WHOLE = 2**26  # bytes, up to which a fingerprint is of the whole file
+_SAMPLE = 4096
+_LARGEST_HEADER = 10**8  # safetensors' own limit
+_DIGITS = 32
 
 
 @contextmanager
@@ -72,6 +76,65 @@ def write_json(path: Path, content: Any) -> None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(path: Path) -> str:
+    """Of the content of a file, or of the files under a folder. A copy or a move keeps it.
+
+    A large file of weights gives its header and samples of each tensor, which takes milliseconds. Training,
+    merging and quantising change a tensor throughout, so the samples show them.
+    """
+    digest = hashlib.sha256()
+    if path.is_dir():
+        for entry in sorted(path.glob("[!.]*")):
+            digest.update(os.fsencode(entry.name) + fingerprint(entry).encode())
+    elif path.stat().st_size > _READ_WHOLE and path.suffix.lower() in (".safetensors", ".gguf"):
+        with path.open("rb", buffering=0) as file:
+            for start, length in _samples(path):
+                file.seek(start)
+                digest.update(file.read(length))
+    else:
+        return checksum(path)[:_DIGITS]
+    return digest.hexdigest()[:_DIGITS]
+
+
+def _samples(path: Path) -> Iterator[tuple[int, int]]:
+    """The start and length of the header, and of a sample at each tensor's beginning, middle and end."""
+    try:
+        tensors = sorted(_gguf_spans(path) if path.suffix.lower() == ".gguf" else _safetensors_spans(path))
+        yield 0, tensors[0][0]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} has a damaged header ({error}). Download it again.") from error
+    for start, end in tensors:
+        length = min(_SAMPLE, end - start)
+        yield from ((at, length) for at in (start, (start + end - length) // 2, end - length))
+
+
+def _safetensors_spans(path: Path) -> list[tuple[int, int]]:
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(size, _LARGEST_HEADER)))
+    spans = (entry["data_offsets"] for name, entry in header.items() if name != "__metadata__")
+    return [(8 + size + start, 8 + size + end) for start, end in spans]
+
+
+def _gguf_spans(path: Path) -> list[tuple[int, int]]:
+    from gguf import GGUFReader  # imports NumPy, for which `vsa --help` must not wait
+
+    return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in GGUFReader(path).tensors]
+
+
+def check_not_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raise if an output would replace an input, under whichever name or link."""
+    read = {_identity(path): path for path in inputs if path.is_file()}
+    for output in outputs:
+        if output.is_file() and (same := read.get(_identity(output))):
+            raise UserError(f"writing {output} would replace the input {same}. Choose another output.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def check_writable(folder: Path) -> None:
