@@ -27,6 +27,13 @@ class WeightFile:
     path: Path
     parts: tuple[str, ...]  # the transformers that it is for
     scale: float
+    name: str  # the path or Hub ID in `text`
+    experts: tuple[str, ...]  # "high", "low" or both; empty if the model has one transformer
+
+    def __str__(self) -> str:
+        experts = " and ".join(f"{expert}-noise" for expert in self.experts)
+        where = f" in the {experts} expert{'s' if len(self.experts) > 1 else ''}" if experts else ""
+        return f"{self.name}{where} at scale {self.scale:g}"
 
 
 def find_file(text: str, source: ModelSource, suffixes: tuple[str, ...]) -> WeightFile:
@@ -39,7 +46,8 @@ def find_file(text: str, source: ModelSource, suffixes: tuple[str, ...]) -> Weig
                 f"{expert}= names one of Wan 2.2's two experts, and {source.name} has one transformer."
             )
         parts = (EXPERTS[expert],)
-    return WeightFile(text, _locate(name, suffixes), parts, 1.0 if scale is None else float(scale))
+    experts = tuple(x for x, part in EXPERTS.items() if part in parts and len(source.transformer_parts) > 1)
+    return WeightFile(text, _locate(name, suffixes), parts, float(scale or 1), name, experts)
 
 
 def _locate(name: str, suffixes: tuple[str, ...]) -> Path:
