@@ -81,12 +81,13 @@ class Decoded:
     was_hdr: bool
     had_sound: bool
     repeats: int  # frames that are the one before again, where a variable rate fell below `fps`
+    available: int  # the most frames that the clip has to give at `fps`
 
 
 def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
     """The start of the clip, upright, resampled, and cropped about its centre to the nearest bucket."""
     try:
-        indices, fps = choose_frames(_frame_times(path), wanted)
+        indices, fps, available = choose_frames(_frame_times(path), wanted)
         uses = Counter(indices)
         with _open(path) as stream:
             aspect, convert = float(stream.sample_aspect_ratio or 1), RgbConverter(path)
@@ -101,7 +102,7 @@ def decode_clip(path: Path, wanted: ClipFormat) -> Decoded:
         raise UnusableClip(f"it breaks off after {len(frames)} of the {wanted.num_frames} frames needed")
     if len({frame.shape for frame in frames}) > 1:
         raise UnusableClip("its shape changes part of the way through")
-    return Decoded(np.stack(frames), fps, was_hdr, had_sound, len(indices) - len(uses))
+    return Decoded(np.stack(frames), fps, was_hdr, had_sound, len(indices) - len(uses), available)
 
 
 def is_read_as_before(path: Path, first_release: bool) -> bool:
@@ -154,13 +155,16 @@ def decode_clips(
         )
 
 
-def choose_frames(times: NDArray[np.float64], wanted: ClipFormat) -> tuple[list[int], float]:
-    """Which frames to take, given when each is shown, and their rate. Only a variable rate repeats any."""
+def choose_frames(times: NDArray[np.float64], wanted: ClipFormat) -> tuple[list[int], float, int]:
+    """Which frames to take, given when each is shown. Only a variable rate repeats any.
+
+    Also returns their rate, and the most frames that could have been taken in the same way.
+    """
     count, needed = len(times), wanted.num_frames
     if count < needed:
         raise UnusableClip(f"it has {count} frames, and {needed} are needed (--num-frames)")
     if count == 1 or times[-1] == times[0]:
-        return list(range(needed)), wanted.fps
+        return list(range(needed)), wanted.fps, count
     own_fps = (count - 1) / (times[-1] - times[0])
     # A millisecond is Matroska's clock tick: rounding to it must not cost a clip its last frame.
     available = int((count / own_fps + 1e-3) * wanted.fps)
@@ -171,7 +175,7 @@ def choose_frames(times: NDArray[np.float64], wanted: ClipFormat) -> tuple[list[
         indices = np.searchsorted(starts, times[0] + steps / wanted.fps - 1e-9)
         if is_steady:  # jitter must not repeat a frame
             indices = np.minimum(np.maximum.accumulate(indices - steps), count - needed) + steps
-        return indices.tolist(), wanted.fps
+        return indices.tolist(), wanted.fps, min(available, count)
     if own_fps > wanted.fps and wanted.strict_fps:
         raise UnusableClip(
             f"its {count} frames at {own_fps:.4g} fps are {available} at {wanted.fps:g} fps, "
@@ -179,7 +183,7 @@ def choose_frames(times: NDArray[np.float64], wanted: ClipFormat) -> tuple[list[
         )
     if not is_steady and times[needed - 1] > times[0]:
         own_fps = (needed - 1) / (times[needed - 1] - times[0])
-    return list(range(needed)), wanted.fps if abs(own_fps / wanted.fps - 1) < 0.01 else float(own_fps)
+    return list(range(needed)), wanted.fps if abs(own_fps / wanted.fps - 1) < 0.01 else float(own_fps), count
 
 
 def _is_steady(times: NDArray[np.float64]) -> bool:

@@ -53,7 +53,7 @@ def test_exactly_enough_frames_is_enough(tmp_path, suffix, fps):
 def test_resampling_takes_the_nearest_frames_and_a_skip_gives_both_counts(tmp_path):
     path = write_clip(tmp_path / "a.mp4", flat(range(0, 202, 2)), FILM)
     decoded = decode_clip(path, ClipFormat(SQUARE, 65, 16, strict_fps=True))
-    assert decoded.fps == 16
+    assert (decoded.fps, decoded.available) == (16, 67)
     assert levels(decoded) == pytest.approx([2 * round(tick * FILM / 16) for tick in range(65)], abs=2)
     with pytest.raises(UnusableClip, match=r"101 frames at 23\.98 fps are 67 at 16 fps, and 81 are needed"):
         decode_clip(path, ClipFormat(SQUARE, 81, 16, strict_fps=True))
@@ -61,20 +61,21 @@ def test_resampling_takes_the_nearest_frames_and_a_skip_gives_both_counts(tmp_pa
 
 
 def test_a_slow_clip_keeps_its_own_rate():
-    assert choose_frames(np.arange(9) / 8, ClipFormat(SQUARE, 5, 16, strict_fps=True)) == ([0, 1, 2, 3, 4], 8)
+    wanted = ClipFormat(SQUARE, 5, 16, strict_fps=True)
+    assert choose_frames(np.arange(9) / 8, wanted) == ([0, 1, 2, 3, 4], 8, 9)
 
 
 @given(st.lists(st.floats(0.001, 0.3), min_size=9, max_size=60), st.integers(1, 9), st.floats(1, 60))
 def test_frames_are_in_order_and_only_a_resampled_clip_repeats_any(gaps, needed, fps):
-    indices, rate = choose_frames(np.cumsum(gaps), ClipFormat(SQUARE, needed, fps))
+    indices, rate, available = choose_frames(np.cumsum(gaps), ClipFormat(SQUARE, needed, fps))
     assert len(indices) == needed and indices == sorted(indices)
-    assert indices[0] == 0 and indices[-1] < len(gaps)
+    assert indices[0] == 0 and indices[-1] < len(gaps) and needed <= available <= len(gaps)
     assert rate == fps or indices == list(range(needed))
 
 
 @given(st.lists(st.floats(-0.2, 0.2), min_size=20, max_size=20), st.floats(8, 40))
 def test_jitter_repeats_no_frame(jitter, own_fps):
-    indices, _ = choose_frames((np.arange(20) + jitter) / own_fps, ClipFormat(SQUARE, 9, 16))
+    indices, *_ = choose_frames((np.arange(20) + jitter) / own_fps, ClipFormat(SQUARE, 9, 16))
     assert len(set(indices)) == 9
 
 
@@ -101,7 +102,7 @@ def test_a_variable_rate_shows_each_frame_at_its_time(tmp_path, times, repeats):
 
 def test_the_reported_rate_is_that_of_the_frames_used():
     times = np.array([*np.arange(20) / 60, 0.5, 0.7])
-    assert choose_frames(times, ClipFormat(SQUARE, 17, 16)) == (list(range(17)), pytest.approx(60))
+    assert choose_frames(times, ClipFormat(SQUARE, 17, 16)) == (list(range(17)), pytest.approx(60), 22)
 
 
 @pytest.mark.parametrize("first_field", ["tff", "bff"])
