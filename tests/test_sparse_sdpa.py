@@ -136,6 +136,19 @@ def test_an_inner_context_at_sparsity_zero_keeps_a_call_dense_and_no_sparse_call
     assert torch.equal(got, F.scaled_dot_product_attention(*x, is_causal=True))
 
 
+@pytest.mark.parametrize("inner", [{"sparsity": 0}, {"sparsity": 0, "min_tokens": 1}, {"sparsity": 0.9}])
+def test_a_call_that_the_inner_context_leaves_is_stock_whatever_the_outer_would_do(inner):
+    x, layer = torch.randn(3, 1, 1, TOKENS, 8), nn.MultiheadAttention(8, 1)
+
+    def calls():
+        attended = [F.scaled_dot_product_attention(*x, is_causal=causal) for causal in (False, True)]
+        return *attended, *layer(*x[:, 0, 0]), layer(*x[:, 0, 0], need_weights=False)[0]
+
+    with pytest.warns(UserWarning, match="Nothing inside"), sparse(), sparse_sdpa(**inner):
+        got = calls()
+    assert all(map(torch.equal, got, calls()))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

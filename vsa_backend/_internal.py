@@ -12,23 +12,35 @@ from vsa_backend.config import (
     merged_settings,
     stored_settings,
 )
-from vsa_backend.ops.backend import build_obstacle, choose_backend, device_obstacle, quantises_dense
+from vsa_backend.fallback import dense_reason, dense_warning, gated_warning, slow_reason
+from vsa_backend.ops.backend import (
+    WINDOWS_TRITON,
+    build_obstacle,
+    choose_backend,
+    device_obstacle,
+    quantises_dense,
+)
 from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
-    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "Grid", "Settings", "Step", "Tiling", "budget_for", "build_obstacle",
-    "checked_settings", "choose_backend", "describe_gpu", "device_obstacle", "merged_settings", "releases",
-    "stored_settings",
+    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "WINDOWS_TRITON", "Grid", "Settings", "Step", "Tiling", "budget_for",
+    "build_obstacle", "checked_settings", "choose_backend", "dense_reason", "dense_warning", "describe_gpu",
+    "device_obstacle", "gated_warning", "merged_settings", "releases", "slow_reason", "stored_settings",
 ]  # fmt: skip
 
 
 def describe_gpu(device: torch.device) -> str:
     """Which backend this GPU gets, and what the kernels do on it."""
-    gpu = torch.cuda.get_device_properties(device)
-    name = f"{device}, {gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
+    name = str(device)
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        name += f", {gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
     if obstacle := device_obstacle(device):
-        return f"{name}: torch backend. The Triton kernels cannot run: {obstacle}."
+        return (
+            f"{name}: stock weights run dense, and gated ones on the slow torch backend. "
+            f"The Triton kernels cannot run: {obstacle}."
+        )
     from vsa_backend.kernels.launch import has_fp8, has_tma  # needs Triton
 
     path = "TMA" if has_tma(device) else "pointers"
@@ -36,6 +48,6 @@ def describe_gpu(device: torch.device) -> str:
     dense = "take it too" if quantises_dense(device) else "stay on SDPA"
     return (
         f"{name}: triton backend, reading tiles through {path}. It covers float16 and bfloat16 at head_dim 64 "
-        "and 128, and in grouped mode any up to 128; other inputs get the torch backend and a warning. "
+        "and 128, and in grouped mode any up to 128; with other inputs, stock weights run dense. "
         f"Precision int8 has q and k in INT8, and weights and v in {values}; dense steps and layers {dense}."
     )

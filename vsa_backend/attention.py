@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.attention import dense_int8
-from vsa_backend.ops.backend import KERNEL_HEAD_DIMS, check_backend, choose_backend, quantises_dense
+from vsa_backend.ops.backend import (
+    check_backend,
+    choose_backend,
+    dtype_under_autocast,
+    padded_head_dim,
+    quantises_dense,
+)
 from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
 from vsa_backend.ops.coarse import coarse_term
 from vsa_backend.ops.grouping import order_of
@@ -166,10 +172,9 @@ def prepared(x: Inputs, selector: Selector | None = None) -> Inputs:
 
 
 def _on_a_backend(x: Inputs) -> Inputs:
-    """For the kernels, `grouped` mode pads each head with zeros to the next size that they take."""
-    dim = size = x.q.shape[3]
-    if x.mode == "grouped":
-        size = next((size for size in KERNEL_HEAD_DIMS if size >= dim), dim)
+    """With the backend chosen, and for the kernels with each head padded to a size that they take."""
+    dim = x.q.shape[3]
+    size = padded_head_dim(x.mode, dim)
     backend = choose_backend(x.backend, x.q.device, x.q.dtype, size)
     if backend == "torch" or size == dim:
         return x._replace(backend=backend)
@@ -178,10 +183,8 @@ def _on_a_backend(x: Inputs) -> Inputs:
 
 
 def _autocast(x: Tensor) -> Tensor:
-    """As scaled_dot_product_attention casts its inputs."""
-    if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64:
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type))
+    dtype = dtype_under_autocast(x)
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:

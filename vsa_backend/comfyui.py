@@ -23,6 +23,8 @@ from vsa_backend.config import (
     checked_settings,
     resolve_settings,
 )
+from vsa_backend.fallback import dense_warning, slow_reason_for
+from vsa_backend.notices import Notices
 from vsa_backend.ops.backend import BACKENDS, check_backend
 from vsa_backend.ops.stages import Inputs
 from vsa_backend.precision import PRECISIONS
@@ -66,7 +68,7 @@ class VideoSparseAttention:
             ),
             "dense_layers": widget("INT", STOCK_DENSE_LAYERS, "How many first layers stay dense", min=0, max=1000),
             "precision": widget(list(PRECISIONS), "native", "int8 runs sparse attention in INT8 and FP8"),
-            "backend": widget(list(BACKENDS), "auto", "auto is Triton on a GPU"),
+            "backend": widget(list(BACKENDS), "auto", "auto is Triton, or dense on a GPU that cannot run it"),
             "min_tokens": widget(
                 "INT", DENSE_WINS_BELOW["grouped"], "Shorter videos stay dense, which is faster for them",
                 min=1, max=2**24,
@@ -109,6 +111,7 @@ class _Override:
     min_tokens: int
     earlier: Callable[..., Tensor] | None  # another node's override
     logged: set[str] = field(default_factory=set)
+    notices: Notices = field(default_factory=Notices)
 
     @torch.compiler.disable  # or a compiled model would be compiled again for each step and layer
     def __call__(self, func: Callable[..., Tensor], *args: Any, **keywords: Any) -> Tensor:
@@ -161,6 +164,10 @@ class _Override:
             return self._why_every_tile_is_kept(layer, step)
 
         head_dim = q.shape[-1] if skip_reshape else q.shape[-1] // heads
+        if reason := slow_reason_for(settings.backend, "grouped", q, head_dim):
+            self.notices.warn(dense_warning(reason))
+            return f"on {tokens:,} tokens, as the Triton kernels cannot run"
+
         q, k, v = (x.transpose(1, 2) if skip_reshape else x.unflatten(2, (-1, head_dim)) for x in (q, k, v))
         q, k, v = standard_form(q, k, v, scale)
         int8 = settings.precision == "int8" and low_precision_attention

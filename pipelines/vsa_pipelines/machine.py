@@ -10,7 +10,7 @@ from importlib import metadata
 
 import torch
 
-from vsa_backend._internal import describe_gpu
+from vsa_backend._internal import WINDOWS_TRITON, describe_gpu
 
 TORCH_INSTALL = "https://pytorch.org/get-started/locally/"
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel", "comfy-kitchen")
@@ -37,7 +37,7 @@ def describe_backends() -> list[str]:
     if torch.cuda.is_available():
         return [describe_gpu(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
     if torch.backends.mps.is_available():
-        return ["mps: torch backend. The Triton kernels need an NVIDIA GPU."]
+        return [describe_gpu(torch.device("mps"))]
     return [
         "cpu: torch backend. The Triton kernels need an NVIDIA GPU, and PyTorch finds none. int8 is simulated."
     ]
@@ -57,8 +57,5 @@ def installation_advice(device: torch.device) -> str | None:
                 f"or install a build for an older CUDA: {TORCH_INSTALL}"
             )
     if sys.platform == "win32" and device.type == "cuda" and not importlib.util.find_spec("triton"):
-        return (
-            "Triton has no official Windows build, so attention will run in plain PyTorch, which gives up "
-            "most of the speed-up. Use WSL2, or try the community's build: pip install triton-windows"
-        )
+        return f"attention gets no faster without Triton, which torch does not bring on Windows: {WINDOWS_TRITON}"
     return None

@@ -110,7 +110,7 @@ x = torch.randn(1, 80, 1, 64).half()
 assert video_sparse_attention(x, x, x, (4, 4, 5)).isfinite().all() and "diffusers" not in sys.modules
 video_sparse_attention(x, x, x, (4, 4, 5), backend="triton")
 """
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TRITON_INTERPRET": "1"}
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
     assert "Triton is not installed" in result.stderr.splitlines()[-1]
 

@@ -70,7 +70,8 @@ def apply_vsa(
         dense_fraction: the share of the steps, from the first, kept dense. Default 0.2, but 0 in "vsa" and with a
             ramp or a tolerance.
         dense_layers: how many first layers of each transformer stay dense. Default 0 in "vsa", else 1.
-        backend: "triton", "torch", or the default, "auto".
+        backend: "triton", "torch", or the default, "auto", which is Triton on a GPU. Where its kernels cannot run
+            there, "auto" leaves a model without gates dense, and warns.
         checkpoint: a folder, safetensors file or Hub id to take the gates and indexers from. By default
             they are looked for where the model was loaded from.
         precision: "int8" attends in INT8 and FP8, for inference. The default, "native", is the model's dtype.

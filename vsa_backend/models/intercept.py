@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,13 +12,17 @@ from torch import Tensor
 from vsa_backend.attention import standard_form
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
-from vsa_backend.models.layer import Forward, Notices, PerThread, Processor, text_mask_of
+from vsa_backend.models.layer import Forward, PerThread, Processor, text_mask_of
 from vsa_backend.models.weights.gates import GATES
+from vsa_backend.models.weights.modules import head_shape
+from vsa_backend.notices import Notices
 from vsa_backend.sdpa.mode import ReplacedSdpa, obstacle
 
 
 class InterceptingProcessor(Processor):
     """What `apply_vsa` gives the video layers of a family that is not a `FusedFamily`. Made by `intercepting`."""
+
+    _head_dim: int | None = None  # if the layer states it. Otherwise only its q does
 
     def __init__(self, stock: Any, thread: PerThread, family: Family, notices: Notices) -> None:
         super().__init__(family, notices)
@@ -27,6 +32,12 @@ class InterceptingProcessor(Processor):
     def __reduce__(self) -> tuple[Any, ...]:
         return intercepting, (self.stock, self.thread, self._family, self._notices), vars(self)
 
+    def read_head_dim(self, attn: Any) -> None:
+        with suppress(
+            TypeError, AttributeError
+        ):  # a registered family's layer need not name its parts as we do
+            self._head_dim = head_shape(attn)[1]
+
     def intercept(self, attn: Any, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
         forward = self.thread.running.forward
         if forward is None:
@@ -34,6 +45,8 @@ class InterceptingProcessor(Processor):
                 f"A block of {self._family.name} ran outside a call of its transformer, so VSA has no settings for "
                 "it. Call the transformer, not its forward(), and checkpoint with enable_gradient_checkpointing()"
             )
+        if self._head_dim is not None:
+            forward = self._on_this_device(forward, attn, hidden_states, self._head_dim)
         if forward.baseline:
             return compat.inherit_configuration(self.stock, self)(attn, hidden_states, *args, **keywords)
         has_causal_text = self._family.leading_keys == "text"
@@ -66,6 +79,7 @@ class InterceptingProcessor(Processor):
     ) -> Tensor:
         """From `query` on, the arguments and the result are PyTorch's: heads come before tokens."""
         family = self._family
+        forward = self._on_this_device(forward, attn, query, query.shape[-1])
         if reason := obstacle(query, dropout_p, is_causal) or _other_keys(family, query, key):
             raise ValueError(f"VSA cannot make this layer of {family.name} sparse: {reason}")
         q, k, v = standard_form(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scale)

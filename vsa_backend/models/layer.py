@@ -2,7 +2,6 @@
 
 import math
 import threading
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +12,14 @@ from torch import Tensor
 from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import Step
 from vsa_backend.error import error_and_share
+from vsa_backend.fallback import dense_warning, gated_warning, slow_reason_for
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
 from vsa_backend.models.ulysses import Ulysses
 from vsa_backend.models.watching import LayerView, Watcher
+from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import selector_of
+from vsa_backend.notices import Notices
 from vsa_backend.ops.stages import Inputs
 from vsa_backend.selection import DENSE, Budget
 from vsa_backend.tiles import Shape, Tiling
@@ -72,18 +74,6 @@ class ShortSequenceWarning(UserWarning):
     """The video has too few tokens for sparse attention to pay."""
 
 
-class Notices:
-    """Gives each warning once, not in every layer and step. Compiled code gives none, as that would break its graph."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def warn(self, message: str, category: type[Warning] = UserWarning) -> None:
-        if not torch.compiler.is_compiling() and message not in self._said:
-            self._said.add(message)
-            warnings.warn(message, category, stacklevel=2)
-
-
 class Processor(compat.DiffusersProcessor):
     """What both of our processors do once they have q, k and v."""
 
@@ -93,6 +83,27 @@ class Processor(compat.DiffusersProcessor):
     def __init__(self, family: Any, notices: Notices) -> None:
         self._family, self._notices = family, notices  # one that was set by hand has no family
         self._measured: tuple[Tensor, ...] = ()  # `measure_error` takes these away after each forward
+
+    def _on_this_device(self, forward: Forward, attn: Any, x: Tensor, head_dim: int) -> Forward:
+        """What the layer does instead on a GPU without kernels, as fallback.py describes. `x` is its input, or q."""
+        reason = None if forward.baseline else slow_reason_for(forward.backend, forward.mode, x, head_dim)
+        if reason is None:
+            return forward
+        is_gated = forward.mode == "vsa" and hasattr(attn, GATES.attribute)
+        budget = self._budget(forward)
+        if budget.numerator < budget.denominator or (forward.precision == "int8" and not is_gated):
+            self._notices.warn_even_if_compiled(gated_warning(reason) if is_gated else dense_warning(reason))
+        forward = forward._replace(backend="torch", precision="native")
+        if is_gated:
+            return forward
+        is_watched = (
+            forward.measure or self._watcher is not None
+        )  # the stock processor would show them nothing
+        return forward._replace(budgets=(), baseline=not is_watched)
+
+    def _budget(self, forward: Forward) -> Budget:
+        # Without `len`, a compiled block would depend on the other layers' budgets too.
+        return forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
 
     def _ulysses(self, forward: Forward) -> Ulysses | None:
         if (parallel := compat.context_parallel_config(self)) is None:
@@ -113,8 +124,7 @@ class Processor(compat.DiffusersProcessor):
         selector = selector_of(attn, first_head=0 if ulysses is None else ulysses.rank * q.shape[2])
         mode, tokens = forward.mode, math.prod(forward.grid)
         tiling = Tiling(forward.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
-        # Without `len`, a compiled block would depend on the other layers' budgets too.
-        budget = forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
+        budget = self._budget(forward)
         # In `grouped` mode, cached keys of earlier chunks may make the keys more than the queries.
         keys = Tiling((k.shape[1] - tiling.text_tokens,)) if mode == "grouped" else tiling
         top_k = budget.top_k(keys.video_tiles)

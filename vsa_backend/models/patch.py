@@ -16,13 +16,14 @@ from vsa_backend.models.families import family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
 from vsa_backend.models.intercept import intercepting
-from vsa_backend.models.layer import Forward, Notices, PerThread, Processor
+from vsa_backend.models.layer import Forward, PerThread, Processor
 from vsa_backend.models.methods import unwrap_method, wrap_method
 from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights.fasth3 import Recipe
 from vsa_backend.models.weights.lora import adapters_lora_off
 from vsa_backend.models.weights.modules import head_shape
+from vsa_backend.notices import Notices
 from vsa_backend.selection import Budget
 from vsa_backend.tiles import Shape, Tiling, as_shape
 
@@ -98,11 +99,11 @@ class Patch:
     def _install(self, index: int, attn: Any, transformer: Any) -> None:
         if not isinstance(attn.processor, Processor):
             self._replaced[index] = attn.processor
-        swap_processor(attn, self._new_processor(attn.processor))
+        swap_processor(attn, self._new_processor(attn))
         if compat.context_parallel_config(transformer) is not None:
             compat.set_parallel(attn.processor, transformer)
 
-    def _new_processor(self, stock: Any) -> Processor:
+    def _new_processor(self, attn: Any) -> Processor:
         raise NotImplementedError
 
     def _before_transformer(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -160,7 +161,7 @@ class _FusedPatch(Patch):
             processor.tolerance, processor.mode = budget.tolerance / 1e6 or None, settings.mode
             processor.backend, processor.precision = settings.backend, settings.precision
 
-    def _new_processor(self, stock: Any) -> Processor:
+    def _new_processor(self, attn: Any) -> Processor:
         processor = VSAAttnProcessor()
         processor._family, processor._notices = self.family, self._notices
         return processor
@@ -201,8 +202,10 @@ class _InterceptingPatch(Patch):
         unwrap_method(transformer, compat.CHECKPOINTING_METHOD)
         super().remove(transformer)
 
-    def _new_processor(self, stock: Any) -> Processor:
-        return intercepting(stock, self.thread, self.family, self._notices)
+    def _new_processor(self, attn: Any) -> Processor:
+        processor = intercepting(attn.processor, self.thread, self.family, self._notices)
+        processor.read_head_dim(attn)
+        return processor
 
     def _before_transformer(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.in_place:

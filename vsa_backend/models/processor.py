@@ -20,9 +20,11 @@ from vsa_backend.models import compat
 from vsa_backend.models.families import family_of_layer, stock_processor_of
 from vsa_backend.models.families.family import Family, FusedFamily, LayerInputs, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
-from vsa_backend.models.layer import Forward, Notices, Processor, split_text, text_mask_of
+from vsa_backend.models.layer import Forward, Processor, split_text, text_mask_of
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
+from vsa_backend.models.weights.modules import head_shape
+from vsa_backend.notices import Notices
 from vsa_backend.ops.backend import check_backend
 from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, budget_of
@@ -43,7 +45,8 @@ class VSAAttnProcessor(Processor):
         sparsity: the share of key tiles that each query tile drops, at least 0 and below 1. Default 0.875.
         mode: "vsa" for weights trained with VSA, "grouped" for stock weights, "pooled", or "auto", which is
             "vsa" where the layer has a gate, "pooled" where it has an indexer, and otherwise "grouped".
-        backend: "triton", "torch", or "auto" for Triton wherever its kernels cover the input.
+        backend: "triton", "torch", or "auto" for Triton on a GPU. Where its kernels cannot run there, "auto"
+            leaves a layer without a gate dense.
         precision: "int8" attends in INT8 and FP8, for inference. None or "native" is the model's dtype.
         tolerance: in "grouped" mode, in place of `sparsity`: the relative error that each head may have.
 
@@ -105,6 +108,9 @@ class VSAAttnProcessor(Processor):
         forward = (
             sent if sent is not None and self._family is not None else self._own_forward(attn, inputs, sent)
         )
+        forward = self._on_this_device(forward, attn, hidden_states, head_shape(attn)[1])
+        if forward.baseline:
+            return compat.inherit_configuration(family.stock_processor(), self)(attn, *inputs)
         ulysses, (batch, tokens, _) = self._ulysses(forward), hidden_states.shape
         expected = math.prod(forward.grid) if ulysses is None else ulysses.share
         if tokens != expected:

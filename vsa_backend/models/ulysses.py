@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from vsa_backend.models.compat import ulysses_group
 from vsa_backend.tiles import Shape
+
+if torch.distributed.is_available():  # some builds for Windows and for AMD's GPUs leave it out
+    from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 
 class Ulysses:

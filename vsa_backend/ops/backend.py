@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -9,6 +10,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from vsa_backend import torch_backend
@@ -16,6 +18,7 @@ from vsa_backend import torch_backend
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 KERNEL_HEAD_DIMS = (64, 128)
+WINDOWS_TRITON = "`pip install triton-windows`, in the version that suits your torch, or use WSL2"
 
 _EMPTY_MODULE = """
 #include <Python.h>
@@ -36,10 +39,8 @@ def _interpreted() -> bool:
 @cache
 def device_obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, or None if they can."""
-    if find_spec("triton") is None:
-        return "Triton is not installed (`pip install triton`; it exists for Linux only)"
     if device.type == "cpu" and _interpreted():
-        return None
+        return None if find_spec("triton") else build_obstacle()
     if device.type != "cuda":
         return f"they need an NVIDIA GPU, and the device is {device.type}"
     if torch.version.hip:
@@ -51,14 +52,26 @@ def device_obstacle(device: torch.device) -> str | None:
 
 def build_obstacle() -> str | None:
     """Triton builds a launcher in C for its kernels. This has it build an empty module in the same way."""
-    from triton.runtime.build import compile_module_from_src
-
+    if sys.platform == "win32":
+        triton, compiler = (
+            WINDOWS_TRITON,
+            "the one in a recent triton-windows, or Visual Studio's Build Tools",
+        )
+        headers = "an embedded Python, such as ComfyUI's, needs the include and libs folders of a full one"
+    else:
+        triton, compiler, headers = "`pip install triton`", "gcc", "install python3-dev, or set CC"
+    if find_spec("triton") is None:
+        return f"Triton is not installed ({triton})"
     try:
+        from triton.runtime.build import compile_module_from_src
+
         compile_module_from_src(_EMPTY_MODULE, "vsa_probe")
+    except ImportError as error:
+        return f"this Triton is too old or does not load ({triton}), and says: {str(error).rstrip('.')}"
     except RuntimeError as error:
-        return f"Triton needs a C compiler, such as gcc, and says: {str(error).rstrip('.')}"
+        return f"Triton needs a C compiler, such as {compiler}, and says: {str(error).rstrip('.')}"
     except (subprocess.CalledProcessError, OSError):
-        return "Triton's C compiler fails on a module that only includes Python.h (install python3-dev, or set CC)"
+        return f"Triton's C compiler fails on a module that only includes Python.h ({headers})"
     return None
 
 
@@ -77,6 +90,23 @@ def _input_obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
     if head_dim not in KERNEL_HEAD_DIMS:
         return f"they take head_dim 64 and 128 (in grouped mode, any up to 128), and the input has {head_dim}"
     return None
+
+
+def padded_head_dim(mode: str, head_dim: int) -> int:
+    """For the kernels, `grouped` mode pads each head with zeros to the next size that they take."""
+    sizes = KERNEL_HEAD_DIMS if mode == "grouped" else ()
+    return next((size for size in sizes if size >= head_dim), head_dim)
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Of any maker."""
+    return device.type != "cpu"
+
+
+@torch.compiler.assume_constant_result
+def gpu_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    """Why the kernels cannot take such an input on this GPU. None if they can, and on a CPU."""
+    return (device_obstacle(device) or _input_obstacle(dtype, head_dim)) if is_gpu(device) else None
 
 
 @torch.compiler.assume_constant_result
@@ -109,6 +139,12 @@ def implementation(backend: str) -> ModuleType:
 
         return kernels
     return torch_backend
+
+
+def dtype_under_autocast(x: Tensor) -> torch.dtype:
+    """What scaled_dot_product_attention would cast it to."""
+    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager:

@@ -11,6 +11,8 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
 
 from vsa_backend.attention import DENSE_WINS_BELOW, video_sparse_attention
+from vsa_backend.fallback import dense_warning, slow_reason_for
+from vsa_backend.notices import Notices
 from vsa_backend.ops.backend import check_backend
 from vsa_backend.precision import read_precision
 from vsa_backend.sdpa.mode import ReplacedSdpa, obstacle
@@ -46,7 +48,8 @@ def sparse_sdpa(
         sparsity: the share of tiles dropped, 0.875 by default.
         tolerance: in place of `sparsity`, the relative L2 error that each head may have.
         precision: "int8" attends in INT8 and FP8, for inference.
-        backend: "triton", "torch", or "auto" for Triton on a GPU.
+        backend: "triton", "torch", or "auto" for Triton on a GPU. Where its kernels cannot run there, "auto"
+            leaves the call dense, and warns.
         min_tokens: a call with fewer queries or fewer keys than this is left as it is.
         text_tokens: how many of a long call's queries and keys are text. They see, and are seen by, every token.
         text_first: whether the text comes before the other tokens.
@@ -75,9 +78,10 @@ def sparse_sdpa(
     for name, count in ("min_tokens", min_tokens), ("text_tokens", text_tokens):
         if isinstance(count, bool) or not isinstance(count, int) or count < 0:
             raise ValueError(f"{name} is a number of tokens, 0 or more, got {count!r}")
-    return SparseSdpa(
-        _Options(sparsity, tolerance, read_precision(precision), backend, min_tokens, text_tokens, text_first)
+    options = _Options(
+        sparsity, tolerance, read_precision(precision), backend, min_tokens, text_tokens, text_first
     )
+    return SparseSdpa(options, Notices())
 
 
 class _Options(NamedTuple):
@@ -97,18 +101,18 @@ class _Options(NamedTuple):
 class SparseSdpa(ReplacedSdpa):
     """Made by `sparse_sdpa`."""
 
-    def __init__(self, options: _Options) -> None:
+    def __init__(self, options: _Options, notices: Notices) -> None:
         super().__init__()
-        self.options = options
+        self.options, self.notices = options, notices
         self.has_scope = False  # it has none if compiled code entered it
         # True from such an entry until the graph breaks. Whatever recomputes that graph enters the context again.
         self.in_one_graph = False
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        options = self.options
+        options, notices = self.options, self.notices
 
         def inside(*args: Any, **kwargs: Any) -> Any:
-            with SparseSdpa(options):
+            with SparseSdpa(options, notices):
                 return function(*args, **kwargs)
 
         return functools.wraps(function)(_traceable_in_a_checkpoint(inside))
@@ -136,9 +140,12 @@ class SparseSdpa(ReplacedSdpa):
             self.in_one_graph = False
         elif function is tag_activation_checkpoint:
             args = self._in_this_mode(args[0]), *args[1:]
-        if function is multi_head_attention_forward and self._is_long(len(args[0]), len(args[1])):
+        if function is not multi_head_attention_forward:
+            return super().__torch_function__(function, types, args, kwargs)
+        if self._takes(len(args[0]), len(args[1])):
             return multi_head_attention(self.sdpa, *args, **kwargs or {})
-        return super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunction():  # or an outer sparse_sdpa would take it
+            return function(*args, **kwargs or {})
 
     def sdpa(
         self,
@@ -152,14 +159,18 @@ class SparseSdpa(ReplacedSdpa):
         enable_gqa: bool = False,
     ) -> Tensor:
         options, given = self.options, (query, key, value, attn_mask, dropout_p, is_causal)
-        if query.is_nested or not self._is_long(query.shape[-2], key.shape[-2]):
+        if query.is_nested:
             return scaled_dot_product_attention(*given, scale=scale, enable_gqa=enable_gqa)
-        if options.is_stock:  # under a name that an outer sparse_sdpa does not take
-            return torch.ops.aten.scaled_dot_product_attention(*given, scale=scale, enable_gqa=enable_gqa)
+        stock = torch.ops.aten.scaled_dot_product_attention  # a name that an outer sparse_sdpa does not take
+        if not self._takes(query.shape[-2], key.shape[-2]):
+            return stock(*given, scale=scale, enable_gqa=enable_gqa)
         if reason := obstacle(query, dropout_p, is_causal):
             raise ValueError(f"sparse_sdpa cannot make this layer sparse: {reason}. {_KEEP_DENSE}")
         if not self.in_one_graph:
             admit_sparse_call(query)
+        if (slow := slow_reason_for(options.backend, "grouped", query, query.shape[-1])) is not None:
+            self.notices.warn_even_if_compiled(dense_warning(slow))
+            return stock(*given, scale=scale, enable_gqa=enable_gqa)
         return video_sparse_attention(
             query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mode="grouped", scale=scale,
             sparsity=options.sparsity, tolerance=options.tolerance, precision=options.precision,
@@ -178,8 +189,10 @@ class SparseSdpa(ReplacedSdpa):
 
         return _traceable_in_a_checkpoint(inside)
 
-    def _is_long(self, queries: int, keys: int) -> bool:
-        return queries >= self.options.min_tokens and keys >= self.options.min_tokens
+    def _takes(self, queries: int, keys: int) -> bool:
+        """A call that the innermost context does not take is stock, whatever contexts lie around it."""
+        options = self.options
+        return not options.is_stock and queries >= options.min_tokens and keys >= options.min_tokens
 
     def _text_mask(self, mask: Tensor, key: Tensor) -> Tensor | None:
         """SDPA's boolean or additive mask as [batch, text_tokens]."""
