@@ -112,9 +112,17 @@ def is_read_as_before(path: Path, first_release: bool) -> bool:
             first = next(_frames(stream), None)
             if first is None or is_read_differently(first, first_release):
                 return False
-        return _is_steady(_frame_times(path))
+        return _is_steady(_frame_times(path)) and not has_lost_its_start(path)
     except (av.FFmpegError, OSError, UnusableClip):
         return False  # decoding will fail too, and report it
+
+
+def has_lost_its_start(path: Path) -> bool:
+    """Whether its first packets give no frames. Earlier releases counted them, and so took the wrong frames."""
+    try:
+        return len(_frame_times(path)) < len(_packet_times(path))
+    except (av.FFmpegError, OSError, UnusableClip):
+        return False  # no release can have cached it
 
 
 def decode_clips(
@@ -215,13 +223,25 @@ def _frames(stream: av.VideoStream) -> Iterator[av.VideoFrame]:
 
 
 def _frame_times(path: Path) -> NDArray[np.float64]:
-    """When each frame is shown, in seconds, read from the packets without decoding them."""
+    """When each frame is shown, in seconds.
+
+    A clip that was cut without encoding it again starts with packets whose key frame is gone. They give no
+    frames, so time starts at the first frame that decodes.
+    """
+    with _open(path) as stream:
+        first = next(_frames(stream), None)
+    return _packet_times(path, start=None if first is None else first.pts)
+
+
+def _packet_times(path: Path, start: int | None = None) -> NDArray[np.float64]:
+    """In seconds, in order, and without decoding. Leaves out those whose time stamp is before `start`."""
     with _open(path) as stream:
         packets = stream.container.demux(stream)  # type: ignore[attr-defined]
         stamps = [packet.pts for packet in packets if packet.size and not packet.is_discard]
         if None in stamps or stream.time_base is None:
             return np.arange(len(stamps)) / float(stream.guessed_rate or 25)
-        return np.sort(np.array(stamps, dtype=np.float64)) * float(stream.time_base)
+        shown = sorted(stamp for stamp in stamps if start is None or stamp >= start)
+        return np.array(shown, dtype=np.float64) * float(stream.time_base)
 
 
 def _fit(

@@ -14,6 +14,7 @@ from vsa_pipelines.data.decode import (
     choose_frames,
     decode_clip,
     decode_clips,
+    is_read_as_before,
     make_buckets,
     nearest_bucket,
 )
@@ -58,6 +59,23 @@ def test_resampling_takes_the_nearest_frames_and_a_skip_gives_both_counts(tmp_pa
     with pytest.raises(UnusableClip, match=r"101 frames at 23\.98 fps are 67 at 16 fps, and 81 are needed"):
         decode_clip(path, ClipFormat(SQUARE, 81, 16, strict_fps=True))
     assert decode_clip(path, ClipFormat(SQUARE, 81, 16)).fps == pytest.approx(FILM)
+
+
+@pytest.mark.parametrize(
+    ("name", "cut", "open_gop"), [("a.mp4", 3, 0), ("a.mp4", 3, 1), ("a.mkv", 3, 1), ("a.mkv", 9, 1)]
+)
+def test_packets_that_lost_their_key_frame_take_no_time(tmp_path, name, cut, open_gop):
+    options = {"x264-params": f"keyint=12:scenecut=0:bframes=3:b-adapt=0:open-gop={open_gop}"}
+    whole = write_clip(tmp_path / "whole.mp4", flat(range(0, 240, 5)), options=options)
+    with av.open(str(whole)) as source, av.open(str(tmp_path / name), "w") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for packet in [packet for packet in source.demux() if packet.size][cut:]:
+            packet.stream = stream
+            copy.mux(packet)
+    decoded = decode_clip(tmp_path / name, ClipFormat(SQUARE, 5, 16))
+    assert levels(decoded) / 5 == pytest.approx([12, 13, 14, 15, 16], abs=0.4)
+    assert decoded.available == 36
+    assert is_read_as_before(whole, False) and not is_read_as_before(tmp_path / name, False)
 
 
 def test_a_slow_clip_keeps_its_own_rate():
