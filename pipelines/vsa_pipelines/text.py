@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import json
+import math
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,12 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+from charset_normalizer import CharsetMatch, from_bytes
 
 from vsa_pipelines.console import UserError
 
 LARGEST_TEXT_FILE = 2**30  # bytes
-_EXCERPT = 30  # characters on each side
+
+_UNICODE = ("utf_8", "utf_16", "utf_32")
+_WESTERN = "cp1252"
+_RIVALS = ("cp1251", "gb2312", "shift_jis")  # a file that reads better as one of these is refused
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -36,24 +40,31 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _decode(path: Path, data: bytes, encoding: str | None) -> str:
-    """By a byte order mark, else as the first that fits. Latin-1 always does, so nothing is guessed."""
-    if data in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # an empty file, which UnicodeDammit misreads
-        return ""
-    named = encoding or "cp1252"
-    first = named if named.startswith("utf") else "utf-8"
-    decoded = UnicodeDammit(data, user_encodings=[first, named, "latin-1"])
-    text, used = decoded.unicode_markup or "", str(decoded.original_encoding)
-    if used.startswith("utf") or used == encoding:
-        return text
-    if encoding is not None:
-        raise UserError(f"{path} is neither Unicode nor {encoding}. Correct --encoding, or save it as UTF-8.")
-    at = next(at for at, character in enumerate(text) if not character.isascii())
+    """As Unicode if it is valid as that. Otherwise as `encoding`, or as Western text if no rival fits better."""
+    tried = [*_UNICODE, encoding] if encoding else [*_UNICODE, _WESTERN, *_RIVALS]
+    readings = from_bytes(data, cp_isolation=tried, threshold=math.inf, preemptive_behaviour=False)
+    best = min(readings, key=_preference, default=None)
+    if best is not None and (encoding or best.encoding in _UNICODE):
+        return str(best)
+    if best is None or _WESTERN not in best.could_be_from_charset:
+        raise UserError(
+            f"{path} is not plain text in Unicode or {encoding or 'Windows-1252'}. Save it as UTF-8, or give "
+            "its --encoding, such as cp1251, gbk or shift_jis."
+        )
     warnings.warn(
-        f"{path} is not Unicode, and was read as {used}: {text[max(0, at - _EXCERPT) : at + _EXCERPT]!r}. "
-        "If that is wrong, save it as UTF-8 or give --encoding.",
+        f"{path} is not Unicode, and was read as Windows-1252. If that is wrong, give its --encoding.",
         stacklevel=3,
     )
-    return text
+    return str(best)
+
+
+def _preference(reading: CharsetMatch) -> tuple[bool, float, bool]:
+    """Unicode comes first, then the reading that is least garbled, and on a tie the Western one."""
+    return (
+        not reading.encoding.startswith("utf"),
+        reading.chaos,
+        _WESTERN not in reading.could_be_from_charset,
+    )
 
 
 def encoding_name(text: str) -> str:

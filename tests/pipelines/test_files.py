@@ -3,7 +3,7 @@ import io
 from contextlib import redirect_stdout
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests import FIXTURES
@@ -31,38 +31,70 @@ def test_text_reads_the_same_however_it_was_saved(encoding, tmp_path, recwarn):
     assert read_text(tmp_path / "empty") == ""
 
 
+def as_files(text):
+    """A lone caption, a short table and a long list."""
+    return [text, f"file_name,caption\na.mp4,{text}\n", f"{text}\n" * 500]
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
         ("一只猫在跑", "gbk"),
+        ("红狐狸, 4k, cinematic lighting", "gbk"),
         ("ねこが走る", "shift-jis"),
-        ("кошка", "windows-1251"),
+        ("犬が公園で遊ぶ", "shift-jis"),
+        ("рыжая лиса", "windows-1251"),
+        ("лиса, 4k, cinematic lighting", "windows-1251"),
+        ("고양이가 달린다", "euc-kr"),
         ("kůň a šťastný pes", "cp1250"),
-        ("çocuk koşuyor", "cp1254"),
     ],
 )
-def test_text_that_is_not_unicode_gets_a_warning_until_its_encoding_is_given(
-    text, encoding, tmp_path, recwarn
-):
-    (tmp_path / "a").write_bytes(text.encode(encoding))
-    (tmp_path / "b").write_bytes(text.encode())
-    assert [read_text(tmp_path / name, encoding_name(encoding)) for name in "ab"] == [text] * 2
+def test_text_in_another_script_is_refused_until_its_encoding_is_given(text, encoding, tmp_path, recwarn):
+    for content in as_files(text):
+        (tmp_path / "a").write_bytes(content.encode(encoding))
+        (tmp_path / "b").write_bytes(content.encode())
+        assert [read_text(tmp_path / name, encoding_name(encoding)) for name in "ab"] == [content] * 2
+        with pytest.raises(UserError, match=r"a is not .*--encoding"):
+            read_text(tmp_path / "a")
     assert not recwarn
-    with pytest.warns(
-        UserWarning, match=r"a is not Unicode, and was read as (cp1252|latin-1): .*--encoding"
-    ) as said:
-        misread = read_text(tmp_path / "a")
-    assert repr(misread) in str(said[0].message)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "un café",
+        "Ein Bär läuft über die Straße",
+        "¿Dónde está el niño?",
+        "coração não é pão",
+        "“a cat” at 20°C",
+    ],
+)
+def test_western_text_is_read_and_its_encoding_is_named(text, tmp_path):
+    for content in as_files(text):
+        (tmp_path / "a").write_bytes(content.encode("cp1252"))
+        with pytest.warns(UserWarning, match="read as Windows-1252.*--encoding"):
+            assert read_text(tmp_path / "a") == content
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+@example("猫a猫b\n" * 500)  # which looks less like language than its reading as Windows-1252 does
+def test_unicode_is_never_taken_for_anything_else(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "unicode.txt"
+    for encoding in "utf-8", "utf-8-sig", "utf-16":
+        path.write_bytes(text.encode(encoding))
+        assert read_text(path) == text
 
 
 def test_a_wrong_encoding_and_a_file_that_is_not_text_are_refused(tmp_path):
     (tmp_path / "a").write_bytes(b"caf\xe9")
-    with pytest.raises(UserError, match="neither Unicode nor shift_jis"):
+    with pytest.raises(UserError, match="in Unicode or shift_jis"):
         read_text(tmp_path / "a", "shift_jis")
     (tmp_path / "a").write_bytes("a\nb".encode("utf-16-le"))
     with pytest.raises(UserError, match=r"line 1: .* Save it as UTF-8"):
         read_text(tmp_path / "a")
     assert read_text(tmp_path / "a", "utf-16-le") == "a\nb"
+    (tmp_path / "a").write_bytes("kůň".encode("iso-8859-2"))
+    assert read_text(tmp_path / "a", encoding_name("latin2")) == "kůň"
     with pytest.raises(argparse.ArgumentTypeError, match="such as cp1250"):
         encoding_name("base64")
 
@@ -101,6 +133,10 @@ def test_whole_numbers_with_a_point_and_pasted_spaces_read_as_plain_ones(tmp_pat
     (tmp_path / DEFAULTS_FILE).write_text(content)
     defaults = read_defaults(tmp_path)
     assert (repr(defaults.height), defaults.negative_prompt) == ("480", "blurry, dark")
+
+
+def test_a_negative_prompt_keeps_its_line_breaks():
+    assert Defaults(negative_prompt="blurry,\n\tdark").negative_prompt == "blurry,\n\tdark"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".gif", ".avi", ".m4v")
 
 # Colour codes, control characters other than spacing, lone surrogates and stray byte order marks.
 _NOT_TEXT = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff]")
+_NO_BREAK_SPACE = re.compile(r"[\xa0\u2007\u202f]")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,17 @@ class Row:
 
 
 def clean_captions(*texts: str) -> tuple[str, ...]:
-    """The texts that are not blank, each on one line and in composed form."""
-    cleaned = (" ".join(unicodedata.normalize("NFC", _NOT_TEXT.sub("", text)).split()) for text in texts)
-    return tuple(text for text in cleaned if text)
+    """The texts that are not blank, without what pasting and saving add unseen.
+
+    Line breaks and spacing inside a text stay, since some text encoders read them.
+    """
+    visible = (_NO_BREAK_SPACE.sub(" ", _NOT_TEXT.sub("", text)).strip() for text in texts)
+    return tuple(unicodedata.normalize("NFC", text) for text in visible if text)
+
+
+def on_one_line(text: str) -> str:
+    """A cleaned text as earlier releases stored it, in a checkpoint's recipe and in a video's record."""
+    return " ".join(text.split())
 
 
 def folded(name: str) -> str:

@@ -85,7 +85,7 @@ def _unwrapped(value: Any) -> Any:
         return value
     has_captions = _known(CAPTION_FIELDS, set(map(field_key, value)))
     if has_captions and all(isinstance(item, dict) for item in value.values()):
-        return rows_of(value)
+        return list(rows_of(value))
     return (
         value["data"]
         if not has_captions and isinstance(value.get("data"), list)

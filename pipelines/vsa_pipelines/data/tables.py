@@ -33,10 +33,10 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def rows_of(columns: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+def rows_of(columns: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """From pandas' {column: {row: cell}}."""
     rows = dict.fromkeys(row for column in columns.values() for row in column)
-    return [{name: column.get(row) for name, column in columns.items()} for row in rows]
+    return ({name: column.get(row) for name, column in columns.items()} for row in rows)
 
 
 def csv_rows(
@@ -78,6 +78,8 @@ def unclosed_quote(place: str, lines: Sequence[str]) -> UserError:
 
 def looks_cut(lines: Sequence[str], separator: str, text_columns: Sequence[int]) -> bool:
     """Prose has a space after its commas, which a table does not have before its values."""
+    if not any(f"{separator} " in line for line in lines):
+        return False
     cells = next(csv.reader(lines, delimiter=separator), [])
     pairs = ((cells[column], cells[column + 1]) for column in text_columns if column + 1 < len(cells))
     return any(

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from vsa_pipelines.data.tables import (
     unclosed_quote,
 )
 from vsa_pipelines.text import read_text
+
+MOST_PROMPTS = 10**6
 
 # The names that each column goes by. Of several in one table, the first that is filled in is used.
 COLUMNS = {
@@ -59,12 +61,26 @@ def read_records(path: Path, encoding: str | None) -> Records:
     else:
         records = _line_records(path, text)
     key_of, names = cache(field_key), dict[str, None]()
-    for place, record in records:
+    for place, record in _within_limit(path, records):
         names |= dict.fromkeys(record)
         cells = {key_of(name): cell for name, cell in record.items() if _is_filled(cell)}
         known = sorted(cells.keys() & _MEANINGS.keys(), key=_RANKS.__getitem__, reverse=True)
         yield place, {_MEANINGS[key]: cells[key] for key in known}
     _report_columns(path, names)
+
+
+def _within_limit(path: Path, records: Records) -> list[tuple[str, dict[str, Any]]]:
+    """Counts before any cell is checked, and stops reading at the limit. A cell may hold a list of prompts."""
+    kept, count = [], 0
+    for place, record in records:
+        lists = [
+            cell for name, cell in record.items() if isinstance(cell, list) and _meaning(name) == "prompt"
+        ]
+        count += len(lists[0]) if lists else 1
+        if count > MOST_PROMPTS:
+            raise UserError(f"{path} has more than {MOST_PROMPTS:,} prompts, the most for one run. Split it.")
+        kept.append((place, record))
+    return kept
 
 
 def _is_filled(cell: Any) -> bool:
@@ -89,7 +105,7 @@ def _meaning(name: str) -> str | None:
 
 def _line_records(path: Path, text: str) -> Records:
     comments = 0
-    for number, written in enumerate(text.split("\n"), 1):
+    for number, written in enumerate(io.StringIO(text), 1):
         place, line = f"{path}, line {number}", "".join(clean_captions(written))
         if line.startswith("#"):
             comments += 1
@@ -107,7 +123,7 @@ def _line_records(path: Path, text: str) -> Records:
 def _json_records(path: Path, text: str) -> Records:
     for line, written in json_values(path, text):
         value = _unwrapped(written)
-        is_array = isinstance(value, list)
+        is_array = isinstance(value, list | Iterator)
         for number, record in enumerate(value if is_array else [value], 1):
             place = f"{path}, record {number}" if is_array else f"{path}, line {line}"
             if not isinstance(record, dict | str):
@@ -130,7 +146,7 @@ def _unwrapped(value: Any) -> Any:
         return (
             cells[0]
             if len(cells) == 1
-            else [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
+            else (dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True))
         )
     return value
 
@@ -155,8 +171,8 @@ def _csv_records(path: Path, text: str) -> Records:
 
 
 def _is_a_row(line: str, separator: str, columns: int) -> bool:
-    """As against a line of a long prompt, which has a space after its commas."""
-    return line.count(separator) == columns - 1 > 0 and f"{separator} " not in line
+    """As against a line of a long prompt, which has a space or a line break after its commas."""
+    return line.count(separator) == columns - 1 > 0 and f"{separator} " not in line.replace("\n", " ")
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

@@ -53,7 +53,7 @@ def folder(tmp_path):
         'sep=;\nfile_name;caption;\na.mp4;A café, at dusk;\nsub/b.mp4;"A dog; it runs";\n',
         "caption\tfps\tpath\nA café, at dusk\t16\ta.mp4\nA dog; it runs\t24\tsub/b.mp4",
         '"file_name", "caption"\n"a.mp4", "A café, at dusk"\n"sub/b.mp4", "A dog; it runs"',
-        ',video,prompt\n0,a.mp4,"A café,\nat dusk"\n1,sub/b.mp4,A dog; it runs\n',
+        ',video,prompt\n0,a.mp4,"A café, at dusk"\n1,sub/b.mp4,A dog; it runs\n',
     ],
 )
 def test_csv_reads_the_same_however_it_was_saved(folder, content):
@@ -194,13 +194,18 @@ def test_any_caption_survives_a_spreadsheet(tmp_path_factory, caption, data):
     assert (second.video, second.captions) == ("b.mp4", ("next",))
 
 
+def test_a_caption_keeps_its_line_breaks(folder):
+    write(folder, {"metadata.csv": 'video,text\r\na.mp4,"A café,\r\n\r\nat  dusk"\r\n'})
+    assert read(folder) == ([("a.mp4", "A café,\n\nat  dusk")], [])
+
+
 def test_captions_beside_clips(tmp_path):
     clips = {"A.MP4": "", "c.webm": "", "empty.gif": "", "lone.mkv": "", "video.mov": "", "x/d.1.mp4": ""}
     captions = {"a.TXT": "one\r\ntwo\n", "c.webm.txt": "c", "empty.txt": " \n", "video.txt": "v"}
     write(tmp_path, clips | captions | {"x/d.1.txt": "é".encode("cp1252"), "._A.MP4": "", ".git/e.mp4": ""})
     (tmp_path / "x" / "loop").symlink_to(tmp_path)
     found, skips = read(tmp_path)
-    assert found == [("A.MP4", "one two"), ("c.webm", "c"), ("video.mov", "v"), ("x/d.1.mp4", "é")]
+    assert found == [("A.MP4", "one\ntwo"), ("c.webm", "c"), ("video.mov", "v"), ("x/d.1.mp4", "é")]
     assert len(skips) == 2 and "empty.txt is empty" in skips[0] and "no lone.txt" in skips[1]
 
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from tests.pipelines.helpers import read_prompts
 from vsa_pipelines.console import UserError
+from vsa_pipelines.generation import prompt_files
 from vsa_pipelines.generation.outputs import OutputFolder
-from vsa_pipelines.generation.prompts import Faults, Row, read_rows
+from vsa_pipelines.generation.prompts import Faults, Row, clean_prompt, read_rows
 from vsa_pipelines.model.defaults import Defaults
 
 ROWS = [
@@ -68,7 +69,7 @@ def test_a_table_gives_the_same_rows_however_it_is_saved(write, name):
 def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator):
     with (path := tmp_path_factory.getbasetemp() / "written.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=separator).writerows([("prompt", "seed"), *rows])
-    assert rows_in(path) == [Row("", " ".join(prompt.split()), seed) for prompt, seed in rows]
+    assert rows_in(path) == [Row("", prompt, seed) for prompt, seed in rows]
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,33 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator)
 )
 def test_every_prompt_is_read_whole(write, name, text, prompts):
     assert read_prompts(write(name, text)) == prompts
+
+
+@pytest.mark.parametrize("prompt", ["a cat,\nasleep", "Scene:\n\n\ta cat.  It sleeps", "猫\u3000寝る"])
+def test_a_prompt_keeps_its_line_breaks_and_spacing(write, prompt):
+    assert clean_prompt(prompt) == prompt
+    assert read_prompts(write("p.json", json.dumps([prompt]))) == [prompt]
+    assert rows_in(write("p.csv", f'prompt,seed\n"{prompt}",7\n')) == [Row("", prompt, 7)]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("p.txt", lambda texts: "# many\n" + "\n\n".join(texts)),
+        ("p.csv", lambda texts: "\n".join(["prompt", *texts])),
+        ("p.jsonl", lambda texts: "\n".join(json.dumps({"prompt": text}) for text in texts)),
+        ("p.json", json.dumps),
+        ("p.json", lambda texts: json.dumps({"prompt": texts, "output": texts})),
+        ("p.json", lambda texts: json.dumps({"prompt": dict(enumerate(texts))})),
+        ("p.json", lambda texts: json.dumps([{"prompt": texts, "seed": 1}])),
+    ],
+)
+def test_prompts_past_the_limit_are_refused_before_any_row_is_made(write, monkeypatch, name, layout):
+    monkeypatch.setattr(prompt_files, "MOST_PROMPTS", 3, raising=False)
+    assert len(rows_in(write(name, layout(["a", "b", "c"])))) == 3
+    monkeypatch.delattr("vsa_pipelines.generation.prompts.Row")
+    with pytest.raises(UserError, match=f"{name} has more than 3 prompts"):
+        rows_in(write(name, layout(["a", "b", "c", "d"])))
 
 
 def test_what_is_not_used_is_said_once(write, capsys):
