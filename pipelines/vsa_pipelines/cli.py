@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from vsa_pipelines import commands
-from vsa_pipelines.console import OUT_OF_HOST_MEMORY, UserError, is_out_of_host_memory, say
+from vsa_pipelines.console import OUT_OF_HOST_MEMORY, UserError, is_out_of_host_memory, lenient_streams, say
 from vsa_pipelines.requirements import check_requirements
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@lenient_streams()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. With VSA_TRACEBACK=1, errors keep their traceback."""
     args = build_parser().parse_args(argv)

@@ -1,9 +1,13 @@
 """Messages and errors for the person at the terminal."""
 
+import io
+import os
 import sys
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -39,12 +43,59 @@ def printable(text: str) -> str:
     )
 
 
+class _Lenient:
+    """A standard stream that drops what it cannot write, and escapes what its encoding cannot spell."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream or io.StringIO()  # None, if the process was started with it closed
+        with suppress(AttributeError, OSError, ValueError):
+            self._stream.reconfigure(errors="backslashreplace")
+
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def lenient_streams() -> Iterator[None]:
+    """Within this, a dead terminal or pipe stops no work: not through `print`, nor any library's progress bar."""
+    try:
+        with redirect_stdout(_Lenient(sys.stdout)), redirect_stderr(_Lenient(sys.stderr)):
+            yield
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError, ValueError):
+                _flush_or_discard(stream)
+
+
+def _flush_or_discard(stream: Any) -> None:
+    """Python flushes the standard streams as it exits, and changes the status to 120 if that fails."""
+    try:
+        stream.flush()
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def report(message: str) -> None:
-    """Write a result to standard output, even where its encoding cannot spell a file's name."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(message).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    """Write a result to standard output."""
+    _write_line(message, sys.stdout)
 
 
 def say(message: str) -> None:
-    """Write a line to standard error, above any progress bar. Standard output is left to results."""
-    tqdm.write(printable(message), file=sys.stderr)
+    """Write a line to standard error. Standard output is left to results."""
+    _write_line(message, sys.stderr)
+
+
+def _write_line(message: str, stream: Any) -> None:
+    """Above any progress bar. Call it from the main thread alone: a signal can leave that holding tqdm's lock."""
+    with tqdm.external_write_mode(stream):
+        print(printable(message), file=_Lenient(stream), flush=True)
