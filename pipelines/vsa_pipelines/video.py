@@ -1,7 +1,6 @@
 """Writing frames, and any sound, as a video that plays in a browser."""
 
 import os
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,6 +14,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 
 from vsa_pipelines.console import UserError
+from vsa_pipelines.containers import open_container
 from vsa_pipelines.files import atomic_path
 
 Frames = NDArray[np.uint8]  # [frames, height, width, 3], RGB
@@ -80,8 +80,7 @@ def write_video(
     pixels = np.pad(pixels, [(0, 0), (0, pixels.shape[1] % 2), (0, pixels.shape[2] % 2), (0, 0)], mode="edge")
     with (
         atomic_path(Path(path), locked=True) as partial,
-        # An absolute path, or FFmpeg would take what precedes a colon for a protocol.
-        av.open(str(partial.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container,
+        open_container(partial, "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
         container.metadata.update(metadata or {})
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), dict(_X264_OPTIONS))
@@ -111,23 +110,3 @@ def _as_yuv(image: NDArray[np.uint8]) -> av.VideoFrame:
 
 def _add_track(container: av.container.OutputContainer, sound: Sound) -> av.AudioStream:
     return container.add_stream("aac", sound.rate, layout="mono" if len(sound.samples) == 1 else "stereo")
-
-
-def read_metadata(path: Path) -> dict[str, str] | None:
-    """None unless this is an mp4 with nothing cut off."""
-    try:
-        with av.open(str(path.absolute()), format="mp4", metadata_errors="replace") as container:
-            return dict(container.metadata) if _is_whole(path) else None
-    except (av.FFmpegError, OSError):
-        return None
-
-
-def _is_whole(path: Path) -> bool:
-    """An mp4 is a run of boxes that each begin with their size. Ours end with the frames' box."""
-    end, length, kind = 0, path.stat().st_size, b""
-    with path.open("rb") as file:
-        while end < length:
-            file.seek(end)
-            size, kind, large_size = struct.unpack(">I4sQ", file.read(16).ljust(16))
-            end += max(large_size if size == 1 else size, 8)
-    return (end, kind) == (length, b"mdat")

@@ -12,10 +12,11 @@ from typing import Any
 from vsa_backend import __version__
 from vsa_backend._internal import Settings, merged_settings, stored_settings
 from vsa_pipelines.console import UserError
+from vsa_pipelines.containers import read_metadata
 from vsa_pipelines.files import atomic_path
+from vsa_pipelines.generation.inputs import Inputs
 from vsa_pipelines.generation.job import Job
 from vsa_pipelines.generation.options import SETTINGS
-from vsa_pipelines.video import read_metadata
 
 Record = dict[str, Any]  # as `video_metadata` writes it
 
@@ -25,6 +26,14 @@ INDEX_VERSION = 1
 
 _ONLY_ROUNDING = frozenset({"backend", "compile"})
 _KNOWN_AFTER_LOADING = frozenset(field.name for field in fields(Settings))
+
+
+def described_inputs(job: Job) -> dict[str, Any]:
+    """By option: the `name` and `fingerprint` of what the job reads, with no local folder. JSON can hold it.
+
+    `lora` and `transformer` are lists, whose items also have an `expert` and a `scale` where those were given.
+    """
+    return Inputs().described(job)
 
 
 def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
