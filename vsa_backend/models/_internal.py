@@ -6,6 +6,7 @@ from vsa_backend.models.compat import (
     allow_parallelism_on_cpu,
     context_parallel_config,
     float32_modules,
+    parameter_values,
     set_loaded_from,
 )
 from vsa_backend.models.families import COMPONENTS, Components, family_of, refusal, transformers_of
@@ -16,6 +17,7 @@ from vsa_backend.models.watching import LayerView, watch_layers
 from vsa_backend.models.weights import adapters, fasth3
 from vsa_backend.models.weights.checkpoints import forget_settings, recorded_settings
 from vsa_backend.models.weights.gates import GATES
+from vsa_backend.models.weights.hub import from_hub
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.modules import head_shape
 from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
@@ -23,8 +25,8 @@ from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
 __all__ = [
     "COMPONENTS", "GATES", "INDEXERS", "Components", "LayerView", "adapters", "allow_parallelism_on_cpu",
     "check_parallelism", "configure_progress_bar", "context_parallel_config", "describe_transformer", "family_of",
-    "fasth3", "float32_modules", "forget_settings", "patch_of", "recorded_settings", "refusal", "set_loaded_from",
-    "transformers_of", "watch_layers", "without_vsa",
+    "fasth3", "float32_modules", "forget_settings", "from_hub", "parameter_values", "patch_of",
+    "recorded_settings", "refusal", "set_loaded_from", "transformers_of", "watch_layers", "without_vsa",
 ]  # fmt: skip
 
 

@@ -6,6 +6,7 @@ tests/models/test_compat.py checks each, and names any that moved.
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -146,3 +147,26 @@ def loras_disabled(transformer: Any) -> Iterator[None]:
                 stack.callback(setattr, module, "_disable_adapters", module._disable_adapters)
                 module._disable_adapters = True
         yield
+
+
+def parameter_values(model: Any, name: str) -> Any:
+    """The tensor to write to in order to change a parameter, however the model is offloaded. None if it is gone."""
+    path, _, attribute = name.rpartition(".")
+    try:
+        module = model.get_submodule(path)
+    except AttributeError:
+        return None
+    for parent in accumulate(path.split(".") if path else (), getattr, initial=model):
+        group = hasattr(parent, "_diffusers_hook") and parent._diffusers_hook.get_hook("group_offloading")
+        if group and group.config.offload_to_disk_path:
+            raise RuntimeError(
+                f"{name} is offloaded to disk, so it cannot change. Offload to the CPU instead"
+            )
+    module = getattr(module, "base_layer", module)
+    values = getattr(module, attribute).data
+    if values.is_cuda:  # it may still be arriving on another stream
+        torch.cuda.synchronize(values.device)
+    if not values.is_meta:
+        return values
+    hooks = getattr(module._hf_hook, "hooks", [module._hf_hook])
+    return next(hook.weights_map[attribute] for hook in hooks if getattr(hook, "offload", False))
