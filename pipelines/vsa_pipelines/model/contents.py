@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vsa_backend.models._internal import GATES, INDEXERS, family_of
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.headers import FLOATS, Entry, read_header
-from vsa_pipelines.model.names import Names, Rows, Stored, without_prefix
+from vsa_pipelines.model.headers import FLOATS, Entry, read_header, unfolded
+from vsa_pipelines.model.names import Names, Rows, Stored, has_no_effect, without_prefix
 from vsa_pipelines.model.quantisation import (
     NOTE,
     SCALE,
@@ -21,17 +21,12 @@ from vsa_pipelines.model.quantisation import (
 from vsa_pipelines.model.source import ModelConfigs
 from vsa_pipelines.text import read_json_object
 
-# In released files, and with no effect on a video.
-_HARMLESS = re.compile(
-    r"\.attn2\.norm_added_q\.weight$"  # Wan image-to-video, from an earlier diffusers
-    r"|^rope\.inv_freq$|^pos_embedder\.(seq|dim_\w+_range)$"  # H3 and Cosmos: computed from the config
-    r"|^logvar\.|^accum_|\._extra_state$"  # Cosmos: the state of its training
-    r"|\.comfy_attention\.config$"  # which attention kernel ComfyUI should use
-)
 # The other parts of a pipeline, in a file that holds them all, as LTX's do.
 _OTHER_PART = re.compile(
-    r"(vae|audio_vae|vocoder|text_encoders|text_embedding_projection|(video|audio)_embeddings_connector)\."
+    r"(audio_)?vae|vocoder|(first|cond)_stage_model|conditioner|(text|image)_encoder(s|_\d)?|clip_vision"
+    r"|text_embedding_projection|(video|audio)_embeddings_connector"
 )
+_COMFYUI_PREFIX = "model.diffusion_model."
 _LORA = re.compile(r"lora[_.]|lokr_|hada_|\.diff(_[bm])?$")
 _VARIANTS = {"a VACE model": "vace_", "an image-to-video model": "img_emb|image_embedder"}
 
@@ -64,16 +59,20 @@ class Contents:
 
 def read_contents(files: Sequence[Path], skeleton: Any, name: str) -> Contents:
     """`name` is for messages."""
-    entries = checked_entries(read_header(*files), name)
-    names, indexers = Names(skeleton), _indexers(skeleton, entries)
+    header, names = read_header(*files), Names(skeleton)
+    entries = [entry for entry in header.entries if not has_no_effect(entry.key)]
+    other_parts = _other_parts(entries, names)
+    entries = [entry for entry in entries if _part(entry.key) not in other_parts]
+    entries = checked_entries(replace(header, entries=entries), name)
+    indexers = _indexers(skeleton, entries)
     weights: dict[str, tuple[Stored, Entry]] = {}  # both by diffusers' names
     scales: dict[str, tuple[Stored, Entry]] = {}
-    other_parts, faults = set(), []
+    faults = []
     for entry in entries:
         key = without_prefix(entry.key)
-        if other := _OTHER_PART.match(key):
-            other_parts.add(other[1])
-        elif place := names.find(SCALE.sub(".weight", key)) or indexers.get(key):
+        if place := names.find(SCALE.sub(".weight", key)) or indexers.get(key):
+            if files[0].suffix.lower() == ".gguf":
+                entry = unfolded(entry, place.shape)
             taken = scales if SCALE.search(key) else weights
             faults += [
                 f"both {taken[x][1].key} and {entry.key} are for {x}" for x in place.targets if x in taken
@@ -81,7 +80,7 @@ def read_contents(files: Sequence[Path], skeleton: Any, name: str) -> Contents:
             taken |= dict.fromkeys(place.targets, (place, entry))
             if taken is weights and entry.shape != place.shape:
                 faults.append(f"{entry.key} is {list(entry.shape)}, and the model's is {list(place.shape)}")
-        elif not NOTE.search(key) and not _HARMLESS.search(key):
+        elif not NOTE.search(key):
             faults.append(f"the model has no place for {entry.key}")
 
     file_is_scaled = bool(scales) or any(entry.key.endswith("scaled_fp8") for entry in entries)
@@ -123,6 +122,19 @@ def _weight_files(folder: Path, stem: str) -> list[Path]:
     if (index := folder / f"{stem}.safetensors.index.json").is_file():
         return sorted({folder / shard for shard in read_json_object(index).get("weight_map", {}).values()})
     return list(folder.glob(f"{stem}.safetensors"))
+
+
+def _part(key: str) -> str:
+    return without_prefix(key).partition(".")[0]
+
+
+def _other_parts(entries: Sequence[Entry], names: Names) -> set[str]:
+    """Those that we know by name. Where ComfyUI's prefix marks the transformer, also any other beside it."""
+    parts = {_part(entry.key) for entry in entries}
+    others = set(filter(_OTHER_PART.fullmatch, parts))
+    if marked := {_part(entry.key) for entry in entries if entry.key.startswith(_COMFYUI_PREFIX)}:
+        others |= parts - marked - set(map(_part, names.known)) - {"scaled_fp8"}
+    return others
 
 
 def _indexers(skeleton: Any, entries: Sequence[Entry]) -> Mapping[str, Stored]:

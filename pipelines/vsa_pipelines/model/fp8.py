@@ -3,7 +3,9 @@
 import re
 import warnings
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +19,7 @@ _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
 # Modulation sees one row and steers all tokens, so rounding it would cost quality and gain no time.
 _STAYS_WIDE = re.compile(rf"norm|adaln|lora_|{GATES.attribute}|{INDEXERS.attribute}")
-_SAME_INPUT = re.compile(r"(.*)\.to_([qkv])(?:\.base_layer)?")
+_SAME_INPUT = re.compile(r"(.*)\.to_[qkv](?:\.base_layer)?")
 
 
 def holds_fp8(device: torch.device) -> bool:
@@ -32,10 +34,23 @@ def holds_fp8(device: torch.device) -> bool:
 def multiplying_obstacle(device: torch.device) -> str | None:
     """Why `device` cannot multiply in FP8, if it cannot. A CPU simulates the rounding."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
-    if device.type == "cpu" or (is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9)):
+    if device.type == "cpu":
         return None
+    if is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9):
+        return _trial_failure(device) if torch.cuda.is_available() else None
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return f"multiplying in FP8 needs an NVIDIA GPU from Ada (RTX 40, L4) or Hopper on, and this is {name}"
+
+
+def _trial_failure(device: torch.device) -> str | None:
+    """Some builds of PyTorch, such as those for Windows, lack the product with a scale for each row."""
+    try:
+        rows, scale = rounded(torch.ones(_ALIGNMENT, _ALIGNMENT, device=device))
+        Fp8ProductLinear(rows, scale, scale.flatten(), torch.bfloat16).on_tensor_cores(rows, scale)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        return f"this build of PyTorch cannot multiply in FP8 with a scale for each row: {cause}"
+    return None
 
 
 def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,6 +81,34 @@ class Fp8Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return nn.functional.linear(input, widened(self.weight, self.weight_scale, input.dtype), self.bias)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` and layerwise casting come through here. They move every tensor, and may cast only the bias."""
+        wanted = fn(torch.empty(0, dtype=self.compute_dtype, device=self.weight.device)).dtype
+        if wanted.itemsize > 1:
+            self.compute_dtype = wanted
+
+        def convert(tensor: Tensor) -> Tensor:
+            if tensor is self.bias and wanted.itemsize > 1:
+                return fn(tensor)
+            integers = getattr(torch, f"int{8 * tensor.itemsize}")  # which a module never casts
+            return fn(tensor.view(integers)).view(tensor.dtype)
+
+        return super()._apply(convert, recurse)
+
+
+def guard_scales(transformer: Any) -> None:
+    """Makes errors of the calls that would take its FP8 weights without their scales."""
+    if not any(isinstance(layer, Fp8Linear) for layer in transformer.modules()):
+        return
+    # `save_pretrained` writes this. We read such a folder, and diffusers refuses it.
+    transformer.register_to_config(quantization_config={"quant_method": "fp8"})
+    for method in "fuse_lora", "fuse_qkv_projections":
+        setattr(transformer, method, partial(_refuse, method))
+
+
+def _refuse(method: str, *_: object, **__: object) -> NoReturn:
+    raise RuntimeError(f"{method} would drop the scales of FP8 weights. Leave it out, or load bf16 weights")
 
 
 class _LastRounding:
@@ -132,7 +175,7 @@ def quantized_bytes(transformer: Any) -> int:
 def multiply_in_fp8(transformer: Any, device: torch.device, dtype: torch.dtype) -> None:
     """After the LoRAs, which stay in `dtype`, and before offloading. Weights are rounded on `device`."""
     layers, left = layers_to_quantize(transformer), Counter[str]()
-    roundings: dict[str, _LastRounding] = {}
+    earlier: dict[str, Fp8ProductLinear] = {}  # the last of q, k and v so far, by attention layer
     for name in list(layers):
         layer = layers.pop(name)  # so that each wide weight is freed in turn
         if reason := _why_left(layer, transformer.get_submodule(name.rpartition(".")[0])):
@@ -140,9 +183,11 @@ def multiply_in_fp8(transformer: Any, device: torch.device, dtype: torch.dtype) 
             continue
         new = Fp8ProductLinear(*_weight_in_fp8(layer, device), layer.bias, dtype)
         if projection := _SAME_INPUT.fullmatch(name):
-            new.rounding = roundings.setdefault(projection[1], new.rounding)
-            new.keeps_rounding = projection[2] != "v"  # the last of the three
+            if previous := earlier.get(projection[1]):
+                new.rounding, previous.keeps_rounding = previous.rounding, True
+            earlier[projection[1]] = new
         transformer.set_submodule(name, new)
+    guard_scales(transformer)
     for reason, count in left.items():
         warnings.warn(f"{count} linear layers do not multiply in FP8: {reason}.", stacklevel=2)
 
@@ -150,6 +195,8 @@ def multiply_in_fp8(transformer: Any, device: torch.device, dtype: torch.dtype) 
 def _why_left(layer: nn.Linear, parent: nn.Module) -> str | None:
     if type(layer) not in (nn.Linear, Fp8Linear):
         return f"they are quantised already, as {type(layer).__name__}"
+    if getattr(layer, "full_precision", False):
+        return "their file marks them full_precision_matrix_mult"
     if len(getattr(parent, "lora_magnitude_vector", ())) > 0:
         return "a DoRA needs their weights as they are"
     if layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT:

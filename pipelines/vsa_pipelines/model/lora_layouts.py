@@ -15,7 +15,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from vsa_backend.models._internal import GATES, adapters
-from vsa_pipelines.model.names import Names, Stored, without_prefix
+from vsa_pipelines.model.names import WRAPPERS, Names, Stored, without_prefix
 from vsa_pipelines.text import read_json_object
 
 LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.Conv3d)
@@ -37,7 +37,10 @@ _ENDINGS = {
     r"set_param": ("set", ""),
     **{f"lokr_w{n}{half}": (f"lokr_w{n}{half}", ".weight") for n in "12" for half in ("", "_a", "_b")},
 }
-_FLATTENED = re.compile(r"(lora_unet|lora_transformer|lycoris)_+")  # kohya's names have _ for every dot
+# kohya's names have _ for every dot. They begin with the trainer's mark, and then any wrappers of the model.
+_FLATTENED = re.compile(
+    rf"^(lora_unet|lora_transformer|lycoris|\w+?_lora)_+((?!transformer_blocks)({WRAPPERS})_+)*"
+)
 _WAN_IMAGE_BRANCH = re.compile(r"[._]([kv]_img|add_[kv]_proj|norm_added_k)\b|img_emb|image_embedder")
 _BLOCK = re.compile(r"(\w*?blocks_(?:block)?)(\d+)")
 _OTHER_METHODS = {
@@ -80,7 +83,9 @@ class _Group:
         return self.tensors[role]
 
 
-def recorded_config(path: Path, metadata: Mapping[str, str], part: str, model: Any) -> dict[str, Any]:
+def recorded_config(
+    path: Path, metadata: Mapping[str, str], keys: Collection[str], part: str, model: Any
+) -> dict[str, Any]:
     """The alphas that are stored apart from the tensors, as keywords of peft's `LoraConfig`."""
     if "lora_adapter_metadata" in metadata:  # diffusers
         config = dict(json.loads(metadata["lora_adapter_metadata"]))
@@ -93,6 +98,17 @@ def recorded_config(path: Path, metadata: Mapping[str, str], part: str, model: A
         return {"lora_alpha": lora["alpha"], "alpha_pattern": lora["other_alphas"]} if lora else {}
     if "alpha" in metadata and type(model).__name__.startswith("MiniMaxH3"):
         return {"lora_alpha": float(metadata["alpha"])}
+    if "alpha" in metadata.get("lora_config", ""):  # finetrainers
+        config = dict(json.loads(metadata["lora_config"]))
+        return {"lora_alpha": config["alpha"]} | config if "alpha" in config else config
+    # musubi-tuner's converter multiplies alpha into lora_A and lora_B, and copies the trainer's metadata.
+    if "ss_network_module" in metadata and any(".lora_A" in key for key in keys):
+        return {}
+    # kohya's tools write "Dynamic" where the layers differ.
+    numbers = {key: float(text) for key, text in metadata.items() if re.fullmatch(r"\d+(\.\d*)?", text)}
+    for alpha, rank in ("lora_alpha", "lora_rank"), ("ss_network_alpha", "ss_network_dim"):
+        if alpha in numbers:
+            return {"lora_alpha": numbers[alpha], "trained_rank": numbers.get(rank)}
     return {}
 
 
@@ -109,7 +125,7 @@ def read_changes(tensors: Mapping[str, Tensor], config: Mapping[str, Any], model
         if "set" in roles and len(roles) > 1:
             raise ValueError(f"{group.stem} is both replaced and changed")
         if any(role.startswith("lokr") for role in roles):
-            _read_lokr(group, changes)
+            _read_lokr(group, config, changes)
         if roles & {"down", "up", "up's bias", "magnitude"} or roles <= {"alpha", "rank"}:
             _read_factors(group, config, model, changes)
     _check_complete(changes, names)
@@ -221,12 +237,13 @@ def _strength(group: _Group, rank: int, config: Mapping[str, Any]) -> Tensor | f
         return group.checked("alpha", (), (1,)).float() / rank
     if "lora_alpha" not in config:
         return None
+    rank = config.get("trained_rank") or rank  # a layer that was cut to fewer ranks keeps its strength
     alphas = config.get("alpha_pattern") or {}
     alpha = alphas.get(get_pattern_key(alphas, without_prefix(group.stem)), config["lora_alpha"])
     return float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _read_lokr(group: _Group, changes: Changes) -> None:
+def _read_lokr(group: _Group, config: Mapping[str, Any], changes: Changes) -> None:
     """The Kronecker product of w1 and w2, each whole or in two factors. Only factors are scaled by alpha."""
     (name, *others), tensors = group.stored.rows, {k: v for k, v in group.tensors.items() if "lokr" in k}
     if others:
@@ -243,17 +260,16 @@ def _read_lokr(group: _Group, changes: Changes) -> None:
         raise ValueError(
             f"{group.stem} is a LoKr of shape {shape}, and this model needs {group.stored.shape}"
         )
-    if rank and (strength := _strength(group, rank, {})) is not None:
+    if rank and (strength := _strength(group, rank, config)) is not None:
         tensors[min(tensors)] = tensors[min(tensors)].float() * strength
     changes.lokr |= {name.name.removesuffix("weight") + role: tensor for role, tensor in tensors.items()}
 
 
 def _check_complete(changes: Changes, names: Names) -> None:
-    if changes.lokr and (mixed := [*changes.factors, *changes.differences]):
+    whole = [*changes.differences, *(name for name in changes.replacements if not GATES.owns(name))]
+    if changes.lokr and (mixed := [*changes.factors, *whole]):
         raise ValueError(f"it is a LoKr that also changes {mixed[0]} in another way")
-    if changes.magnitudes and (
-        mixed := [*changes.factors.keys() - changes.magnitudes.keys(), *changes.differences]
-    ):
+    if changes.magnitudes and (mixed := [*changes.factors.keys() - changes.magnitudes.keys(), *whole]):
         raise ValueError(f"it is a DoRA that changes {min(mixed)} with no magnitude")
     gates = {name for name in names.shapes if GATES.owns(name)}
     if gates & changes.replacements.keys() and (missing := gates - changes.replacements.keys()):

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from vsa_backend.models._internal import GATES
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.adapters import parts_with_gates
+from vsa_pipelines.model.lora_differences import LoraDifferences
 from vsa_pipelines.model.lora_layouts import LORA_LAYERS, Changes, read_changes, recorded_config
+from vsa_pipelines.model.names import has_no_effect
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights import DOES_NOT_FIT, WeightFile, find_file
 
@@ -52,11 +55,7 @@ def check_gates(loras: Sequence[WeightFile], adapter: Path | None, source: Model
 
 
 def load_loras(pipe: Any, loras: Sequence[WeightFile]) -> None:
-    """As peft adapters named lora_1, lora_2 and so on.
-
-    What peft has no place for (norms, modulation tables, replaced tensors) goes into the weights at the LoRA's
-    scale, and does not follow a later `set_adapters`.
-    """
+    """As peft adapters named lora_1, lora_2 and so on."""
     parts = {part for lora in loras for part in (*lora.parts, "connectors")}
     models = {part: getattr(pipe, part) for part in parts if hasattr(pipe, part)}
     with torch.device("meta"):  # quantising and peft change a loaded model's shapes and names
@@ -69,9 +68,8 @@ def load_loras(pipe: Any, loras: Sequence[WeightFile]) -> None:
                 if twice := [name for name in changes.replacements if (part, name) in replaced]:
                     raise ValueError(f"it replaces {twice[0]}, and so does an earlier --lora")
                 replaced |= {(part, name) for name in changes.replacements}
-                _merge(changes, models[part], lora.scale)
-                if _add_adapter(changes, models[part], f"lora_{number}"):
-                    scales[part][f"lora_{number}"] = lora.scale
+                _add_adapter(changes, models[part], f"lora_{number}")
+                scales[part][f"lora_{number}"] = lora.scale
     for part, by_name in scales.items():
         models[part].set_adapters(list(by_name), list(by_name.values()))
 
@@ -87,7 +85,7 @@ def _refusing(lora: WeightFile) -> Iterator[None]:
 
 def _read(lora: WeightFile, skeletons: Mapping[str, Any], header_only: bool) -> dict[str, Changes]:
     with safe_open(lora.path, "pt") as file:
-        metadata, keys = file.metadata() or {}, file.keys()
+        metadata, keys = file.metadata() or {}, list(filterfalse(has_no_effect, file.keys()))
         tensors = {key: file.get_tensor(key) for key in keys}  # mapped into memory, and not yet read
     if header_only:
         tensors = {key: tensor.to("meta") for key, tensor in tensors.items()}
@@ -98,7 +96,7 @@ def _read(lora: WeightFile, skeletons: Mapping[str, Any], header_only: bool) -> 
         by_part["connectors"] = {key.removeprefix("connectors."): tensors.pop(key) for key in keys}
     changes = {}
     for part, own in by_part.items():
-        config = recorded_config(lora.path, metadata, part, skeletons[part])
+        config = recorded_config(lora.path, metadata, own, part, skeletons[part])
         changes[part] = read_changes(own, config, skeletons[part])
         if header_only and not config and any(key.startswith("base_model.") for key in own):
             warnings.warn(
@@ -111,33 +109,28 @@ def _read(lora: WeightFile, skeletons: Mapping[str, Any], header_only: bool) -> 
     return changes
 
 
-def _merge(changes: Changes, model: Any, scale: float) -> None:
-    """What peft has no place for."""
-    for name, difference in changes.differences.items():
-        if not isinstance(_layer_of(model, name), LORA_LAYERS):
-            weight = _plain_weight(model, name)
-            weight.copy_(weight.float() + scale * difference.float())
+def _add_adapter(changes: Changes, model: Any, adapter: str) -> None:
     if any(map(GATES.owns, changes.replacements)):
         GATES.add(model)
-    for name, value in changes.replacements.items():
-        weight = _plain_weight(model, name)
-        # A model with no gates is one with zero gates, so the scale multiplies them, as in FastVideo.
-        weight.copy_(scale * value.float() if GATES.owns(name) else weight.float().lerp(value.float(), scale))
-
-
-def _add_adapter(changes: Changes, model: Any, adapter: str) -> bool:
-    """Returns False if there is nothing for peft."""
-    factors, biases = dict(changes.factors), {}
-    for name, difference in changes.differences.items():
-        if not isinstance(layer := _layer_of(model, name), LORA_LAYERS):
+    differences = changes.differences | {
+        name: _difference_to(value, model, name) for name, value in changes.replacements.items()
+    }
+    factors, biases, others = dict(changes.factors), {}, {}
+    for name, difference in differences.items():
+        if not _is_for_peft(model, name):
+            others[name] = difference
             continue
         path, _, kind = name.rpartition(".")
         if kind == "weight":
             factors[name] = _with_difference(factors.get(name), difference.flatten(1))
         else:  # peft keeps a bias on B, so there must be a B
             biases[path] = difference
-            nothing = torch.zeros(1, _input_shape(layer).numel()), torch.zeros(len(difference), 1)
-            factors.setdefault(f"{path}.weight", nothing)
+            factors.setdefault(f"{path}.weight", _zero_factors(_layer_of(model, name)))
+    if not factors and not changes.lokr:  # diffusers knows an adapter only if peft has a layer of it
+        name = next(
+            f"{path}.weight" for path, layer in model.named_children() if hasattr(layer, "in_features")
+        )
+        factors[name] = _zero_factors(_layer_of(model, name))
 
     state = {key: _like(tensor, _layer_of(model, key)) for key, tensor in changes.lokr.items()}
     for name, (down, up) in factors.items():
@@ -148,13 +141,30 @@ def _add_adapter(changes: Changes, model: Any, adapter: str) -> bool:
         if name in changes.magnitudes:
             _plain_weight(model, name)  # DoRA takes the weight's norm
             state[f"{path}.lora_magnitude_vector"] = _like(changes.magnitudes[name], layer)
-    if state:
-        _load_into_peft(state, model, adapter)
+    _load_into_peft(state, model, adapter)
     for path, bias in biases.items():  # peft's own option would give one to every layer
         wrapper = model.get_submodule(path)
         wrapper.lora_B[adapter].bias = nn.Parameter(_like(bias, wrapper.get_base_layer()))
         wrapper.lora_bias[adapter] = True
-    return bool(state)
+    if others:
+        LoraDifferences.of(model).add(adapter, others)
+
+
+def _is_for_peft(model: Any, name: str) -> bool:
+    """Gates are not: as a low-rank product, a whole gate would cost three times as much."""
+    return isinstance(_layer_of(model, name), LORA_LAYERS) and not GATES.owns(name)
+
+
+def _difference_to(value: Tensor, model: Any, name: str) -> Tensor:
+    """What turns a tensor into `value`. A model with no gates is one with zero gates, as in FastVideo."""
+    original = (
+        _plain_weight(model, name) if _is_for_peft(model, name) else LoraDifferences.of(model).original(name)
+    )
+    return value.float() - original.float() if original.any() else value
+
+
+def _zero_factors(layer: Any) -> tuple[Tensor, Tensor]:
+    return torch.zeros(1, _input_shape(layer).numel()), torch.zeros(len(layer.weight), 1)
 
 
 def _load_into_peft(state: dict[str, Tensor], model: Any, adapter: str) -> None:

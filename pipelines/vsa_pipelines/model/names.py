@@ -235,7 +235,15 @@ _FAMILIES = {
     "CosmosTransformer3DModel": _Family((_COSMOS,)),
 }
 _AS_IN_DIFFUSERS = _Family(({},))  # CogVideoX was released with diffusers' names
-_PREFIX = re.compile(r"((model|base_model|diffusion_model|transformer|net|pipe|dit)\.)*")
+WRAPPERS = "model|base_model|diffusion_model|transformer|unet|net|pipe|dit|module"
+_PREFIX = re.compile(rf"(({WRAPPERS})\.)*")
+_PYTORCH_WRAPPER = re.compile(r"_(orig_mod|(checkpoint|fsdp)_wrapped_module)[._]")  # at any depth
+_NO_EFFECT = re.compile(
+    r"\.attn2\.norm_added_q\.weight$"  # Wan image-to-video, from an earlier diffusers
+    r"|^rope\.inv_freq$|^pos_embedder\.(seq|dim_\w+_range)$"  # H3 and Cosmos: computed from the config
+    r"|^logvar\.|^accum_|\._extra_state$"  # Cosmos: the state of its training
+    r"|\.config$|^model_sampling\."  # ComfyUI: which attention kernel to use, and its table of noise levels
+)
 
 
 class Rows(NamedTuple):
@@ -318,4 +326,9 @@ class Names:
 
 def without_prefix(key: str) -> str:
     """Without what ComfyUI, peft or a pipeline puts before a transformer's names, such as `model.diffusion_model.`."""
-    return _PREFIX.sub("", key, count=1)
+    return _PREFIX.sub("", _PYTORCH_WRAPPER.sub("", key), count=1)
+
+
+def has_no_effect(key: str) -> bool:
+    """Whether a tensor is one of those in released files that change no video."""
+    return _NO_EFFECT.search(without_prefix(key)) is not None

@@ -41,16 +41,18 @@ def checked_entries(header: Header, name: str) -> list[Entry]:
     """Raises on other forms than FP8. An FP8 weight that ComfyUI stored as bytes gets its dtype back."""
     if packed := next((entry for entry in header.entries if _NVFP4.search(entry.key)), None):
         raise _unread(name, "NVFP4", packed.key)
-    formats = _comfyui_formats(header, name)
-    for layer, form in formats.items():
-        if form not in _FP8_FORMATS:
-            raise _unread(name, form.upper(), layer)
-    return [
-        _as_fp8(entry, formats[layer])
-        if entry.dtype == "U8" and (layer := without_prefix(entry.key).removesuffix(".weight")) in formats
-        else entry
-        for entry in header.entries
-    ]
+    notes, entries = _comfyui_notes(header, name), []
+    for entry in header.entries:
+        layer, _, kind = without_prefix(entry.key).rpartition(".")
+        if kind == "weight" and layer in notes:
+            form, full_precision = notes[layer]
+            if form not in _FP8_FORMATS:
+                raise _unread(name, form.upper(), layer)
+            entry = replace(
+                _as_fp8(entry, form) if entry.dtype == "U8" else entry, full_precision=full_precision
+            )
+        entries.append(entry)
+    return entries
 
 
 def check_weight(weight: Entry, scale: Entry | None, file_is_scaled: bool, name: str) -> None:
@@ -85,8 +87,8 @@ def refuse_scales(header: Header, name: str) -> None:
             )
 
 
-def _comfyui_formats(header: Header, name: str) -> dict[str, str]:
-    """By layer. ComfyUI keeps them as JSON, in the file's metadata or in a tensor beside each weight."""
+def _comfyui_notes(header: Header, name: str) -> dict[str, tuple[str, bool]]:
+    """Each layer's format, and whether to multiply in full precision. JSON in the metadata, or beside each weight."""
     place = "_quantization_metadata"
     try:
         layers = json.loads(header.metadata[place])["layers"] if place in header.metadata else {}
@@ -94,15 +96,16 @@ def _comfyui_formats(header: Header, name: str) -> dict[str, str]:
             if entry.key.endswith(".comfy_quant"):
                 place = entry.key
                 layers[place.removesuffix(".comfy_quant")] = json.loads(bytes(entry.read().tolist()))
-        return {without_prefix(layer): _format(stated) for layer, stated in layers.items()}
+        return {without_prefix(layer): _note(stated) for layer, stated in layers.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{name} is damaged: {place} does not state a format ({error!r}).") from error
 
 
-def _format(stated: Any) -> str:
+def _note(stated: Any) -> tuple[str, bool]:
     if isinstance(stated, str):
-        return stated
-    return f"{stated['format']}{' with ConvRot' if stated.get('convrot') else ''}"  # the weights are rotated
+        return stated, False
+    rotation = " with ConvRot" if stated.get("convrot") else ""  # the weights are rotated
+    return f"{stated['format']}{rotation}", bool(stated.get("full_precision_matrix_mult"))
 
 
 def _as_fp8(entry: Entry, form: str) -> Entry:

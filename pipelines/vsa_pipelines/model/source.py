@@ -3,9 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,9 @@ import diffusers
 import huggingface_hub
 import torch
 import transformers
-from huggingface_hub.errors import HFValidationError
 
 from vsa_backend._internal import Grid
-from vsa_backend.models._internal import family_of, fasth3, recorded_settings
+from vsa_backend.models._internal import family_of, fasth3, from_hub, recorded_settings
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, MOST_PIXELS, Defaults, read_defaults
@@ -140,17 +139,16 @@ class ModelConfigs:
         """The Hub's folder for this model, with at least these files in it."""
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name):
             raise UserError(f"there is no folder {self.name}, and a Hub ID has the form OWNER/NAME.")
+        return self._download(huggingface_hub.snapshot_download, allow_patterns=list(patterns))
+
+    def _download(self, download: Callable[..., Any], **options: Any) -> Path:
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, allow_patterns=list(patterns), revision=self.revision
-                )
-            )
-        except (OSError, HFValidationError) as error:
+            return Path(from_hub(partial(download, self.name, revision=self.revision, **options)))
+        except FileNotFoundError as error:
             raise UserError(
-                f"there is no folder {self.name}, and the Hugging Face Hub did not supply a model of that name. "
+                f"there is no folder {self.name}, and the Hugging Face Hub did not supply that model. "
                 "Check the spelling and the connection; a gated model needs `hf auth login`. "
-                f"The Hub's client said: {str(error).strip().splitlines()[0]}"
+                f"The Hub's client said: {error}"
             ) from error
 
 
@@ -183,9 +181,7 @@ class ModelSource(ModelConfigs):
             return self._fetch([f"{part}/*" for part in self.used_parts if part not in without])
         skipped = self.left_out | dict.fromkeys(without)
         pipeline_class = getattr(diffusers, self.kind.class_name)
-        return Path(
-            pipeline_class.download(self.name, revision=self.revision, use_safetensors=True, **skipped)
-        )
+        return self._download(pipeline_class.download, use_safetensors=True, **skipped)
 
     def bytes_without(self, folder: Path, parts: Collection[str]) -> int:
         """The size of the other parts' files in `folder`, which is from `weights_folder`."""

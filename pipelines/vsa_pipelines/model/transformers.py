@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vsa_backend.models._internal import GATES, INDEXERS, family_of, float32_modules, set_loaded_from
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.contents import Contents, read_contents
-from vsa_pipelines.model.fp8 import FP8_DTYPES, Fp8Linear, widened
+from vsa_pipelines.model.fp8 import FP8_DTYPES, Fp8Linear, guard_scales, widened
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights import WeightFile, find_file
 from vsa_pipelines.text import read_json_object
@@ -82,6 +82,12 @@ def load_transformer(
     for name, (weight, scale) in quantised.items():
         bias = transformer.get_submodule(name).bias
         transformer.set_submodule(name, _quantised_linear(weight, scale, bias, dtype))
+    guard_scales(transformer)
+    marked = {
+        name for weight in contents.weights if weight.entry.full_precision for name in weight.place.targets
+    }
+    for name in marked & linears:
+        transformer.get_submodule(name.removesuffix(".weight")).full_precision = True
     if folder is None:  # from a folder `apply_vsa` reads them, together with the release's settings
         for kind in GATES, INDEXERS:
             if any(map(kind.owns, state)):

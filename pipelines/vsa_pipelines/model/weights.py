@@ -1,14 +1,16 @@
 """Finding the files of weights that the user adds to a model."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 
+from vsa_backend.models._internal import from_hub
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import EXPERTS, ModelSource
 
@@ -17,6 +19,11 @@ _PARTS_OF_TEXT = re.compile(
     re.DOTALL,
 )
 _ON_HUB = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?:/(?P<file>.+))?")
+# As in x_low_noise, WanHighNoise, A14B-HIGH_fp8 and x_low.safetensors, and not in low_poly or slow_noise.
+_EXPERT_IN_NAME = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[HL]))"
+    r"(?:(?i:high|low)(?=[-_ ]?(?i:noise)|\.\w+$|$)|(?:HIGH|LOW)(?![A-Za-z]))"
+)
 # What diffusers and peft raise on weights that do not fit.
 DOES_NOT_FIT = (OSError, ValueError, KeyError, IndexError, RuntimeError, SafetensorError)
 
@@ -47,7 +54,20 @@ def find_file(text: str, source: ModelSource, suffixes: tuple[str, ...]) -> Weig
             )
         parts = (EXPERTS[expert],)
     experts = tuple(x for x, part in EXPERTS.items() if part in parts and len(source.transformer_parts) > 1)
-    return WeightFile(text, _locate(name, suffixes), parts, float(scale or 1), name, experts)
+    file = WeightFile(text, _locate(name, suffixes), parts, float(scale or 1), name, experts)
+    if experts and (named := _expert_named(file.path)) and experts != (named,):
+        warnings.warn(
+            f"using {file}, although its name says that it is for the {named}-noise expert. "
+            f"If it is, give it as {named}={name}.",
+            stacklevel=2,
+        )
+    return file
+
+
+def _expert_named(path: Path) -> str | None:
+    words = _EXPERT_IN_NAME.findall(path.name) or _EXPERT_IN_NAME.findall(path.parent.name)
+    named = {word.lower() for word in words}
+    return named.pop() if len(named) == 1 else None
 
 
 def _locate(name: str, suffixes: tuple[str, ...]) -> Path:
@@ -59,13 +79,28 @@ def _locate(name: str, suffixes: tuple[str, ...]) -> Path:
     on_hub = _ON_HUB.fullmatch(name)
     if on_hub is None or (on_hub["file"] is None and name.lower().endswith(suffixes)):
         raise UserError(f"there is no file {name}. One on the Hugging Face Hub is named OWNER/NAME/FILE.")
+    repository, file = on_hub.groups()
     try:
-        files = [on_hub["file"]] if on_hub["file"] else huggingface_hub.list_repo_files(on_hub["repository"])
-        return Path(huggingface_hub.hf_hub_download(on_hub["repository"], _only_file(name, files, suffixes)))
-    except (OSError, HFValidationError) as error:
+        files = [file] if file else from_hub(partial(_files_of, repository, suffixes), is_one_file=True)
+        download = partial(huggingface_hub.hf_hub_download, repository, _only_file(name, files, suffixes))
+        return Path(from_hub(download, is_one_file=True))
+    except FileNotFoundError as error:
         raise UserError(
-            f"there is no file {name}, and the Hugging Face Hub did not supply it: {str(error).strip().splitlines()[0]}"
+            f"there is no file {name}, and the Hugging Face Hub did not supply it: {error}"
         ) from error
+
+
+def _files_of(repository: str, suffixes: tuple[str, ...], local_files_only: bool = False) -> list[str]:
+    if not local_files_only:
+        return huggingface_hub.list_repo_files(repository)
+    patterns = [f"*{suffix}" for suffix in suffixes]
+    folder = Path(
+        huggingface_hub.snapshot_download(repository, allow_patterns=patterns, local_files_only=True)
+    )
+    files = [file.relative_to(folder).as_posix() for pattern in patterns for file in folder.rglob(pattern)]
+    if not files:
+        raise FileNotFoundError("none is in the cache")
+    return files
 
 
 def _only_file(name: str, files: Sequence[str], suffixes: tuple[str, ...]) -> str:

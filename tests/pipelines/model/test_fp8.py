@@ -95,3 +95,24 @@ def test_layers_that_stay_wide_are_counted():
         "a DoRA need",
         "their sizes",
     ]
+
+
+class GpuOnTheCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        return function(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_torch_without_the_row_scaled_product_is_found_by_trying_it(monkeypatch, is_built):
+    def product(rows, columns, *_, **__):
+        if not is_built:
+            raise RuntimeError("Rowwise scaling is not currently supported on your device\nmore")
+        return rows.float() @ columns.float()
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "_scaled_mm", product)
+    with GpuOnTheCpu():
+        obstacle = fp8.multiplying_obstacle(torch.device("cuda"))
+    assert obstacle is None if is_built else obstacle.endswith("supported on your device")

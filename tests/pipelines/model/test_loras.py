@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers import GGUFQuantizationConfig
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,7 +22,7 @@ from tests.models import cases
 from tests.pipelines.generation.test_recipes import write_gguf
 from tests.pipelines.helpers import save
 from vsa_backend import apply_vsa, save_vsa
-from vsa_backend.models import settings_of
+from vsa_backend.models import dense_baseline, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
@@ -95,7 +96,7 @@ def make_lora(model, layers, prefix="diffusion_model.", endings=PEFT, alpha=None
     """(the file's tensors, what they add to each weight)"""
     weights, tensors, added = model.state_dict(), {}, {}
     for name, targets in layers.items():
-        stem = prefix + (name.replace(".", "_") if prefix.startswith("lora_") else name)
+        stem = prefix + (name.replace(".", "_") if prefix.endswith("_") else name)
         shapes = [weights[f"{target}.weight"].shape for target in targets]
         down, up = torch.randn(RANK, shapes[0][1]) / 4, torch.randn(sum(x[0] for x in shapes), RANK) / 4
         tensors |= {f"{stem}.{endings[0]}": down, f"{stem}.{endings[1]}": up}
@@ -167,6 +168,10 @@ LAYOUTS = {
         DOUBLE_BLOCK | SINGLE_BLOCK,
         {"prefix": "lora_unet_", "endings": KOHYA, "alpha": 1.0},
     ),
+    "Hunyuan, Tencent": ("hunyuan", DOUBLE_BLOCK, {"prefix": "Hunyuan_video_I2V_lora_", "endings": KOHYA}),
+    "LTX in a wrapper": ("ltx", LTX, {"prefix": "lora_unet_model_", "endings": KOHYA}),
+    "Wan in two wrappers": ("wan", WAN, {"prefix": "lora_unet_model_diffusion_model_", "endings": KOHYA}),
+    "compiled under DDP": ("wan", WAN, {"prefix": "module._orig_mod."}),
     "Hunyuan, diffusion-pipe": ("hunyuan", DOUBLE_BLOCK | SINGLE_BLOCK, {"prefix": "transformer."}),
     "Hunyuan 1.5, fused": ("hunyuan-1.5", DOUBLE_BLOCK, {"alpha": 1.0}),
     "Hunyuan 1.5, Tencent": ("hunyuan-1.5", UNFUSED, {"prefix": ""}),
@@ -197,16 +202,107 @@ def small():
     return cases.make("wan", grid=(2, 2, 2))
 
 
-def test_two_loras_add_up_and_set_adapters_rescales_their_linear_layers(small, write):
+@pytest.fixture
+def two(small, write):
+    """A model with two LoRAs at scales 1 and 2, and a check that it is as at other scales."""
     model, inputs = small
-    linear = {
-        key: name for key, name in WAN_DIFFERENCES.items() if "norm" not in name and "table" not in name
-    }
-    (first, one), (second, two) = (make_lora(model, WAN, differences=x) for x in (WAN_DIFFERENCES, linear))
+    first, one = make_lora(model, WAN, differences=WAN_DIFFERENCES)
+    second, two = make_lora(model, {}, differences={"head.diff_m": "scale_shift_table"})  # nothing for peft
+    value = torch.randn(32)
+    second["blocks.1.norm3.set_weight"] = value
+    two["blocks.1.norm2.weight"] = value - model.blocks[1].norm2.weight.detach()
     got = loaded(model, write(first, "a.safetensors"), f"{write(second)}:2")
-    assert_same_output(got, merged(merged(model, one), two, 2), inputs)
-    got.set_adapters(["lora_1", "lora_2"], [1, 0.3])
-    assert_same_output(got, merged(merged(model, one), two, 0.3), inputs)
+
+    def check(*scales, **arguments):
+        want = merged(merged(model, one, scales[0]), two, scales[1])
+        torch.testing.assert_close(
+            cases.run(got, inputs | arguments), cases.run(want, inputs), atol=2e-5, rtol=1e-4
+        )
+
+    return got, check
+
+
+@pytest.mark.parametrize("how", ["plain", "group", "sequential", "compiled"])
+def test_norms_tables_and_replaced_tensors_follow_their_lora(two, how):
+    got, check = two
+    apply_vsa(got, sparsity=0)
+    if how == "group":
+        got.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    elif how == "sequential":
+        cpu_offload(got, torch.device("cpu"))
+    elif how == "compiled":
+        got.compile_repeated_blocks(backend="eager")
+    check(1, 2)
+    check(0.5, 1, attention_kwargs={"scale": 0.5})
+    with dense_baseline(got):
+        check(0, 0)
+    check(1, 2)
+    got.set_adapters(["lora_1", "lora_2"], [1, -0.3])
+    check(1, -0.3)
+    if how != "compiled":  # each would compile again
+        got.disable_lora()
+        check(0, 0)
+        got.enable_lora()
+        got.delete_adapters("lora_1")
+        check(0, -0.3)
+        got.unload_lora()
+        check(0, 0)
+
+
+def test_fused_differences_stay_until_they_are_unfused(two):
+    got, check = two
+    got.fuse_lora()
+    check(1, 2, attention_kwargs={"scale": 0.5})
+    got.unfuse_lora()
+    got.set_adapters("lora_2")
+    check(0, 1)
+    got.fuse_lora(lora_scale=0.5)
+    got.unload_lora()
+    check(0, 0.5)
+
+
+def test_unloading_gives_back_the_very_weights_and_leaves_room_for_another_lora(small, write):
+    model = copy.deepcopy(small[0]).bfloat16()
+    got = loaded(model, write(make_lora(model, WAN, differences=WAN_DIFFERENCES)[0]))
+    got.unload_lora()
+    torch.testing.assert_close(got.state_dict(), model.state_dict(), atol=0, rtol=0)
+    got.load_lora_adapter(make_lora(model, as_in_diffusers("proj_out"), "")[0], prefix=None)
+    assert list(got.peft_config) == ["default_0"]
+
+
+def test_differences_on_disk_cannot_be_rescaled(two, tmp_path):
+    got, _ = two
+    got.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
+    with pytest.raises(RuntimeError, match="offloaded to disk"):
+        got.disable_lora()
+
+
+@pytest.mark.parametrize(
+    ("metadata", "options", "strength"),
+    [
+        ({"lora_config": json.dumps({"r": RANK, "lora_alpha": 16})}, {}, 4),  # finetrainers
+        ({"lora_config": json.dumps({"rank": RANK, "alpha": 16})}, {}, 4),
+        ({"lora_config": json.dumps({"lora_alpha": 16, "use_rslora": True})}, {}, 8),
+        ({"lora_alpha": "16"}, {}, 4),
+        ({"lora_alpha": "16", "lora_rank": "8"}, {}, 2),  # a layer with fewer ranks than the rest
+        ({"ss_network_alpha": "16.0"}, {}, 4),
+        ({"ss_network_alpha": "16", "ss_network_module": "networks.lora_wan"}, {"endings": KOHYA}, 4),
+        ({"ss_network_alpha": "16", "ss_network_module": "networks.lora_wan"}, {}, 1),  # converted
+        ({"ss_network_alpha": "16"}, {"alpha": 2.0}, 1),
+        ({"ss_network_alpha": "Dynamic", "ss_network_dim": "Dynamic"}, {"alpha": 2.0}, 1),  # resized
+    ],
+)
+def test_alpha_in_the_metadata(small, write, metadata, options, strength):
+    model, inputs = small
+    tensors, added = make_lora(model, WAN, **options)
+    assert_same_output(loaded(model, write(tensors, **metadata)), merged(model, added, strength), inputs)
+
+
+def test_a_loras_notes_for_comfyui_are_passed_over(small, write):
+    model, inputs = small
+    tensors, added = make_lora(model, WAN)
+    tensors["diffusion_model.blocks.0.self_attn.config"] = torch.ones(9, dtype=torch.uint8)
+    assert_same_output(loaded(model, write(tensors)), merged(model, added), inputs)
 
 
 def test_differences_on_gguf_weights(small, wan, write, tmp_path):
@@ -300,7 +396,8 @@ def test_fasth3s_lora_brings_its_gates(write):
     apply_vsa(got)
     assert settings_of(got).mode == "vsa"
     apply_vsa(want, mode="vsa")
-    assert_same_weights(got, merged(want, added | {f"{name}.weight": x for name, x in gates.items()}, 0.5))
+    got.set_adapters("lora_1", 0.25)
+    assert_same_weights(got, merged(want, added | {f"{name}.weight": x for name, x in gates.items()}, 0.25))
     tensors.popitem()
     with pytest.raises(UserError, match=r"lacks transformer_blocks\.1\.attn\.to_gate_compress\.weight"):
         loaded(model, write(tensors))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from types import SimpleNamespace
 
 import gguf
@@ -24,7 +25,7 @@ from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model import loading
 from vsa_pipelines.model.contents import read_contents
-from vsa_pipelines.model.fp8 import Fp8Linear
+from vsa_pipelines.model.fp8 import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 from vsa_pipelines.model.placement import Placement
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.transformers import load_transformer
@@ -201,6 +202,95 @@ def test_a_file_of_a_whole_pipeline_says_which_parts_are_left(tmp_path):
         assert_same_output(loaded(model, file), model, inputs)
 
 
+TEXT = "text_encoders.umt5xxl.transformer.wi"
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"text_encoders.umt5xxl.transformer.scaled_fp8": torch.zeros(0, dtype=E4M3)},
+        {f"{TEXT}.weight": BYTES, f"{TEXT}.comfy_quant": as_bytes({"format": "int8_tensorwise"})},
+        {f"{TEXT}.weight": BYTES, f"{TEXT}.weight_scale_2": torch.ones(())},
+        {"first_stage_model.conv.weight": torch.ones(1), "model_sampling.sigmas": torch.ones(9)},
+        {"an_upscaler.conv.weight": torch.ones(1)},
+    ],
+)
+def test_what_lies_beside_the_transformer_does_not_decide_whether_it_loads(tmp_path, beside):
+    model, inputs = cases.make(grid=(1, 2, 2))
+    stored, meant = in_fp8(original(model), None)
+    tensors = {f"model.diffusion_model.{key}": x for key, x in stored.items()} | beside
+    metadata = {"_quantization_metadata": json.dumps({"layers": {TEXT: {"format": "nvfp4"}}})}
+    file = write(tmp_path / "f.safetensors", tensors, metadata=metadata if len(beside) == 2 else None)
+    with pytest.warns(UserWarning, match=f"also holds {next(iter(beside)).partition('.')[0]}\\."):
+        assert_same_output(loaded(model, file), filled(model, meant), inputs)
+
+
+def write_reshaped_gguf(path, model, reshape, states_shapes):
+    """Returns what its weights mean."""
+    writer, meant, kinds = gguf.GGUFWriter(path, "wan"), {}, gguf.GGMLQuantizationType
+    for name, weight in original(model).items():
+        stored = reshape(weight).contiguous()
+        kind = kinds.Q8_0 if stored.ndim == 2 and stored.shape[1] % 32 == 0 else kinds.F32
+        packed = gguf.quants.quantize(stored.numpy(), kind)
+        writer.add_tensor(name, packed, raw_dtype=kind)
+        if states_shapes:
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(weight.shape))
+        meant[name] = torch.from_numpy(gguf.quants.dequantize(packed, kind)).reshape(weight.shape)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return meant
+
+
+@pytest.mark.parametrize(
+    ("reshape", "states_shapes"),
+    [
+        (lambda x: x.flatten(0, 1) if x.ndim == 5 else x.squeeze(0), False),
+        (lambda x: x.flatten(0, 1) if x.ndim == 5 else x.squeeze(0), True),
+        (lambda x: x.reshape(-1, 256) if x.numel() % 256 == 0 else x, True),
+    ],
+)
+def test_a_gguf_file_may_hold_its_tensors_in_other_shapes(tmp_path, reshape, states_shapes):
+    model, inputs = cases.make(grid=(1, 2, 2))
+    meant = write_reshaped_gguf(tmp_path / "f.gguf", model, reshape, states_shapes)
+    got = loaded(model, tmp_path / "f.gguf")
+    assert got.blocks[0].attn1.to_k.weight.dtype == torch.uint8
+    torch.testing.assert_close(
+        cases.run(got, inputs), cases.run(filled(model, meant), inputs), atol=3e-3, rtol=0
+    )
+
+
+def test_a_transposed_gguf_tensor_is_refused(tmp_path):
+    model = tiny.tiny_wan_transformer(ffn_dim=64)
+    write_reshaped_gguf(tmp_path / "f.gguf", model, lambda x: x.T if x.shape == (64, 32) else x, False)
+    with pytest.raises(UserError, match=r"is \[32, 64\], and the model's is \[64, 32\]"):
+        loaded(model, tmp_path / "f.gguf")
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "advice"),
+    [
+        ("high=", "x_low_noise.safetensors", "low="),
+        ("", "WanHighNoise-Q8.gguf", "high="),
+        ("low=", "Wan2_2-A14B-HIGH_fp8.safetensors", "high="),
+        ("", "low_noise_model/adapter.safetensors", "low="),
+        ("low=", "x_low_noise.safetensors", None),
+        ("", "low_poly_slow_noise.safetensors", None),
+        ("", "high_noise_and_low_noise.safetensors", None),
+    ],
+)
+def test_a_file_that_is_named_for_another_expert_is_a_warning(tmp_path, given, name, advice):
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    file.touch()
+    source = SimpleNamespace(transformer_parts=("transformer", "transformer_2"))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        found = find_file(f"{given}{file}:0.5", source, (file.suffix,))
+    assert [f"as {advice}" in str(warning.message) for warning in said] == [True] * bool(advice)
+    experts = f"{given[:-1]}-noise expert" if given else "high-noise and low-noise experts"
+    assert str(found) == f"{file} in the {experts} at scale 0.5"
+
+
 @pytest.mark.parametrize("place", ["blocks.{}", "blocks.{}.self_attn"])
 def test_a_single_files_gates_and_indexers_are_used(wan, tmp_path, place):
     want = WanPipeline.from_pretrained(wan)
@@ -275,8 +365,54 @@ def test_fp8_takes_a_lora_with_whole_differences(wan, scaled, tmp_path):
     want = filled(tiny.tiny_wan_transformer(), merged)
     assert_same_output(got.transformer, want, cases.inputs_for("wan", want))
     assert is_in_fp8(got.transformer)
-    with pytest.raises(RuntimeError, match="Float8"):  # rather than add to weights that are not yet scaled
-        got.transformer.fuse_lora()
+    for fuse in got.transformer.fuse_lora, got.transformer.fuse_qkv_projections:
+        with pytest.raises(RuntimeError, match="would drop the scales"):
+            fuse()
+
+
+@pytest.mark.parametrize("cast", ["float32", "through float64", "bfloat16", "layerwise"])
+def test_casting_leaves_fp8_weights_and_their_scales_as_they_are(scaled, cast):
+    got = loaded(tiny.tiny_wan_transformer(), scaled.file)
+    layer, x = got.blocks[0].attn1.to_q, torch.randn(3, 32)
+    want, scale = layer(x), layer.weight_scale.clone()
+    if cast == "layerwise":
+        got.enable_layerwise_casting(torch.float8_e5m2, torch.float32)
+    elif cast == "bfloat16":
+        got.to(torch.bfloat16)
+        x = x.bfloat16()
+    else:
+        (got if cast == "float32" else got.double()).to(torch.float32)
+    torch.testing.assert_close(layer(x).float(), want, atol=0.03 if cast == "bfloat16" else 0, rtol=0)
+    assert is_in_fp8(got) and torch.equal(layer.weight_scale, scale) and layer.compute_dtype == x.dtype
+
+
+@pytest.mark.parametrize("origin", ["file", "quantize"])
+def test_saved_fp8_weights_load_here_and_stock_diffusers_refuses_them(scaled, tmp_path, origin):
+    model = tiny.tiny_wan_transformer()
+    if origin == "file":
+        model = loaded(model, scaled.file)
+    else:
+        multiply_in_fp8(model, torch.device("cpu"), torch.float32)
+    model.save_pretrained(tmp_path / "transformer")
+    with pytest.raises(ValueError, match="fp8"):
+        WanTransformer3DModel.from_pretrained(tmp_path / "transformer")
+    again = loaded(tiny.tiny_wan_transformer(), tmp_path / WEIGHTS)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("place", ["tensor", "metadata"])
+def test_layers_marked_for_full_precision_do_not_multiply_in_fp8(scaled, tmp_path, place):
+    layer, stated = "blocks.0.self_attn.v", {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
+    note = {f"{layer}.comfy_quant": as_bytes(stated)} if place == "tensor" else {}
+    metadata = None if note else {"_quantization_metadata": json.dumps({"layers": {layer: stated}})}
+    file = write(tmp_path / "f.safetensors", scaled.stored | note, metadata=metadata)
+    got = loaded(tiny.tiny_wan_transformer(), file)
+    with pytest.warns(UserWarning, match="1 linear layers .*full_precision_matrix_mult"):
+        multiply_in_fp8(got, torch.device("cpu"), torch.float32)
+    attn = got.blocks[0].attn1
+    assert (type(attn.to_k), type(attn.to_v)) == (Fp8ProductLinear, Fp8Linear)
+    attn(torch.randn(1, 3, 32))
+    assert attn.to_k.rounding.kept is None
 
 
 def test_fp8_blocks_compile_whole(scaled):
