@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -13,7 +13,7 @@ from vsa_backend.models._internal import parameter_values
 _ATTRIBUTE = "lora_differences"
 
 
-class LoraDifferences(nn.Module, BaseTunerLayer):  # type: ignore[misc]
+class LoraDifferences(nn.Module, BaseTunerLayer):
     """A child of the model that diffusers takes for one of peft's layers, and so tells of every change to a LoRA.
 
     It is never called. It rewrites the model's own tensors, so they are right for whatever reads them, compiled
@@ -75,11 +75,11 @@ class LoraDifferences(nn.Module, BaseTunerLayer):  # type: ignore[misc]
         )
 
     @property
-    def merged_adapters(self) -> list[str]:  # type: ignore[override]
+    def merged_adapters(self) -> list[str]:
         return list(self.fused)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        names = self.active_adapters if adapter_names is None else adapter_names
+        names = list(self._active()) if adapter_names is None else adapter_names
         self.fused = {name: self.scaling[name] for name in names if name in self.scaling} | self.fused
 
     def unmerge(self) -> None:
@@ -87,7 +87,8 @@ class LoraDifferences(nn.Module, BaseTunerLayer):  # type: ignore[misc]
         self.fused = {name: scale for name, scale in self.fused.items() if name not in self.scaling}
 
     def _active(self) -> dict[str, float]:
-        return {adapter: self.scaling[adapter] for adapter in self.active_adapters if adapter in self.scaling}
+        active = cast(list[str], self.active_adapters)
+        return {adapter: scale for adapter, scale in self.scaling.items() if adapter in active}
 
     @torch.compiler.disable
     def _write(self) -> None:

@@ -127,10 +127,8 @@ def _add_adapter(changes: Changes, model: Any, adapter: str) -> None:
             biases[path] = difference
             factors.setdefault(f"{path}.weight", _zero_factors(_layer_of(model, name)))
     if not factors and not changes.lokr:  # diffusers knows an adapter only if peft has a layer of it
-        name = next(
-            f"{path}.weight" for path, layer in model.named_children() if hasattr(layer, "in_features")
-        )
-        factors[name] = _zero_factors(_layer_of(model, name))
+        path = next(path for path, layer in model.named_children() if hasattr(layer, "in_features"))
+        factors[f"{path}.weight"] = _zero_factors(model.get_submodule(path))
 
     state = {key: _like(tensor, _layer_of(model, key)) for key, tensor in changes.lokr.items()}
     for name, (down, up) in factors.items():
@@ -151,15 +149,15 @@ def _add_adapter(changes: Changes, model: Any, adapter: str) -> None:
 
 
 def _is_for_peft(model: Any, name: str) -> bool:
-    """Gates are not: as a low-rank product, a whole gate would cost three times as much."""
+    """Gates are not: peft would make three products of a gate's one."""
     return isinstance(_layer_of(model, name), LORA_LAYERS) and not GATES.owns(name)
 
 
 def _difference_to(value: Tensor, model: Any, name: str) -> Tensor:
     """What turns a tensor into `value`. A model with no gates is one with zero gates, as in FastVideo."""
-    original = (
-        _plain_weight(model, name) if _is_for_peft(model, name) else LoraDifferences.of(model).original(name)
-    )
+    if _is_for_peft(model, name):
+        return value.float() - _plain_weight(model, name).float()
+    original = LoraDifferences.of(model).original(name)
     return value.float() - original.float() if original.any() else value
 
 

@@ -225,12 +225,12 @@ def test_what_lies_beside_the_transformer_does_not_decide_whether_it_loads(tmp_p
         assert_same_output(loaded(model, file), filled(model, meant), inputs)
 
 
-def write_reshaped_gguf(path, model, reshape, states_shapes):
+def write_gguf(path, model, reshape=lambda x: x, states_shapes=False, wide="F32"):
     """Returns what its weights mean."""
     writer, meant, kinds = gguf.GGUFWriter(path, "wan"), {}, gguf.GGMLQuantizationType
     for name, weight in original(model).items():
         stored = reshape(weight).contiguous()
-        kind = kinds.Q8_0 if stored.ndim == 2 and stored.shape[1] % 32 == 0 else kinds.F32
+        kind = kinds.Q8_0 if stored.ndim == 2 and stored.shape[1] % 32 == 0 else kinds[wide]
         packed = gguf.quants.quantize(stored.numpy(), kind)
         writer.add_tensor(name, packed, raw_dtype=kind)
         if states_shapes:
@@ -253,7 +253,7 @@ def write_reshaped_gguf(path, model, reshape, states_shapes):
 )
 def test_a_gguf_file_may_hold_its_tensors_in_other_shapes(tmp_path, reshape, states_shapes):
     model, inputs = cases.make(grid=(1, 2, 2))
-    meant = write_reshaped_gguf(tmp_path / "f.gguf", model, reshape, states_shapes)
+    meant = write_gguf(tmp_path / "f.gguf", model, reshape, states_shapes)
     got = loaded(model, tmp_path / "f.gguf")
     assert got.blocks[0].attn1.to_k.weight.dtype == torch.uint8
     torch.testing.assert_close(
@@ -263,7 +263,7 @@ def test_a_gguf_file_may_hold_its_tensors_in_other_shapes(tmp_path, reshape, sta
 
 def test_a_transposed_gguf_tensor_is_refused(tmp_path):
     model = tiny.tiny_wan_transformer(ffn_dim=64)
-    write_reshaped_gguf(tmp_path / "f.gguf", model, lambda x: x.T if x.shape == (64, 32) else x, False)
+    write_gguf(tmp_path / "f.gguf", model, lambda x: x.T if x.shape == (64, 32) else x, False)
     with pytest.raises(UserError, match=r"is \[32, 64\], and the model's is \[64, 32\]"):
         loaded(model, tmp_path / "f.gguf")
 
@@ -312,16 +312,7 @@ def test_a_gguf_file_in_capitals_with_gates_for_hunyuan_video_15(tmp_path):
     model, inputs = cases.make("hunyuan-1.5")
     apply_vsa(model, mode="vsa")
     cases.train_gates(model)
-    writer, meant, kinds = gguf.GGUFWriter(tmp_path / "Q8.GGUF", "hyvid"), {}, gguf.GGMLQuantizationType
-    for name, weight in original(model).items():
-        kind = kinds.Q8_0 if weight.ndim == 2 and weight.shape[1] % 32 == 0 else kinds.BF16
-        packed = gguf.quants.quantize(weight.numpy(), kind)
-        writer.add_tensor(name, packed, raw_dtype=kind)
-        meant[name] = torch.from_numpy(gguf.quants.dequantize(packed, kind))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    meant = write_gguf(tmp_path / "Q8.GGUF", model, wide="BF16")
     folder = save(tiny.tiny_hunyuan15_pipeline(), tmp_path / "model")
     got = load_pipeline(folder, transformer=tmp_path / "Q8.GGUF", device="cpu").transformer
     assert got.transformer_blocks[0].attn.to_k.weight.dtype == torch.uint8
