@@ -14,6 +14,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from vsa_pipelines.containers import open_container
 from vsa_pipelines.data.pictures import (
     Pixels,
     RgbConverter,
@@ -56,10 +57,6 @@ def _distance(first: tuple[float, float], second: tuple[float, float]) -> float:
 
 
 _CLIPS_AHEAD = 4
-# Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
-_ANY_METADATA: dict[str, Any] = (
-    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 
 
 class UnusableClip(Exception):
@@ -204,8 +201,7 @@ def _is_steady(times: NDArray[np.float64]) -> bool:
 
 @contextmanager
 def _open(path: Path) -> Iterator[av.VideoStream]:
-    # An absolute path, or FFmpeg would take what precedes a colon for a protocol.
-    with av.open(str(path.absolute()), **_ANY_METADATA) as container:
+    with open_container(path) as container:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             raise UnusableClip("it has no video stream that can be decoded")
