@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, and telling whether a file has changed."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -16,8 +17,8 @@ from filelock import FileLock
 from vsa_pipelines.console import UserError
 
 PARTIAL_PREFIX = ".partial-"
+IN_USE = ".in-use"  # ends the name of a partial file's lock
 
-_IN_USE = ".in-use"  # ends the name of a partial file's lock
 _READ_WHOLE = 2**26  # bytes, up to which a fingerprint is of the whole file
 _SAMPLE = 4096
 _LARGEST_HEADER = 10**8  # safetensors' own limit
@@ -25,10 +26,11 @@ _DIGITS = 32
 
 
 @contextmanager
-def atomic_path(path: Path, locked: bool = False) -> Iterator[Path]:
+def atomic_path(path: Path, locked: bool = False, replace: bool = True) -> Iterator[Path]:
     """Yield an unused name beside `path`, with its suffix, and rename what is written there to `path`.
 
-    The caller creates a file or a folder. A file replaces an old one; a folder replaces only an empty one.
+    The caller creates a file or a folder. A file replaces an old one, if it may `replace`; a folder replaces only an
+    empty one. What cannot take its name is kept under a free one, which the error gives.
     A symbolic link is written through. If the process is killed, `remove_abandoned` can clear up a `locked` write.
     """
     suffix, path = path.suffix, path.resolve() if path.is_symlink() else path
@@ -36,16 +38,71 @@ def atomic_path(path: Path, locked: bool = False) -> Iterator[Path]:
     partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{suffix}")
     with _in_use(partial) if locked else nullcontext():
         try:
-            yield partial
-            partial.replace(path)
-        finally:
+            with naming(path):
+                yield partial
+        except BaseException:
             remove_path(partial)
+            raise
+        try:
+            with nullcontext() if replace else claiming(path):
+                partial.replace(path)
+        except OSError as error:
+            if not partial.exists():  # the caller wrote nothing
+                raise
+            cause = "it appeared meanwhile" if isinstance(error, FileExistsError) else error.strerror or error
+            kept = _keep_beside(path, partial)
+            raise UserError(f"{path} is left as it is ({cause}). The new one is kept as {kept}.") from error
+
+
+def _keep_beside(path: Path, partial: Path) -> Path:
+    names = (
+        path.with_name(f"{path.stem[:50]}.new-{number}{partial.suffix}") for number in itertools.count(1)
+    )
+    try:
+        return partial.rename(next(name for name in names if not os.path.lexists(name)))
+    except OSError:
+        return partial
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error of writing names no file, or a temporary one. Make it name `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or (error.filename and PARTIAL_PREFIX not in str(error.filename)):
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+@contextmanager
+def claiming(path: Path) -> Iterator[None]:
+    """Hold a name by an empty file, for the caller to replace. Raises FileExistsError if it is taken."""
+    path.touch(exist_ok=False)
+    try:
+        yield
+    except BaseException:
+        if path.stat().st_size == 0:
+            path.unlink()
+        raise
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """One process at a time may change `path`."""
+    lock = path.with_name(f".{path.name}.lock")
+    with FileLock(lock):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes no file that is open
+                lock.unlink()
 
 
 @contextmanager
 def _in_use(partial: Path) -> Iterator[None]:
     """The system releases the lock of a process that is killed, and its file stays."""
-    lock = partial.with_name(partial.name + _IN_USE)
+    lock = partial.with_name(partial.name + IN_USE)
     try:
         with FileLock(lock):
             yield
@@ -55,7 +112,7 @@ def _in_use(partial: Path) -> Iterator[None]:
 
 def remove_abandoned(folder: Path) -> None:
     """Remove what `atomic_path(..., locked=True)` was writing in `folder` when its process was killed."""
-    for lock in folder.glob(f"{PARTIAL_PREFIX}*{_IN_USE}"):
+    for lock in folder.glob(f"{PARTIAL_PREFIX}*{IN_USE}"):
         with suppress(OSError):  # still being written, or another user's
             with FileLock(lock, blocking=False):
                 remove_path(lock.with_suffix(""))

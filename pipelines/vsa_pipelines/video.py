@@ -71,15 +71,16 @@ def write_video(
     fps: float,
     sounds: Sequence[Sound] = (),
     metadata: Mapping[str, str] | None = None,
+    replace: bool = True,
 ) -> None:
     """Write what `as_frames` accepts as H.264 yuv420p in an mp4, with an AAC track for each sound.
 
-    An odd size repeats its last line.
+    An odd size repeats its last line. Without `replace`, a file that is there is left, and an error names the new one.
     """
     pixels = as_frames(frames)
     pixels = np.pad(pixels, [(0, 0), (0, pixels.shape[1] % 2), (0, pixels.shape[2] % 2), (0, 0)], mode="edge")
     with (
-        atomic_path(Path(path), locked=True) as partial,
+        atomic_path(Path(path), locked=True, replace=replace) as partial,
         open_container(partial, "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
         container.metadata.update(metadata or {})

@@ -8,69 +8,105 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import configure_progress_bar
 from vsa_pipelines.console import UserError, say
+from vsa_pipelines.files import check_not_inputs
 from vsa_pipelines.generation import text_ahead
+from vsa_pipelines.generation.inputs import Inputs, files_read
 from vsa_pipelines.generation.job import Job
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
 from vsa_pipelines.generation.progress import Progress
 from vsa_pipelines.generation.ranks import Ranks, World
-from vsa_pipelines.generation.records import Index, video_metadata
+from vsa_pipelines.generation.records import Index, read_record, record_of
 from vsa_pipelines.generation.resuming import Survey, survey
 from vsa_pipelines.generation.summary import describe_attention, describe_peak_memory, measured_error
-from vsa_pipelines.generation.writer import Made, Writer
+from vsa_pipelines.generation.writer import Made, Target, Writer
 from vsa_pipelines.machine import release_memory
 
 _NAMES_SHOWN = 10
 
-Share = Sequence[tuple[int, str]]  # positions in the plan, each with the name of its file
-
 
 def make_videos(args: argparse.Namespace, plan: Plan, folder: OutputFolder, ranks: Ranks) -> None:
     """Raises at the end, on the first rank, if any video is not there."""
-    index = Index(folder.path) if args.prompt_file or args.resume or len(plan.tasks) > 1 else None
+    index = _index_for(folder, is_batch=bool(args.prompt_file or args.resume or len(plan.tasks) > 1))
+    _check_outputs(plan, folder, index, args.prompt_file)
     device = next(iter(plan.loads.values())).placement.device
-    with _exiting_on_sigterm(), ranks.connected(device) as world:
-        # One rank looks at the folder, before any writes there.
-        found, names = _look(plan, folder, index, args.resume) if ranks.rank == 0 else (Survey(plan), [])
-        missing = world.from_first_rank(list(zip(found.missing, names, strict=True)))
+    found, targets = Survey(plan, Inputs(), list(range(len(plan.tasks)))), []
+    with _exiting_on_signals(), ranks.connected(device) as world:
+        if ranks.rank == 0:  # one rank looks at the folder, before any writes there
+            found = survey(plan, found.inputs, folder) if args.resume else found
+            targets = _targets(found, folder, index, args.resume)
+        targets = [Target(*target) for target in world.from_first_rank(targets)]
         with closing(Writer(folder, index)) as writer:
-            _Batch(args, plan, world, writer, missing).run(found)
-        failed = world.add("failed")
+            _Batch(args, found, folder, world, writer, targets).run()
+        failed, started, stuck = world.add("failed"), world.add("videos"), world.add("stuck")
         world.leave()
     if ranks.rank > 0:
         return
-    if index is not None and not args.resume:  # a video that was replaced has two lines
-        index.mend({})
-    if failed or found.refused:
-        counts = {"failed": failed, "had another file in their place": found.refused}
-        told = " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count)
+    if index is not None and not stuck:  # a video that was replaced has two lines
+        index.mend(found.finished)
+    if failed or found.refused or stuck:
+        counts = {
+            "failed": failed,
+            "had another file in their place": found.refused,
+            "were not started": len(targets) - started,
+            "were made": started - failed,
+        }
+        told = ", ".join(f"{count:,} {fate}" for fate, count in counts.items() if count)
         raise UserError(f"of {len(plan.tasks):,} videos, {told}. See above. --resume makes what is missing.")
 
 
-def _look(plan: Plan, folder: OutputFolder, index: Index | None, resume: bool) -> tuple[Survey, list[str]]:
-    """What is there, and a name for each video that is missing."""
-    found = survey(plan, folder) if resume else Survey(plan, list(range(len(plan.tasks))))
-    names = folder.names(plan.tasks[position].take for position in found.missing)
+def _index_for(folder: OutputFolder, is_batch: bool) -> Index | None:
+    """A single video starts no index, and keeps up one that is there."""
+    index = Index(folder.path)
+    return index if is_batch or index.is_ours() else None
+
+
+def _check_outputs(plan: Plan, folder: OutputFolder, index: Index | None, prompt_file: Path | None) -> None:
+    outputs = [folder.path / task.take.name for task in plan.tasks if task.take.name]
+    inputs = {file for job in plan.loads.values() for file in files_read(job)}
+    inputs.update(filter(None, [prompt_file, *(task.image for task in plan.tasks)]))
+    check_not_inputs(outputs if index is None else [*outputs, index.path], inputs)
+
+
+def _targets(found: Survey, folder: OutputFolder, index: Index | None, resume: bool) -> list[Target]:
+    """A file for each video that is missing."""
+    names = folder.names(found.plan.tasks[position].take for position in found.missing)
+    targets = [
+        Target(position, name, replaces=not resume and (folder.path / name).exists())
+        for position, name in zip(found.missing, names, strict=True)
+    ]
+    for target in targets:
+        if target.replaces and found.plan.tasks[target.position].take.is_derived:
+            _check_is_ours(folder.path / target.name)
     if index is not None:
         index.mend(found.finished)
     if resume:
-        say(f"Found {len(found.finished):,} of {len(plan.tasks):,} videos, and will make {len(names):,}.")
-    elif taken := [str(path) for name in names if (path := folder.path / name).exists()]:
+        found.announce()
+    if taken := [str(folder.path / target.name) for target in targets if target.replaces]:
         more = f" and {len(taken) - _NAMES_SHOWN:,} more" if len(taken) > _NAMES_SHOWN else ""
         say(f"Will replace {', '.join(taken[:_NAMES_SHOWN])}{more}")
-    return found, names
+    return targets
+
+
+def _check_is_ours(path: Path) -> None:
+    try:
+        read_record(path)
+    except UserError as error:
+        raise UserError(
+            f"{path} {error}, and would be replaced. Move it, or choose another output."
+        ) from error
 
 
 @contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
+def _exiting_on_signals() -> Iterator[None]:
     """By an exception, so that the video that is being written is finished."""
 
     def stop(number: int, _: object) -> NoReturn:
@@ -78,57 +114,77 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # no other can be signalled
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+            for number in signal.SIGTERM, getattr(signal, "SIGHUP", None):  # Windows has no SIGHUP
+                if number is not None and signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
+                    stack.callback(signal.signal, number, signal.signal(number, stop))
         yield
 
 
 class _Batch:
     def __init__(
-        self, args: argparse.Namespace, plan: Plan, world: World, writer: Writer, missing: Share
+        self,
+        args: argparse.Namespace,
+        found: Survey,
+        folder: OutputFolder,
+        world: World,
+        writer: Writer,
+        missing: Sequence[Target],
     ) -> None:
-        self._args, self._plan, self._world, self._writer = args, plan, world, writer
-        self._ranks, self._missing = world.ranks, missing
-        self._progress = Progress(
-            world, len(missing), sum(plan.tasks[position].work for position, _ in missing)
-        )
+        self._args, self._found, self._plan, self._folder = args, found, found.plan, folder
+        self._world, self._ranks, self._writer, self._missing = world, world.ranks, writer, missing
+        work = sum(self._plan.tasks[target.position].work for target in missing)
+        self._progress = Progress(world, len(missing), work)
         self._latest: Job | None = None
 
-    def run(self, found: Survey) -> None:
-        shares: dict[Hashable, list[tuple[int, str]]] = {load: [] for load in self._plan.loads}
-        for position, name in self._missing[self._ranks.group :: self._ranks.groups]:
-            shares[self._plan.tasks[position].load].append((position, name))
+    def run(self) -> None:
+        shares: dict[Hashable, list[Target]] = {load: [] for load in self._plan.loads}
+        for target in self._missing[self._ranks.group :: self._ranks.groups]:
+            shares[self._plan.tasks[target.position].load].append(target)
         with closing(self._progress):
             for load, share in shares.items():
-                if share or load in found.doubtful:
+                if share or load in self._found.doubtful:
                     if self._latest is not None:  # the pipeline before
                         release_memory()
-                    self._load_and_make(load, share, found)
+                    if not self._load_and_make(load, share):
+                        break
             self._writer.close()
+            self._world.add("stuck", int(self._writer.is_stuck))
             self._world.wait_for_all(self._progress.show)
             self._progress.show()
 
-    def _load_and_make(self, load: Hashable, share: Share, found: Survey) -> None:
+    def _load_and_make(self, load: Hashable, share: Sequence[Target]) -> bool:
+        """Returns whether this group can go on."""
         job = self._plan.loads[load]
         if self._args.compile == "auto" and self._ranks.per_video == 1:  # Ulysses breaks the blocks' graphs
             job = job.compiled_if_faster(len(share))
         self._latest = self._plan.loads[load] = job
-        tasks = [self._plan.tasks[position] for position, _ in share]
+        tasks = [self._plan.tasks[target.position] for target in share]
         if self._ranks.rank == 0:
             (self._plan.job(tasks[0]) if tasks else job).announce()
+        if self._ranks.writes:  # now, since a training run may replace a LoRA while the videos are made
+            self._found.inputs.described(job)
         pipe = job.load(dense_if_faster=True)
-        found.settle(load, settings_of(pipe))
+        self._found.settle(load, settings_of(pipe))
+        if not share:
+            return True
         if len(self._missing) > 1:
             configure_progress_bar(pipe, disable=True)
         self._world.split(pipe, uneven=any(task.tokens % self._ranks.per_video for task in tasks))
-        for (position, name), task, text in zip(share, tasks, self._texts(pipe, job, tasks), strict=True):
+        for target, task, text in zip(share, tasks, self._texts(pipe, job, tasks), strict=True):
             if self._args.prompt_file and self._ranks.writes:
-                say(f"Prompt {position + 1} of {len(self._plan.tasks)}: {task.take.row.prompt}")
-            with self._progress.making(pipe, task.work, self._plan.job(task).passes), text:
-                succeeded = self._attempt(pipe, task, name)
+                say(f"Prompt {target.position + 1} of {len(self._plan.tasks)}: {task.take.row.prompt}")
+            with (
+                self._progress.making(pipe, task.work, self._plan.job(task).passes, self._writer.collect),
+                text,
+            ):
+                succeeded = self._attempt(pipe, task, target)
             if not succeeded:
                 getattr(pipe, "maybe_free_model_hooks", lambda: None)()  # a modular pipeline has none
                 release_memory()
-            self._world.end_video(failed=not succeeded)
+            self._writer.collect(wait=target is share[-1])
+            if self._world.end_video(failed=not succeeded, stop=self._writer.is_stuck):
+                return False
+        return True
 
     def _texts(self, pipe: Any, job: Job, tasks: Sequence[Task]) -> Iterator[AbstractContextManager[None]]:
         """For each task, a context to make its video in."""
@@ -149,22 +205,24 @@ class _Batch:
     def _denoise(self, pipe: Any, task: Task) -> None:
         self._job(pipe, task).run(pipe, task.take.row.prompt, "latent")
 
-    def _attempt(self, pipe: Any, task: Task, name: str) -> bool:
+    def _attempt(self, pipe: Any, task: Task, target: Target) -> bool:
         try:
             if self._ranks.writes:
-                self._make(pipe, task, name)
+                self._make(pipe, task, target)
             else:
                 with measured_error(pipe):
                     self._denoise(pipe, task)
         except Exception as error:
-            if len(self._plan.tasks) == 1:
-                raise
-            self._failed(task, name, error)
+            self._failed(task, target.name, error)
             return False
         return True
 
-    def _make(self, pipe: Any, task: Task, name: str) -> None:
+    def _make(self, pipe: Any, task: Task, target: Target) -> None:
+        has_appeared = task.take.name and not target.replaces and (self._folder.path / target.name).exists()
+        if has_appeared and self._ranks.per_video == 1:  # the other ranks of a group would wait for this one
+            raise UserError(f"{self._folder.path / target.name} appeared meanwhile, and is left as it is.")
         start, prompt = time.perf_counter(), task.take.row.prompt
+        inputs = self._found.inputs.described(self._plan.job(task))
         job = self._job(pipe, task)
         with measured_error(pipe) as notes:
             frames, sounds = job.video(pipe, prompt)
@@ -172,22 +230,17 @@ class _Batch:
             frames=frames,
             sounds=sounds,
             fps=job.model.fps,
-            metadata=video_metadata(job, [settings_of(pipe)], prompt),
+            record=record_of(job, [settings_of(pipe)], prompt, inputs),
             seconds=time.perf_counter() - start,
             attention=describe_attention(job, pipe),
             memory=describe_peak_memory(job.placement.device),
             notes=notes,
         )
-        written = self._writer.submit(task.take, name, made)
+        self._writer.submit(task.take, target, made, partial(self._failed, task, target.name))
+
+    def _failed(self, task: Task, name: str, error: Exception) -> None:
         if len(self._plan.tasks) == 1:
-            written.result()
-        written.add_done_callback(partial(self._check_written, task, name))
-
-    def _check_written(self, task: Task, name: str, written: Future[None]) -> None:
-        if (error := written.exception()) is not None:
-            self._failed(task, name, error)
-
-    def _failed(self, task: Task, name: str, error: BaseException) -> None:
+            raise error
         if os.environ.get("VSA_TRACEBACK"):
             traceback.print_exception(error)
         cause = error if isinstance(error, UserError | OSError) else f"{type(error).__name__}: {error}"

@@ -4,14 +4,14 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PureWindowsPath
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.clips import VIDEO_SUFFIXES, folded
-from vsa_pipelines.files import check_writable
+from vsa_pipelines.files import check_writable, claiming
 from vsa_pipelines.generation.prompts import SEEDS, Faults, Row
 
 MOST_VIDEOS = 10**6
@@ -27,6 +27,7 @@ class Take:
     row: Row
     seed: int
     name: str | None  # under the output folder. None is the next free video-NNN.mp4
+    is_derived: bool = False  # from the name that the user gave, by adding a number
 
 
 class OutputFolder:
@@ -58,10 +59,12 @@ class OutputFolder:
                 first = seed if row.seed is None else row.seed
                 if first < SEEDS < first + per_row:
                     raise UserError(f"{per_row} seeds from {first} go past 2**64 - 1.")
+                is_derived = per_row > 1 or (len(rows) > 1 and not row.output)
                 name = self._file if len(rows) == 1 else _with_ending(self._file, f"-{number:03}")
                 name = _own_name(row.output) if row.output else name
                 for index in range(per_row):
-                    take = Take(row, first + index, name if per_row == 1 else _with_ending(name, f"-{index}"))
+                    numbered = name if per_row == 1 else _with_ending(name, f"-{index}")
+                    take = Take(row, first + index, numbered, is_derived)
                     self._reserve(take)
                     takes.append(take)
         return takes
@@ -102,15 +105,12 @@ class OutputFolder:
     def claimed(self, planned: str) -> Iterator[Path]:
         """That name or the next free one, held by an empty file: another run may be writing here too."""
         self.path.mkdir(parents=True, exist_ok=True)
-        for name in itertools.chain([planned], self._free_names()):
-            with suppress(FileExistsError):
-                (path := self.path / name).touch(exist_ok=False)
-                break
-        try:
+        with ExitStack() as stack:
+            for name in itertools.chain([planned], self._free_names()):
+                with suppress(FileExistsError):
+                    stack.enter_context(claiming(path := self.path / name))
+                    break
             yield path
-        except BaseException:
-            path.unlink()
-            raise
 
     def _free_names(self) -> Iterator[str]:
         names = (f"video-{number:03}.mp4" for number in itertools.count(1))

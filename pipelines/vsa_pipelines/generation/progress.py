@@ -1,6 +1,6 @@
 """One progress bar for all the videos of all the processes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -26,7 +26,7 @@ class Progress:
         )
 
     @contextmanager
-    def making(self, pipe: Any, work: int, passes: int) -> Iterator[None]:
+    def making(self, pipe: Any, work: int, passes: int, each_pass: Callable[[], None]) -> Iterator[None]:
         """Around one video, which counts in full however it ends."""
         left = work
 
@@ -34,6 +34,7 @@ class Progress:
             nonlocal left
             self._add("work", share := min(left, work // (passes + 1)))  # the rest is for decoding
             left -= share
+            each_pass()
             self.show()
 
         with ExitStack() as hooks:

@@ -13,7 +13,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from diffusers import ContextParallelConfig
 
 from vsa_backend.models._internal import allow_parallelism_on_cpu, check_parallelism, transformers_of
@@ -43,6 +42,8 @@ class Ranks:
                 f"--gpus-per-video {per_video} must divide the number of processes, which is {count}. "
                 "Start them with torchrun or accelerate launch."
             )
+        if count > 1 and not torch.distributed.is_available():
+            raise UserError("this build of PyTorch has no torch.distributed. Run the command in one process.")
         return cls(count, rank, local_rank, per_video or count)
 
     @property
@@ -93,18 +94,30 @@ class Ranks:
         if self.per_video == 1:
             yield World(self, store, None)
             return
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        _meet(store, "planned", self.count, _PATIENCE)
+        torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         shape = {"video": self.groups, "ring": 1, "ulysses": self.per_video}
-        yield World(
-            self, store, dist.init_device_mesh(device.type, (*shape.values(),), mesh_dim_names=(*shape,))
-        )
-        dist.destroy_process_group()  # not after an error, when it might wait for a collective that never ends
+        mesh = torch.distributed.init_device_mesh(device.type, (*shape.values(),), mesh_dim_names=(*shape,))
+        # Given the whole mesh, diffusers would wait for every group, even one that has no video.
+        yield World(self, store, mesh["ring", "ulysses"])
+        # Not after an error, when it might wait for a collective that never ends.
+        torch.distributed.destroy_process_group()
 
     def _store(self) -> Any:
         """The launcher's, which outlives a restart and may serve several commands."""
-        store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        store, _, _ = next(torch.distributed.rendezvous("env://", timeout=_PATIENCE))
         attempt = f"vsa/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        return dist.PrefixStore(f"{attempt}/{(store.add(attempt, 1) - 1) // self.count}", store)
+        return torch.distributed.PrefixStore(f"{attempt}/{(store.add(attempt, 1) - 1) // self.count}", store)
+
+
+def _meet(store: Any, key: str, count: int, patience: timedelta) -> None:
+    """Wait for `count` processes. A collective would give up after NCCL's ten minutes, and a download takes longer."""
+    if store.add(key, 1) == count:
+        store.set(f"{key}, by all", "")
+    try:
+        store.wait([f"{key}, by all"], patience)
+    except torch.distributed.DistError as error:
+        raise UserError("the processes are out of step. Run this again with --resume.") from error
 
 
 class World:
@@ -113,7 +126,7 @@ class World:
     def __init__(self, ranks: Ranks, store: Any, mesh: Any) -> None:
         self.ranks, self._store, self._mesh = ranks, store, mesh
         self._alone = Counter[str]()
-        self._videos = 0
+        self._meetings = 0
 
     def add(self, counter: str, amount: int = 0) -> int:
         """Returns the sum over all processes."""
@@ -134,6 +147,7 @@ class World:
         """From now on, every rank of the group must make the same calls of `pipe`."""
         if self._mesh is None:
             return
+        self._meet_group(_PATIENCE)
         for transformer in transformers_of(pipe).values():
             if self._mesh.device_type == "cpu":
                 allow_parallelism_on_cpu(transformer)
@@ -142,22 +156,25 @@ class World:
             )
             transformer.enable_parallelism(config=config)
 
-    def end_video(self, failed: bool) -> None:
-        """A rank that fails alone leaves its group waiting in a collective, and then the group cannot go on."""
+    def end_video(self, failed: bool, stop: bool) -> bool:
+        """Returns whether any rank of the group wants to `stop`.
+
+        A rank that fails alone leaves its group waiting in a collective, and then the group cannot go on.
+        """
         if self._mesh is None:
-            return
+            return stop
         if self._mesh.device_type == "cuda" and not failed:
             torch.cuda.synchronize()
-        self._videos += 1
-        key = f"group {self.ranks.group}, video {self._videos}"
-        if self.add(key, 1) == self.ranks.per_video:
-            self._store.set(f"{key} ended", "")
-        try:
-            self._store.wait([f"{key} ended"], _PATIENCE_AFTER_A_FAILURE if failed else _PATIENCE)
-        except dist.DistError as error:
-            raise UserError(
-                "the processes of one video are out of step. Run this again with --resume."
-            ) from error
+        stopping = f"group {self.ranks.group} stops at {self._meetings}"
+        self.add(stopping, int(stop))
+        self._meet_group(_PATIENCE_AFTER_A_FAILURE if failed else _PATIENCE)
+        return self.add(stopping) > 0
+
+    def _meet_group(self, patience: timedelta) -> None:
+        self._meetings += 1
+        _meet(
+            self._store, f"group {self.ranks.group}, meeting {self._meetings}", self.ranks.per_video, patience
+        )
 
     def wait_for_all(self, progress: Callable[[], int]) -> None:
         """torchrun stops every process as soon as one ends with an error, so none may end early."""

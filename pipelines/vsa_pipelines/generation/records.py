@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,17 +13,20 @@ from vsa_backend import __version__
 from vsa_backend._internal import Settings, merged_settings, stored_settings
 from vsa_pipelines.console import UserError
 from vsa_pipelines.containers import read_metadata
-from vsa_pipelines.files import atomic_path
-from vsa_pipelines.generation.inputs import Inputs
+from vsa_pipelines.files import atomic_path, exclusive, naming
+from vsa_pipelines.generation.inputs import MEDIA, Inputs, as_option, own_name
 from vsa_pipelines.generation.job import Job
 from vsa_pipelines.generation.options import SETTINGS
 
-Record = dict[str, Any]  # as `video_metadata` writes it
+Record = dict[str, Any]  # as `record_of` makes it
 
 RECORD_VERSION = 1
 INDEX_FILE = "vsa_index.jsonl"
 INDEX_VERSION = 1
 
+_LINE_START = '{"format_version": '
+_FROM_THE_RECORD = ("prompt", "options", "inputs")
+_NAMING_INPUTS = ("model", "adapter", "lora", "transformer", *MEDIA)
 _ONLY_ROUNDING = frozenset({"backend", "compile"})
 _KNOWN_AFTER_LOADING = frozenset(field.name for field in fields(Settings))
 
@@ -37,10 +40,19 @@ def described_inputs(job: Job) -> dict[str, Any]:
 
 
 def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
-    """The prompt, and as JSON the options of `vsa generate` that make this video again.
+    return as_metadata(record_of(job, attention, prompt, described_inputs(job)))
+
+
+def as_metadata(record: Record) -> dict[str, str]:
+    return {"description": record["prompt"], "comment": json.dumps(record)}
+
+
+def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict[str, Any] | None) -> Record:
+    """The prompt, and the options of `vsa generate` that make this video again.
 
     A comparison has several settings of the attention: the options have the first, and `compared` has all.
     Before the model loads there is none. `defaults` and `attention_given` are for `--resume` to compare.
+    With no `inputs`, it is as releases without fingerprints wrote it, with local folders: never store that.
     """
     settings = job.model.settings.stated()
     chosen = {name: settings[name] for name in SETTINGS if name in settings}
@@ -49,7 +61,8 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
     machine["compile"] = "on" if job.compiles else "off"
     stored = [stored_settings(vars(each)) for each in attention]
-    options = job.options | chosen | {"seed": job.seed} | next(iter(stored), {})
+    named = {name: as_option(each) for name, each in (inputs or {}).items() if job.options.get(name)}
+    options = job.options | named | chosen | {"seed": job.seed} | next(iter(stored), {})
     options |= job.speedups.approximations | machine
     options = {name: value for name, value in options.items() if value not in (None, [])}
     record = {
@@ -58,6 +71,8 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
         "prompt": prompt,
         "options": options,
     }
+    if inputs is not None:
+        record["inputs"] = inputs
     record["defaults"] = {
         name: value for name, value in settings.items() if name not in (*chosen, "sparsity")
     }
@@ -70,10 +85,10 @@ def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict
     )
     record["attention_given"] = stored_settings(merged_settings(*given))
     if preset.name is not None:  # the options hold all that it chose
-        record["preset"] = preset.name
+        record["preset"] = own_name(preset.name)
     if len(attention) > 1:
         record["compared"] = stored
-    return {"description": prompt, "comment": json.dumps(record, default=os.fspath)}
+    return json.loads(json.dumps(record, default=os.fspath))  # as it is read back
 
 
 def read_record(path: Path) -> Record:
@@ -89,7 +104,7 @@ def read_record(path: Path) -> Record:
     raise UserError(f"has a record of version {version!r}, and this release reads {RECORD_VERSION}")
 
 
-def fingerprint(record: Record) -> Hashable:
+def identity(record: Record) -> Hashable:
     """Of what is known about a video before its model loads. Equal numbers count as equal: 16 and 16.0."""
     options = _compared(record, loaded=False)
     return frozenset(
@@ -111,56 +126,112 @@ def _shown(value: Any) -> str:
 
 
 def _compared(record: Record, loaded: bool) -> dict[str, Any]:
+    """Inputs go by their content, or by their full path in a record that has no fingerprints."""
     ignored = _ONLY_ROUNDING if loaded else _ONLY_ROUNDING | _KNOWN_AFTER_LOADING
     options = {name: value for name, value in record["options"].items() if name not in ignored}
+    for name in _NAMING_INPUTS:
+        if "inputs" not in record:
+            options[name] = _in_full(options.get(name))
+        else:
+            options[name] = _by_content(record["inputs"].get(name))
+            options["revision"] = None  # the model's fingerprint is its commit
     return {"prompt": record["prompt"]} | options
+
+
+def _in_full(given: Any) -> Any:
+    if isinstance(given, list):
+        return [_in_full(each) for each in given]
+    if not isinstance(given, str):
+        return given
+    name = re.sub("^(high|low)=", "", given)
+    return given.removesuffix(name) + os.path.realpath(Path(name).expanduser())
+
+
+def _by_content(described: Any) -> Any:
+    if isinstance(described, list):
+        return [_by_content(each) for each in described]
+    return described and as_option(described | {"name": f"content {described['fingerprint']}"})
 
 
 class Index:
     """A line of JSON for each video in a folder. The videos are the truth: `mend` makes the index agree."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / INDEX_FILE
+        self.path = folder / INDEX_FILE
+
+    def is_ours(self) -> bool:
+        """Whether it is there, and this release may rewrite it."""
+        try:
+            return bool(self._entries())
+        except UserError:
+            return False
 
     def add(self, path: Path, record: Record, seconds: float, writing_seconds: float) -> None:
-        line = self._line(path, record, round(seconds, 3), round(writing_seconds, 3))
-        with self._path.open("ab") as file:
-            with suppress(AttributeError, OSError):  # NFS appends safely only under a lock. Windows has none
-                os.lockf(file.fileno(), os.F_LOCK, 0)
-            file.write(f"{line}\n".encode())
+        entry = self._entry(path, record, round(seconds, 3), round(writing_seconds, 3))
+        with naming(self.path), exclusive(self.path), self.path.open("ab") as file:
+            file.write(_line(entry))
 
     def mend(self, finished: Mapping[Path, Record]) -> None:
-        """Leave one line for each file that is still there, and add those of `finished` that a kill kept out."""
-        written = self._path.read_text("utf-8", "replace") if self._path.exists() else ""
-        by_file = {self._file_of(line): line for line in written.split("\n")}
-        lines = {
-            file: line for file, line in by_file.items() if file and (self._path.parent / file).is_file()
-        }
-        for path, record in finished.items():
-            if self._name(path) not in lines:
-                lines[self._name(path)] = self._line(path, record, None, None)
-        if (mended := "".join(f"{line}\n" for line in lines.values())) != written:
-            with atomic_path(self._path, locked=True) as partial:
-                partial.write_bytes(mended.encode())
+        """Leave one true line for each file that is still there, and add those of `finished` that have none."""
+        if not finished and not self.path.exists():
+            return
+        with exclusive(self.path):
+            listed = {entry["file"]: entry for entry in self._entries()}
+            entries = {file: true for file, entry in listed.items() if (true := self._as_it_is_now(entry))}
+            for path, record in finished.items():
+                if self._name(path) not in entries and path.is_file():
+                    entries[self._name(path)] = self._entry(path, record)
+            mended = b"".join(map(_line, entries.values()))
+            if not self.path.exists() or mended != self.path.read_bytes():
+                with atomic_path(self.path, locked=True) as partial:
+                    partial.write_bytes(mended)
 
-    def _file_of(self, line: str) -> str | None:
+    def _as_it_is_now(self, entry: dict[str, Any]) -> dict[str, Any] | None:
+        """A file with another date may be a copy, or another video that has taken the name."""
+        path = self.path.parent / entry["file"]
         try:
-            entry = json.loads(line)
-            if (version := entry["format_version"]) == INDEX_VERSION:
-                return str(entry["file"])
-        except (KeyError, TypeError, ValueError):  # cut short by a kill
+            if _date(path) == entry.get("finished"):
+                return entry
+            now = self._entry(path, read_record(path))
+        except (OSError, UserError):
             return None
-        raise UserError(
-            f"{self._path} has format version {version!r}, and this release reads {INDEX_VERSION}. Upgrade vsa-backend."
-        )
+        return entry if all(entry.get(key) == now.get(key) for key in _FROM_THE_RECORD) else now
+
+    def _entries(self) -> list[dict[str, Any]]:
+        """Raises if the file is not an index, since mending would destroy it."""
+        entries = []
+        for line in self.path.read_text("utf-8-sig", "replace").split("\n") if self.path.exists() else ():
+            try:
+                entry = json.loads(line)
+                if (version := entry["format_version"]) == INDEX_VERSION:
+                    entries.append(entry | {"file": str(entry["file"])})
+                    continue
+            except (KeyError, TypeError, ValueError) as error:
+                if _LINE_START.startswith(line.strip("\0 ")[: len(_LINE_START)]):  # cut short by a kill
+                    continue
+                raise UserError(
+                    f"{self.path} is not an index that vsa wrote. Move it, or choose another output."
+                ) from error
+            raise UserError(
+                f"{self.path} has format version {version!r}, and this release reads {INDEX_VERSION}. "
+                "Upgrade vsa-backend."
+            )
+        return entries
 
     def _name(self, path: Path) -> str:
-        return path.relative_to(self._path.parent).as_posix()
+        return path.relative_to(self.path.parent).as_posix()
 
-    def _line(self, path: Path, record: Record, seconds: float | None, writing_seconds: float | None) -> str:
-        finished = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="milliseconds")
+    def _entry(
+        self, path: Path, record: Record, seconds: float | None = None, writing_seconds: float | None = None
+    ) -> dict[str, Any]:
         entry = {"format_version": INDEX_VERSION, "file": self._name(path)}
-        entry |= {"prompt": record["prompt"], "options": record["options"]}
-        return json.dumps(
-            entry | {"finished": finished, "seconds": seconds, "writing_seconds": writing_seconds}
-        )
+        entry |= {key: record[key] for key in _FROM_THE_RECORD if key in record}
+        return entry | {"finished": _date(path), "seconds": seconds, "writing_seconds": writing_seconds}
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    return f"{json.dumps(entry)}\n".encode()
+
+
+def _date(path: Path) -> str:
+    return datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="milliseconds")

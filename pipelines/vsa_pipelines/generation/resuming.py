@@ -1,5 +1,6 @@
 """Which of a plan's videos are in the output folder already."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -8,57 +9,84 @@ from pathlib import Path
 
 from vsa_backend._internal import Settings
 from vsa_pipelines.console import UserError, say
-from vsa_pipelines.files import PARTIAL_PREFIX, remove_abandoned
+from vsa_pipelines.files import IN_USE, PARTIAL_PREFIX, remove_abandoned
+from vsa_pipelines.generation.inputs import Inputs
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
-from vsa_pipelines.generation.records import Record, differences, fingerprint, read_record, video_metadata
+from vsa_pipelines.generation.records import Record, differences, identity, read_record, record_of
+
+Records = dict[Path, Record]
 
 
 @dataclass
 class Survey:
-    """A task that is in neither `missing` nor `finished` has another video in its place, and is `refused`."""
+    """A task that is not `missing`, `finished` or `doubtful` has another video in its place, and is `refused`."""
 
     plan: Plan
+    inputs: Inputs
     missing: list[int] = field(default_factory=list)  # positions in the plan
-    finished: dict[Path, Record] = field(default_factory=dict)
-    # By load: those whose attention was asked for in other words, which may or may not come to the same.
-    doubtful: dict[Hashable, list[tuple[Task, Path]]] = field(default_factory=lambda: defaultdict(list))
+    finished: Records = field(default_factory=dict)
+    # By load: tasks with the videos that differ from them at most in how the attention was asked for. An option
+    # may only repeat a default, and the defaults are known once the model has loaded.
+    doubtful: dict[Hashable, list[tuple[Task, Records]]] = field(default_factory=lambda: defaultdict(list))
     refused: int = 0
+
+    def announce(self) -> None:
+        making = f"will make {len(self.missing):,}"
+        if waiting := sum(map(len, self.doubtful.values())):
+            say(
+                f"Must load the model to check the attention of {waiting:,} of the videos there, and {making}."
+            )
+        else:
+            say(f"Found {len(self.finished):,} of {len(self.plan.tasks):,} videos, and {making}.")
 
     def settle(self, load: Hashable, attention: Settings) -> None:
         """Judge the doubtful videos of a model that is now loaded."""
-        for task, path in self.doubtful.pop(load, []):
-            if changes := differences(self.finished[path], self.wanted(task, [attention]), loaded=True):
-                del self.finished[path]
-                self.refuse(path, f"was made with {changes}")
+        if load not in self.doubtful:
+            return
+        for task, candidates in self.doubtful.pop(load):
+            changes = {
+                path: differences(record, self.wanted(task, "inputs" in record, [attention]), loaded=True)
+                for path, record in candidates.items()
+            }
+            record = candidates.pop(path := min(changes, key=lambda path: len(changes[path])))
+            if changes[path]:
+                self.refuse(path, f"was made with {changes[path]}")
+            else:
+                self.finished[path] = record
+        if not self.doubtful:
+            say(f"Found {len(self.finished):,} of {len(self.plan.tasks):,} videos.")
 
-    def wanted(self, task: Task, attention: Sequence[Settings] = ()) -> Record:
-        return json.loads(video_metadata(self.plan.job(task), attention, task.take.row.prompt)["comment"])
+    def wanted(self, task: Task, fingerprinted: bool, attention: Sequence[Settings] = ()) -> Record:
+        job = self.plan.job(task)
+        inputs = self.inputs.described(job) if fingerprinted else None
+        return record_of(job, attention, task.take.row.prompt, inputs)
 
-    def judge(self, task: Task, path: Path, record: Record) -> None:
-        wanted = self.wanted(task)
+    def judge(self, task: Task, path: Path, record: Record, alike: Records | None = None) -> None:
+        """`alike` has this video and the others that only the loaded model can tell from it."""
+        wanted = self.wanted(task, "inputs" in record)
         if changes := differences(record, wanted, loaded=False):
             self.refuse(path, f"was made with {changes}")
-            return
-        self.finished[path] = record
-        if record.get("attention_given") != wanted["attention_given"]:
-            self.doubtful[task.load].append((task, path))
+        elif record.get("attention_given") == wanted["attention_given"]:
+            self.finished[path] = record
+        else:
+            self.doubtful[task.load].append((task, alike or {path: record}))
 
     def refuse(self, path: Path, reason: object) -> None:
         self.refused += 1
         say(f"error: {path} {reason}. It is left as it is: move or delete it, or choose another output.")
 
 
-def survey(plan: Plan, folder: OutputFolder) -> Survey:
+def survey(plan: Plan, inputs: Inputs, folder: OutputFolder) -> Survey:
     """Also clears up what a killed run was writing."""
     names = (task.take.name or "" for task in plan.tasks)
     for subfolder in {""} | {name.rpartition("/")[0] for name in names}:
         remove_abandoned(folder.path / subfolder)
-    found, unnamed = Survey(plan), []
+    found, unnamed = Survey(plan, inputs), []
     for position, task in enumerate(plan.tasks):
         if task.take.name is None:
             unnamed.append(position)
-        elif not (path := folder.path / task.take.name).exists():
+        elif not (path := folder.path / task.take.name).exists() or _freed(path):
             found.missing.append(position)
         else:
             try:
@@ -70,11 +98,19 @@ def survey(plan: Plan, folder: OutputFolder) -> Survey:
     return found
 
 
-def _numbered_records(folder: OutputFolder) -> dict[Path, Record]:
-    records, is_quiet = {}, not any(folder.path.glob(f"{PARTIAL_PREFIX}*.mp4*"))
+def _freed(path: Path) -> bool:
+    """Removes the empty file by which a killed run had claimed this name, unless some run is writing here."""
+    is_claim = path.is_file() and not path.is_symlink() and path.stat().st_size == 0
+    if not is_claim or any(path.parent.glob(f"{PARTIAL_PREFIX}*.mp4{IN_USE}")):
+        return False
+    path.unlink()
+    return True
+
+
+def _numbered_records(folder: OutputFolder) -> Records:
+    records = {}
     for path in folder.numbered_files():
-        if is_quiet and path.is_file() and path.stat().st_size == 0:  # a name that a killed run had claimed
-            path.unlink()
+        if _freed(path):
             continue
         try:
             records[path] = read_record(path)
@@ -83,28 +119,37 @@ def _numbered_records(folder: OutputFolder) -> dict[Path, Record]:
     return records
 
 
-def _without_a_file(found: Survey, positions: list[int], records: dict[Path, Record]) -> list[int]:
+def _without_a_file(found: Survey, positions: list[int], records: Records) -> list[int]:
     """A video-NNN.mp4 took whichever number was free, so only its record tells whose it is.
 
-    Each goes to a task with its settings, or else to one with its prompt and seed, which refuses it.
+    Each goes to a task with all its settings, or else with all but the attention's, or else to one with its prompt
+    and seed, which refuses it.
     """
     prompts = {record["prompt"] for record in records.values()}
-    for key in fingerprint, _prompt_and_seed:
-        paths, left = defaultdict(list), []
-        for path, record in records.items():  # the newest is taken first
-            paths[key(record)].append(path)
+    keys = _identity_and_attention, identity, _prompt_and_seed
+    for key, fingerprinted in itertools.product(keys, (True, False)):
+        groups: dict[Hashable, Records] = defaultdict(dict)
+        for path, record in records.items():
+            if ("inputs" in record) == fingerprinted:
+                groups[key(record)][path] = record
+        untaken, left = {name: list(group) for name, group in groups.items()}, []
         for position in positions:
             task = found.plan.tasks[position]
-            if records and task.take.row.prompt in prompts and (same := paths.get(key(found.wanted(task)))):
-                found.judge(task, path := same.pop(), records.pop(path))
+            may_match = groups and task.take.row.prompt in prompts
+            if may_match and (paths := untaken.get(name := key(found.wanted(task, fingerprinted)))):
+                path = paths.pop()  # the newest
+                found.judge(task, path, records.pop(path), groups[name] if key is identity else None)
             else:
                 left.append(position)
         positions = left
-    if records:
-        say(
-            f"No row has the prompt and seed of {len(records):,} of the videos there, such as {next(iter(records))}"
-        )
+    asked = {(task.take.row.prompt, str(task.take.seed)) for task in found.plan.tasks}
+    if others := [path for path, record in records.items() if _prompt_and_seed(record) not in asked]:
+        say(f"No row has the prompt and seed of {len(others):,} of the videos there, such as {others[0]}")
     return positions
+
+
+def _identity_and_attention(record: Record) -> Hashable:
+    return identity(record), json.dumps(record.get("attention_given"), sort_keys=True)
 
 
 def _prompt_and_seed(record: Record) -> Hashable:

@@ -1,18 +1,26 @@
 """Encoding and writing one video while the next is denoised."""
 
-import json
+import errno
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from tqdm import tqdm
-
-from vsa_pipelines.console import report
+from vsa_pipelines.console import report, say
 from vsa_pipelines.generation.outputs import OutputFolder, Take
-from vsa_pipelines.generation.records import Index
+from vsa_pipelines.generation.records import Index, Record, as_metadata
 from vsa_pipelines.video import Frames, Sound, write_video
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+class Target(NamedTuple):
+    position: int  # in the plan
+    name: str  # under the output folder
+    replaces: bool  # whether a file had that name when the run began
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,7 @@ class Made:
     frames: Frames
     sounds: Sequence[Sound]
     fps: float
-    metadata: dict[str, str]
+    record: Record
     seconds: float  # from the prompt to the frames
     attention: str  # in words
     memory: str
@@ -28,31 +36,58 @@ class Made:
 
 
 class Writer:
-    """A thread is enough, since PyAV releases the GIL while it converts and encodes a frame."""
+    """A thread is enough, since PyAV releases the GIL while it converts and encodes a frame.
+
+    That thread prints nothing. A signal can leave the main thread holding tqdm's lock, and each would then wait
+    for the other.
+    """
 
     def __init__(self, folder: OutputFolder, index: Index | None) -> None:
         self._folder, self._index = folder, index
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._latest: Future[None] | None = None
+        self._pending: tuple[Future[tuple[str, OSError | None]], Callable[[Exception], None]] | None = None
+        self.is_stuck = False  # the disk is full, or the index cannot be written
 
-    def submit(self, take: Take, name: str, made: Made) -> Future[None]:
+    def submit(self, take: Take, target: Target, made: Made, failed: Callable[[Exception], None]) -> None:
         """Waits for the video before, so that frames do not pile up behind a slow disk."""
-        if self._latest is not None:
-            self._latest.exception()
-        self._latest = self._thread.submit(self._write, take, name, made)
-        return self._latest
+        self.collect(wait=True)
+        self._pending = self._thread.submit(self._write, take, target, made), failed
+
+    def collect(self, wait: bool = False) -> None:
+        """Tell how the latest video's writing ended, if it has."""
+        if self._pending is None or not (wait or self._pending[0].done()):
+            return
+        written, failed = self._pending
+        error = written.exception()
+        self._pending = None
+        if isinstance(error, Exception):
+            self.is_stuck |= isinstance(error, OSError) and error.errno in _NO_ROOM
+            failed(error)
+            return
+        message, index_error = written.result()
+        report(message)
+        if index_error is not None:
+            self.is_stuck = True
+            say(f"error: that video is missing from the index: {index_error}")
 
     def close(self) -> None:
         """Finishes the video that is being written."""
         self._thread.shutdown()
+        self.collect()
 
-    def _write(self, take: Take, name: str, made: Made) -> None:
-        start = time.perf_counter()
+    def _write(self, take: Take, target: Target, made: Made) -> tuple[str, OSError | None]:
+        start, name = time.perf_counter(), target.name
         with nullcontext(self._folder.path / name) if take.name else self._folder.claimed(name) as path:
-            write_video(made.frames, path, made.fps, made.sounds, made.metadata)
+            replace = target.replaces or take.name is None  # our own claim
+            write_video(made.frames, path, made.fps, made.sounds, as_metadata(made.record), replace)
         seconds = time.perf_counter() - start
-        if self._index is not None:
-            self._index.add(path, json.loads(made.metadata["comment"]), made.seconds, seconds)
-        with tqdm.external_write_mode():
-            wrote = f"Wrote {path}: {made.attention}, {made.seconds + seconds:.1f} s, {made.memory}"
-            report("\n".join([wrote, *made.notes]))
+        wrote = f"Wrote {path}: {made.attention}, {made.seconds + seconds:.1f} s, {made.memory}"
+        return "\n".join([wrote, *made.notes]), self._add_to_index(path, made, seconds)
+
+    def _add_to_index(self, path: Path, made: Made, seconds: float) -> OSError | None:
+        try:
+            if self._index is not None:
+                self._index.add(path, made.record, made.seconds, seconds)
+        except OSError as error:
+            return error
+        return None

@@ -1,13 +1,20 @@
 import json
+import runpy
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tests import ROOT, tiny
 from tests.pipelines import children
 from tests.pipelines.helpers import TINY, decode, edit_json, save, without_weights
+from vsa_pipelines.console import UserError
+from vsa_pipelines.generation import ranks as ranks_module
 
 SCRIPT = ROOT / "scripts/generate.py"
 
@@ -71,3 +78,59 @@ def test_a_split_that_cannot_work_is_refused_early(
     for name, value in {"WORLD_SIZE": ranks, "RANK": 0, "LOCAL_RANK": 0}.items():
         monkeypatch.setenv(name, str(value))
     assert message in vsa("generate", "a cat", "--model", "model", "--width", 80, status=1).err
+
+
+@pytest.fixture
+def transformer(monkeypatch):
+    """It is handed its mesh, on a GPU, where diffusers then starts a collective of all that mesh's ranks."""
+    transformer = mock.Mock()
+    monkeypatch.setattr(ranks_module, "transformers_of", lambda _: {"transformer": transformer})
+    monkeypatch.setattr(ranks_module, "ContextParallelConfig", dict)
+    return transformer
+
+
+def test_diffusers_is_given_the_mesh_of_one_group(transformer, monkeypatch):
+    mesh = mock.MagicMock()
+    monkeypatch.setattr(ranks_module.Ranks, "_store", mock.Mock())
+    with (
+        mock.patch.multiple(
+            torch.distributed,
+            init_process_group=mock.DEFAULT,
+            destroy_process_group=mock.DEFAULT,
+            init_device_mesh=lambda *_, **__: mesh,
+        ),
+        ranks_module.Ranks(4, 0, 0, 2).connected(torch.device("cpu")) as world,
+    ):
+        world.split(None, uneven=False)
+    mesh.__getitem__.assert_called_once_with(("ring", "ulysses"))
+    assert transformer.enable_parallelism.call_args.kwargs["config"]["mesh"] is mesh["ring", "ulysses"]
+
+
+def test_a_group_meets_before_its_first_collective_and_stops_together(transformer):
+    store, loaded, seen = torch.distributed.HashStore(), [], []
+    transformer.enable_parallelism.side_effect = lambda config: seen.append(len(loaded))
+
+    def run(rank):
+        world = ranks_module.World(ranks_module.Ranks(2, rank, rank, 2), store, mock.Mock())
+        loaded.append(rank)
+        world.split(None, uneven=False)
+        return [world.end_video(failed=False, stop=stop and rank == 0) for stop in (False, True)]
+
+    with ThreadPoolExecutor(2) as threads:
+        early = threads.submit(run, 0)
+        with pytest.raises(TimeoutError):
+            early.result(0.1)
+        assert run(1) == early.result() == [False, True]
+    assert seen == [2, 2]
+
+
+def test_one_process_needs_no_torch_distributed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.distributed", None)
+    monkeypatch.setattr(torch, "distributed", mock.Mock(["is_available"], is_available=lambda: False))
+    ranks = runpy.run_path(ranks_module.__file__)["Ranks"]
+    with ranks.from_environment(None).connected(torch.device("cpu")) as world:
+        assert world.from_first_rank("names") == "names"
+    for name, value in {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=r"no torch\.distributed"):
+        ranks.from_environment(None)
