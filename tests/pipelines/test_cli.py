@@ -1,5 +1,7 @@
 """What the machine lacks is one line, and no traceback."""
 
+import os
+
 import pytest
 import torch
 
@@ -15,6 +17,15 @@ def test_the_host_out_of_memory(monkeypatch, capsys, allocate):
     assert main(EXPORT) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "ran out of RAM" in line
+
+
+def test_a_dead_pipe_leaves_nothing_for_python_to_fail_on_as_it_exits(monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    monkeypatch.setattr(export, "export", lambda *_: print("Wrote b", flush=True))
+    with os.fdopen(writing, "w") as pipe, monkeypatch.context() as patch:  # closing it flushes it
+        patch.setattr("sys.stdout", pipe)
+        assert main(EXPORT) == 0
 
 
 def test_another_runtime_error_keeps_its_traceback(monkeypatch):

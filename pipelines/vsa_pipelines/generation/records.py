@@ -61,8 +61,8 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
     machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
     machine["compile"] = "on" if job.compiles else "off"
     stored = [stored_settings(vars(each)) for each in attention]
-    named = {name: as_option(each) for name, each in (inputs or {}).items() if job.options.get(name)}
-    options = job.options | named | chosen | {"seed": job.seed} | next(iter(stored), {})
+    named = job.options if inputs is None else _without_folders(job.options, inputs)
+    options = named | chosen | {"seed": job.seed} | next(iter(stored), {})
     options |= job.speedups.approximations | machine
     options = {name: value for name, value in options.items() if value not in (None, [])}
     record = {
@@ -89,6 +89,12 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
     if len(attention) > 1:
         record["compared"] = stored
     return json.loads(json.dumps(record, default=os.fspath))  # as it is read back
+
+
+def _without_folders(options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    if options["adapter"] and "adapter" not in inputs:  # it was a whole pipeline
+        options = options | {"model": options["adapter"], "adapter": None}
+    return options | {name: as_option(inputs[name]) for name in _NAMING_INPUTS if options[name]}
 
 
 def read_record(path: Path) -> Record:

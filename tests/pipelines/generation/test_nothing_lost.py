@@ -105,6 +105,12 @@ def test_an_adapter_and_a_video_go_by_content(tmp_path):
     assert [name for name, now in described(0.9).items() if now != before[name]] == ["adapter", "video"]
 
 
+def test_a_whole_pipeline_given_as_the_adapter_is_recorded_as_the_model(weightless):
+    with pytest.warns(UserWarning, match="whole fine-tuned pipeline"):
+        comment = records.video_metadata(planned("--adapter", weightless), [], "a cat")["comment"]
+    assert json.loads(comment)["options"]["model"] == "weightless" and str(weightless.parent) not in comment
+
+
 def test_a_hub_model_goes_by_its_commit(weightless, tmp_path, monkeypatch):
     snapshot = shutil.copytree(weightless, tmp_path / "models--me--wan/snapshots/c0ffee")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshot))
