@@ -47,7 +47,7 @@ class _Lenient:
     """A standard stream that drops what it cannot write, and escapes what its encoding cannot spell."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream = stream or io.StringIO()  # None, if the process was started with it closed
+        self._stream: Any = stream or io.StringIO()  # None, if the process was started with it closed
         with suppress(AttributeError, OSError, ValueError):
             self._stream.reconfigure(errors="backslashreplace")
 

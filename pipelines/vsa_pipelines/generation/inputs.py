@@ -13,7 +13,7 @@ from vsa_pipelines.files import fingerprint
 from vsa_pipelines.generation.job import Job
 from vsa_pipelines.model.choosing import Model
 from vsa_pipelines.model.presets import FAST
-from vsa_pipelines.model.source import DEMO_NAME, EXPERTS, INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
+from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
 from vsa_pipelines.model.weights import WeightFile
 
 MEDIA = ("image", "video", "control_video")
@@ -43,7 +43,7 @@ class Inputs:
         transformers = [file for _, file in sorted(model.transformers.items())]
         for option, files in ("lora", model.loras), ("transformer", transformers):
             if files:
-                described[option] = [self._weight_file(file, model.source) for file in files]
+                described[option] = [self._weight_file(file) for file in files]
         return described
 
     def _model(self, model: Model) -> dict[str, Any]:
@@ -56,10 +56,10 @@ class Inputs:
         described = self._folder(source.folder, _model_files(model))
         return described | {"name": DEMO_NAME} if source.folder == demo.MODEL else described
 
-    def _weight_file(self, file: WeightFile, source: ModelSource) -> dict[str, Any]:
+    def _weight_file(self, file: WeightFile) -> dict[str, Any]:
         described = self._file(file.path)
-        if file.parts != source.transformer_parts:
-            described["expert"] = next(expert for expert, part in EXPERTS.items() if part in file.parts)
+        if len(file.experts) == 1:
+            described["expert"] = file.experts[0]
         return described if file.scale == 1 else described | {"scale": file.scale}
 
     def _file(self, path: Path) -> dict[str, Any]:

@@ -111,6 +111,16 @@ def test_a_whole_pipeline_given_as_the_adapter_is_recorded_as_the_model(weightle
     assert json.loads(comment)["options"]["model"] == "weightless" and str(weightless.parent) not in comment
 
 
+def test_a_lora_is_recorded_with_its_expert_and_scale(original, tmp_path):
+    model, lora = (
+        save(tiny.tiny_wan_pipeline(boundary_ratio=0.9), tmp_path / "a14b"),
+        original / "style.safetensors",
+    )
+    both = planned("--model", model, "--lora", f"low={lora}:-2", "--lora", lora)
+    options = json.loads(records.video_metadata(both, [], "a cat")["comment"])["options"]
+    assert options["lora"] == ["low=style.safetensors:-2.0", "style.safetensors"]
+
+
 def test_a_hub_model_goes_by_its_commit(weightless, tmp_path, monkeypatch):
     snapshot = shutil.copytree(weightless, tmp_path / "models--me--wan/snapshots/c0ffee")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshot))
