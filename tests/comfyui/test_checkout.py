@@ -17,6 +17,7 @@ import time_comfyui
 from tests import ROOT
 from time_comfyui import TINY_LATENT, TINY_WAN, sample, with_node
 from vsa_backend import video_sparse_attention
+from vsa_backend.comfyui.__main__ import main as install
 
 pytestmark = pytest.mark.skipif("COMFYUI" not in os.environ, reason="COMFYUI names no ComfyUI checkout")
 
@@ -77,19 +78,21 @@ def test_dense_steps_and_layers_fall_where_asked_in_two_samplers_in_a_row(wan, s
     assert steps == [2, 2, 1, 1, 2, 1, 1]  # dense layers, of two
 
 
-def test_the_docs_install_the_node_and_their_workflow_runs(checkout, tmp_path, monkeypatch, caplog):
+def test_the_installed_node_runs_the_docs_workflow(checkout, tmp_path, monkeypatch, caplog):
     """On a smaller video, with stand-ins for the text encoder and the VAE."""
     av = pytest.importorskip("av", reason="ComfyUI's nodes import av")
     import execution
     import folder_paths
     import nodes
 
-    page = (ROOT / "docs" / "comfyui.md").read_text(encoding="utf-8")
-    (tmp_path / "vsa.py").write_text(re.search(r'echo "(.*)" > custom_nodes', page)[1])
+    (tmp_path / "custom_nodes").mkdir()
+    install([str(tmp_path)])
     extras = [
         checkout / "comfy_extras" / f"nodes_{name}.py" for name in ("hunyuan", "model_advanced", "video")
     ]
-    assert all(asyncio.run(nodes.load_custom_node(str(file))) for file in (tmp_path / "vsa.py", *extras))
+    assert all(
+        asyncio.run(nodes.load_custom_node(str(file))) for file in (*tmp_path.glob("custom_nodes/*"), *extras)
+    )
 
     workflow = json.loads((ROOT / "docs" / "comfyui-wan.json").read_bytes())
     inputs = {node["class_type"]: node["inputs"] for node in workflow.values()}

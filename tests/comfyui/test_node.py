@@ -175,3 +175,36 @@ def test_the_example_workflow_holds_the_nodes_inputs_in_order_at_their_defaults(
     assert list(inputs.items()) == [
         (key, mock.ANY if key == "model" else widget[1]["default"]) for key, widget in widgets.items()
     ]
+
+
+def test_the_parts_into_which_ltx_splits_attention_under_a_guide_mask_are_logged_as_masked(caplog):
+    caplog.set_level(logging.INFO)
+    options, x = forward_options(patched(), block_index=1), torch.randn(1, 400, 16)
+    for q, mask in (
+        (x[:, :300], torch.zeros(1, 400)),
+        (x[:, 300:350], torch.zeros(50, 400)),
+        (x[:, 350:], None),
+    ):
+        assert call(options, q, x, x, 2, mask=mask) is DENSE
+    call(options, x, x[:, :7], x[:, :7], 2, mask=torch.zeros(1, 7))
+    guide, text = caplog.messages
+    assert guide.endswith("dense on 400 tokens, as the call has a mask")
+    assert text.endswith("dense in cross-attention")
+
+
+def test_a_graph_that_torch_compile_model_made_before_the_node_is_not_used_again():
+    def block(x, transformer_options):
+        if OVERRIDE in transformer_options:
+            return transformer_options[OVERRIDE](None, x, x, x, 1, transformer_options=transformer_options)
+        return x + 1
+
+    def all_but_the_options(guards):
+        return ["transformer_options" not in guard.name for guard in guards]
+
+    x = torch.randn(1, 256, 16)
+    compiled = torch.compile(
+        block, backend=lambda graph, *_, **__: graph, options={"guard_filter_fn": all_but_the_options}
+    )
+    compiled(x, {})
+    got = compiled(x, forward_options(patched(), block_index=1))
+    torch.testing.assert_close(got, the_op(*[x[:, :, None]] * 3, sparsity=0.75).flatten(2))

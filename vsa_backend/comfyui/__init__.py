@@ -92,6 +92,8 @@ class VideoSparseAttention:
         if isinstance(earlier, _Override):  # it would make our dense steps sparse
             earlier = earlier.earlier
         options[_OVERRIDE] = _Override(settings, min_tokens, earlier)
+        # TorchCompileModel drops its graphs' guards on these options, so a graph from an earlier run would skip us.
+        torch.compiler.reset()
         return (model,)
 
 
@@ -143,13 +145,18 @@ class _Override:
         Tensors are [batch, tokens, heads * head_dim], or [batch, heads, tokens, head_dim] where a reshape is skipped.
         """
         settings, options, tokens = self.settings, transformer_options, q.shape[-2]
-        if k.shape[-2] != tokens:
+        keys = k.shape[-2]
+        # With a guide mask, LTX attends in parts: some of the queries to all keys. The last part has no mask.
+        masked = f"on {keys:,} tokens, as the call has a mask"
+        if keys > tokens and (mask is not None or f"dense {masked}" in self.logged):
+            return masked
+        if keys != tokens:
             return "in cross-attention"
         tiling = Tiling((tokens - (text := _tokens_before_video(options, tokens)),), text, True)
         if tokens - text < self.min_tokens:
             return f"on {tokens - text:,} video tokens, as min_tokens is {self.min_tokens:,}"
         if mask is not None:
-            return f"on {tokens:,} tokens, as the call has a mask"
+            return masked
         if k.shape != v.shape:
             return f"on {tokens:,} tokens, as k and v differ in shape"
 
