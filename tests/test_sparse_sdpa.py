@@ -129,6 +129,18 @@ def test_the_settings_the_scale_shared_heads_and_more_keys_reach_the_op(setting)
     assert torch.equal(got, want.transpose(1, 2))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("largest_key", [1e-4, 1, 6e4])
+def test_a_scale_does_not_overflow_fp16(largest_key, autocast):
+    q, k, v = torch.rand(3, 1, 1, 256, 16) * 2 - 1
+    x = [y.half().float() if autocast else y.half() for y in (q * 6e4, k * largest_key, v)]
+    want = F.scaled_dot_product_attention(*(y.double() for y in x), scale=1)
+    for setting, bar in ({"sparsity": 0.01}, 1e-3), ({"tolerance": 0.05}, 0.05):  # the first keeps every tile
+        with torch.autocast("cpu", torch.float16, enabled=autocast), sparse_sdpa(min_tokens=1, **setting):
+            got = F.scaled_dot_product_attention(*x, scale=1)
+        assert relative_error(got, want) < bar
+
+
 def test_an_inner_context_at_sparsity_zero_keeps_a_call_dense_and_no_sparse_call_warns():
     x = torch.randn(3, 1, 1, TOKENS, 8)
     with pytest.warns(UserWarning, match="min_tokens=100"), sparse(), sparse(sparsity=0):

@@ -1,5 +1,6 @@
 """Video Sparse Attention: checking a call, and deciding whether it is dense. ops/stages.py has what each mode does."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -94,11 +95,12 @@ def video_sparse_attention(
         >>> video_sparse_attention(q, k, v, mode="grouped", sparsity=0.75).shape
         torch.Size([1, 512, 2, 64])
     """
-    q, k, v = standard_form(_autocast(q), _autocast(k), _autocast(v), scale)
+    q, k, v = standard_form(q, k, v, None)
     gate = None if gate is None else _autocast(gate)
     _check_mode(mode, gate)
     _check_tensors(q, k, v, gate, mode, text_tokens)
     check_backend(backend)
+    q, k = _with_scale(q, k, scale)
     tiling = checked_tiling(q, _video_shape(grid, mode, q, text_tokens), text_tokens, text_first, text_mask)
     tiles = (Tiling((k.shape[1] - text_tokens,)) if mode == "grouped" else tiling).video_tiles
     inputs = Inputs(
@@ -178,7 +180,7 @@ def _on_a_backend(x: Inputs) -> Inputs:
     backend = choose_backend(x.backend, x.q.device, x.q.dtype, size)
     if backend == "torch" or size == dim:
         return x._replace(backend=backend)
-    q, k, v = (F.pad(y, (0, size - dim)) for y in (x.q * (size / dim) ** 0.5, x.k, x.v))
+    q, k, v = (F.pad(y, (0, size - dim)) for y in (*_with_logits_times((size / dim) ** 0.5, x.q, x.k), x.v))
     return x._replace(q=q, k=k, v=v, backend=backend)
 
 
@@ -189,9 +191,36 @@ def _autocast(x: Tensor) -> Tensor:
 
 def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
     """The same attention as the stages take it: the scale is head_dim ** -0.5, and k and v have all of q's heads."""
-    if scale is not None and scale != q.shape[-1] ** -0.5:
-        q = q * (scale * q.shape[-1] ** 0.5)
-    return q, _head_for_each_query_head(k, q), _head_for_each_query_head(v, q)
+    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    q, k = _with_scale(q, _head_for_each_query_head(k, q), scale)
+    return q, k, _head_for_each_query_head(v, q)
+
+
+def _with_scale(q: Tensor, k: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+    if scale is None or scale == q.shape[-1] ** -0.5:
+        return q, k
+    return _with_logits_times(scale * q.shape[-1] ** 0.5, q, k)
+
+
+def _with_logits_times(factor: float, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """q takes the factor, unless a head would then overflow fp16.
+
+    In such a head, each channel's size is shared evenly between q and k, by a power of two, which rounds nothing. A
+    query that still overflows is shrunk to fit: its logits are of the order of 65,504 squared, so one key wins anyway.
+    """
+    if q.dtype != torch.float16 or abs(factor) <= 1:
+        return q * factor, k
+    q_excess, k_excess = _octaves_over_fp16(q, 1) + math.log2(abs(factor)), _octaves_over_fp16(k, 1)
+    octaves = torch.minimum((q_excess - k_excess) / 2, -k_excess).floor().clamp(min=0)
+    moved = torch.where(q_excess.amax(3, keepdim=True) > 0, octaves.exp2(), 1)
+    wide = q * (factor / moved)
+    return (wide / _octaves_over_fp16(wide, 3).ceil().clamp(min=0).exp2()).half(), (k * moved).half()
+
+
+def _octaves_over_fp16(x: Tensor, dim: int) -> Tensor:
+    """log2 of the largest size along `dim`, over fp16's limit. It is finite, and negative for what fits."""
+    largest = x.detach().abs().amax(dim, keepdim=True).float().clamp(min=2**-24)
+    return (largest / torch.finfo(torch.float16).max).log2()
 
 
 def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
