@@ -43,11 +43,14 @@ NOT_IN_OLD_DIFFUSERS = {
     r"offload.*(block|lea[fv])": "group offloading with no GPU",
     r"test_parallel|_resolve_parallel_config": "context parallelism with no GPU",
 }
-IS_OLD_DIFFUSERS = Version(diffusers.__version__).release < (0, 43)
+DIFFUSERS = Version(diffusers.__version__).release
+IS_OLD_DIFFUSERS = DIFFUSERS < (0, 43)
 collect_ignore = ["test_fasth3.py"] if IS_OLD_DIFFUSERS else []
 
 
 def pytest_runtest_setup(item):
+    if DIFFUSERS < (0, 44) and re.search(r"test_cache_hooks.*(pyramid|faster)", item.nodeid):
+        pytest.skip("this diffusers' pipelines do not tell a cache the timestep")
     for pattern, lacking in NOT_IN_OLD_DIFFUSERS.items():
         if IS_OLD_DIFFUSERS and re.search(pattern, item.nodeid):
             pytest.skip(f"this diffusers lacks {lacking}")

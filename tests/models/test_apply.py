@@ -161,7 +161,8 @@ def test_processors_set_by_hand_before_and_after():
     assert torch.equal(run(model, inputs), run(applied, inputs))
 
     model.set_attn_processor(WanAttnProcessor())
-    assert torch.equal(run(model, inputs), stock)
+    with pytest.warns(UserWarning, match="and 1 more layers of Wan is not sparse"):
+        assert torch.equal(run(model, inputs), stock)
     apply_vsa(model, sparsity=0.7, dense_layers=0)
     assert torch.equal(run(model, inputs), run(applied, inputs))
 
@@ -171,7 +172,7 @@ def test_a_layer_stays_sparse_when_another_gets_its_stock_processor_back():
     apply_vsa(model, sparsity=0.7)
     want = run(model, inputs)
     model.blocks[0].attn1.set_processor(WanAttnProcessor())
-    with pytest.warns(UserWarning, match="on its own"):
+    with pytest.warns(UserWarning, match="is not sparse"), pytest.warns(UserWarning, match="on its own"):
         assert relative_error(run(model, inputs), want) < 1e-5
 
 

@@ -210,18 +210,16 @@ def test_the_attention_backend_serves_dense_layers_and_cross_attention(backend_f
 
 
 CACHES = {
-    "first block": lambda pipe: FirstBlockCacheConfig(threshold=10),
-    "taylor": lambda pipe: TaylorSeerCacheConfig(
+    "first block": lambda: FirstBlockCacheConfig(threshold=10),
+    "taylor": lambda: TaylorSeerCacheConfig(
         disable_cache_before_step=1, cache_identifiers=[r"blocks.\d.attn1"]
     ),
-    "pyramid": lambda pipe: PyramidAttentionBroadcastConfig(
+    "pyramid": lambda: PyramidAttentionBroadcastConfig(
         spatial_attention_block_skip_range=2,
         spatial_attention_timestep_skip_range=(0, 1000),
-        current_timestep_callback=lambda: pipe.current_timestep,
     ),
-    "faster": lambda pipe: FasterCacheConfig(
+    "faster": lambda: FasterCacheConfig(
         spatial_attention_timestep_skip_range=(0, 900),
-        current_timestep_callback=lambda: pipe.current_timestep,
         attention_weight_callback=lambda _: 0.5,
         is_guidance_distilled=True,
         tensor_format="BCFHW",
@@ -234,7 +232,7 @@ def test_cache_hooks_skip_sparse_layers_as_they_do_stock_ones(cache, sparse_call
     pipe, stock = tiny_wan_pipeline(), tiny_wan_pipeline()
     add_trained_gates(pipe)
     for either in (pipe, stock):
-        either.transformer.enable_cache(CACHES[cache](either))
+        either.transformer.enable_cache(CACHES[cache]())
     with oracle_attention(stock.transformer, (5, 5, 6), 3, "vsa", gate_parameters(pipe.transformer)):
         want = generate(stock, steps=6, guidance_scale=1)
     assert relative_error(generate(pipe, steps=6, guidance_scale=1), want) < 1e-3

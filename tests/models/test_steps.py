@@ -19,6 +19,8 @@ from tests.models.cases import generate, inputs_for, loss, run
 from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline, tiny_wan_pipeline
 from tests.tiny.parts import quiet
 from vsa_backend import VSAAttnProcessor, apply_vsa, load_vsa, remove_vsa, save_vsa
+from vsa_backend.models import measure_error
+from vsa_backend.models.patch import patch_of
 
 
 @pytest.fixture
@@ -91,6 +93,30 @@ def test_a_run_that_was_stopped_leaves_nothing_behind(stop, watch):
         run(pipe.transformer, inputs_for("wan", pipe.transformer))
     assert pattern() == "Ds"
     assert torch.equal(generate(pipe, guidance_scale=1), want)
+
+
+def test_a_call_after_ctrl_c_in_the_first_step_has_its_own_step_and_measures_afresh():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pipe, steps = tiny_wan_pipeline(), []
+    apply_vsa(pipe, dense_fraction=0, dense_layers=0, sparsity=0.9)
+    running = patch_of(pipe.transformer).thread.running
+    pipe.transformer.register_forward_pre_hook(lambda *_: steps.append(running.step))
+    last_block = pipe.transformer.blocks[-1]
+    with (
+        pytest.raises(KeyboardInterrupt),
+        measure_error(pipe),
+        last_block.register_forward_pre_hook(interrupt),
+    ):
+        generate(pipe, steps=1)
+
+    apply_vsa(pipe, sparsity=0)
+    with measure_error(pipe) as rows:
+        generate(pipe, steps=1)
+    assert [row.share_kept for row in rows] == [1, 1]
+    interrupted, prompt, negative_prompt = steps
+    assert interrupted is not prompt and prompt is negative_prompt
 
 
 def test_steps_are_not_counted_while_training(watch):

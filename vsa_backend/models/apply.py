@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusers.models.attention_processor import AttnProcessor2_0
+from torch import nn
 
 from vsa_backend.config import (
     Ramp,
@@ -79,7 +80,8 @@ def apply_vsa(
 
     Raises:
         TypeError: if the model is not supported.
-        ValueError: if a setting is out of range, or the checkpoint does not fit. The model is then unchanged.
+        ValueError: if a setting is out of range, the checkpoint does not fit, or a layer has a processor of your own
+            whose effect would be lost. The model is then unchanged.
         RuntimeError: if weights must be added to a model that is already offloaded or sharded.
 
     Example:
@@ -276,6 +278,7 @@ def _prepare_change(
     patch, layers = patch_of(transformer), list(video_layers(transformer).values())
     present = {kind for kind in (GATES, INDEXERS) if kind.parameters(transformer)}
     _check_stock_processors_remain(transformer)
+    _check_no_processor_is_lost(transformer)
     if (parallel := context_parallel_config(transformer)) is not None:
         check_parallelism(parallel, head_shape(layers[0])[0])
     recipe = recipe or (checkpoints.find_recipe(transformer, None) if patch is None else patch.recipe)
@@ -319,6 +322,24 @@ def _check_stock_processors_remain(transformer: Any) -> None:
             f"{family.name} needs its own attention processors, and set_attn_processor has replaced them: "
             "load the model again, and call only apply_vsa"
         )
+
+
+def _check_no_processor_is_lost(transformer: Any) -> None:
+    """A fused family's processors are replaced. Any other's are called by ours, and are no longer the layer's."""
+    family = family_of(transformer)
+    for name, attn in video_layers(transformer).items():
+        processor = attn.processor
+        if isinstance(family, FusedFamily):
+            is_kept = family.is_stock(processor) or type(processor) is VSAAttnProcessor
+            loss = f"VSA replaces {family.name}'s processors, so its effect would be lost"
+        else:
+            is_kept = not isinstance(processor, nn.Module)
+            loss = "It is a module, and VSA would take it and its weights out of the model"
+        if not is_kept:
+            raise ValueError(
+                f"{name} has its own processor, {type(processor).__name__}. {loss}. Give the layer its stock "
+                "processor, or keep yours and call the transformer inside sparse_sdpa in place of apply_vsa"
+            )
 
 
 def _remove_bare_processors(transformer: Any) -> None:

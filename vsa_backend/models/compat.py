@@ -3,7 +3,6 @@
 tests/models/test_compat.py checks each, and names any that moved.
 """
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -37,10 +36,14 @@ def inherit_configuration(processor: Any, earlier: Any) -> Any:
 
 
 def calling_sdpa(processor: Any) -> Any:
-    """A copy of a stock processor that calls PyTorch's SDPA on its own rank, whatever backend is set."""
-    plain = copy.copy(processor)
-    plain._attention_backend, plain._parallel_config = AttentionBackendName.NATIVE, None
-    return plain
+    """Make a processor call PyTorch's SDPA on its own rank, whatever backend is set, and return it.
+
+    It writes only what differs, since torch.compile allows no side effect in a checkpoint.
+    """
+    for name, value in ("_attention_backend", AttentionBackendName.NATIVE), ("_parallel_config", None):
+        if getattr(processor, name, value) != value:
+            setattr(processor, name, value)
+    return processor
 
 
 def context_parallel_config(owner: Any) -> Any:

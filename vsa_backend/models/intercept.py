@@ -1,5 +1,6 @@
 """Running a layer's stock processor, with only its call of scaled_dot_product_attention replaced."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -27,7 +28,9 @@ class InterceptingProcessor(Processor):
     def __init__(self, stock: Any, thread: PerThread, family: Family, notices: Notices) -> None:
         super().__init__(family, notices)
         self.stock, self.thread = stock, thread
-        self._calling_sdpa = compat.calling_sdpa(stock)
+        # A copy lets another thread run the stock backend meanwhile. A user's processor may have state, so gets none.
+        is_from_diffusers = type(stock).__module__.startswith("diffusers.")
+        self._intercepted = compat.calling_sdpa(copy.copy(stock)) if is_from_diffusers else stock
 
     def __reduce__(self) -> tuple[Any, ...]:
         return intercepting, (self.stock, self.thread, self._family, self._notices), vars(self)
@@ -53,8 +56,9 @@ class InterceptingProcessor(Processor):
         states = args[0] if has_causal_text else hidden_states
         states = states[None] if states.ndim == 2 else states  # one packed sequence
         replaced = _LayerSdpa(functools.partial(self._sdpa, attn, states, forward), has_causal_text)
+        processor = compat.calling_sdpa(self._intercepted)
         with replaced:
-            out = self._calling_sdpa(attn, hidden_states, *args, **keywords)
+            out = processor(attn, hidden_states, *args, **keywords)
         if replaced.samples == 0 and self._family.attends(keywords):
             raise RuntimeError(
                 f"{type(self.stock).__name__} never called scaled_dot_product_attention, so VSA cannot make this "

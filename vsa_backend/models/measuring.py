@@ -67,11 +67,19 @@ def measure_error(pipe_or_transformer: Any) -> Iterator[list[LayerError]]:
                 if isinstance(pipe_or_transformer, PIPELINES)
                 else pipe_or_transformer
             )
-            stack.enter_context(
-                called.register_forward_hook(partial(_collect, patch, calls), always_call=True)
-            )
+            stack.enter_context(called.register_forward_pre_hook(partial(_discard, patch)))
+            stack.enter_context(called.register_forward_hook(partial(_collect, patch, calls)))
         yield rows
     rows += _read(calls)
+
+
+@torch.compiler.disable
+def _discard(patch: Patch, *_: object) -> None:
+    """A forward that was cut short, as by Ctrl-C, has left the figures of its first layers."""
+    if patch.thread.running.measuring:
+        for attn in patch.layers:
+            if getattr(attn.processor, "_measured", ()):
+                attn.processor._measured = ()
 
 
 @torch.compiler.disable

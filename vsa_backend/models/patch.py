@@ -47,6 +47,7 @@ class Patch:
     def __init__(self, transformer: Any) -> None:
         self.family: Any = family_of(transformer)
         self.layers: list[Any] = list(video_layers(transformer).values())
+        self._layer_names = list(video_layers(transformer))
         self.stepped = False  # whether a pipeline reports its steps
         self.recipe: Recipe | None = None
         self.thread = PerThread()
@@ -60,6 +61,7 @@ class Patch:
     def configure(self, transformer: Any, given: dict[str, Any], settings: Settings) -> None:
         self.given, self.settings = given, settings
         self._fused_layers = _fused_layers(transformer)
+        self._displacements = Notices()  # anew, so that a processor that is replaced again is named again
         self._budgets = self._budgets_at(None)
         self.announce(self.thread.running.step)
 
@@ -77,6 +79,7 @@ class Patch:
     def announce(self, step: Step | None) -> None:
         """Tell this thread's next forwards their step. Its budgets are made here, outside any compiled graph."""
         running = self.thread.running
+        running.forward = None  # Ctrl-C skips the hook that clears it
         running.step, running.budgets = step, None if step is None else self._budgets_at(step)
 
     def remove(self, transformer: Any) -> None:
@@ -110,12 +113,22 @@ class Patch:
         raise NotImplementedError
 
     def _check_not_displaced(self, transformer: Any) -> None:
-        """Processors that the user replaced are left alone. Raise if fusing the projections replaced them instead."""
+        """Warn of processors that the user replaced. Raise if fusing the projections replaced them instead."""
         if _fused_layers(transformer) != self._fused_layers:
             raise RuntimeError(
                 f"Fusing or unfusing {self.family.name}'s projections replaced VSA's attention processors: "
                 "call apply_vsa(pipe) again, or remove_vsa(pipe) to stay dense"
             )
+        displaced = [
+            index for index, attn in enumerate(self.layers) if not isinstance(attn.processor, Processor)
+        ]
+        first = displaced[0]
+        others = f" and {len(displaced) - 1} more layers" if len(displaced) > 1 else ""
+        self._displacements.warn_even_if_compiled(
+            f"Attention in {self._layer_names[first]}{others} of {self.family.name} is not sparse: its processor "
+            f"was replaced by {type(self.layers[first].processor).__name__} after apply_vsa. Call apply_vsa(pipe) "
+            "again, or remove_vsa(pipe) to be dense throughout."
+        )
 
     def _prepare_ranks(self, transformer: Any, arguments: dict[str, Any], sequence: Shape | None) -> None:
         if (parallel := compat.context_parallel_config(transformer)) is not None:

@@ -1,5 +1,6 @@
 """Following a pipeline's denoising loop, to tell its transformers which step it is."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ from diffusers import ModularPipeline
 
 from vsa_backend.config import Step
 from vsa_backend.models import compat
-from vsa_backend.models.families import COMPONENTS
+from vsa_backend.models.families import COMPONENTS, unwrap
 from vsa_backend.models.methods import unwrap_method, wrap_method
 from vsa_backend.models.patch import patch_of
 
@@ -40,14 +41,33 @@ def _wrappers(pipe: Any) -> list[tuple[Any, str, Callable[..., Any]]]:
     return [(pipe, "progress_bar", _progress_bar), (pipe, "check_inputs", _check_inputs)]
 
 
+def _transformers(pipe: Any) -> dict[str, Any]:
+    """Those that it has now, of any class."""
+    return {name: unwrap(getattr(pipe, name)) for name in COMPONENTS if getattr(pipe, name, None) is not None}
+
+
 def _announce(pipe: Any, number: int | None, total: int = 0) -> None:
-    """To this thread alone."""
-    for name in COMPONENTS:
-        if (patch := patch_of(getattr(pipe, name, None))) is not None:
-            patch.announce(None if number is None else Step(number, total))
+    """To this thread alone. Each step of each call is a new object, by which a cache tells calls apart."""
+    step = None if number is None else Step(number, total)
+    for transformer in _transformers(pipe).values():
+        if (patch := patch_of(transformer)) is not None:
+            patch.announce(step)
+
+
+def _warn_of_dense_transformers(pipe: Any) -> None:
+    for name, transformer in _transformers(pipe).items():
+        if patch_of(transformer) is None:
+            warnings.warn(
+                f"pipe.{name} is not sparse: it was set after apply_vsa(pipe), or VSA was removed from it. Call "
+                f"apply_vsa(pipe, ...) again with your settings, or apply_vsa(pipe.{name}, sparsity=0) to keep it "
+                "dense.",
+                stacklevel=1,
+            )
 
 
 def _loop_step(block: Any, loop_step: Callable[..., Any], pipe: Any, state: Any, **position: Any) -> Any:
+    if position.get("i", 0) == 0:
+        _warn_of_dense_transformers(pipe)
     timesteps = getattr(state, "timesteps", None)
     if "i" not in position or timesteps is None:  # a loop over something else, such as chunks of the video
         return loop_step(pipe, state, **position)
@@ -67,6 +87,7 @@ def _check_inputs(pipe: Any, check_inputs: Callable[..., Any], *args: Any, **kwa
 def _progress_bar(
     pipe: Any, make_bar: Callable[..., Any], iterable: Any = None, total: int | None = None
 ) -> "_Bar":
+    _warn_of_dense_transformers(pipe)
     bar = make_bar(total=total) if iterable is None else make_bar(iterable)
     return _Bar(bar, pipe, len(iterable) if total is None else total)
 

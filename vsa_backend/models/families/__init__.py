@@ -109,7 +109,7 @@ def transformers_of(target: Any) -> dict[str, Any]:
         found = target if isinstance(target, Components) else {COMPONENTS[0]: target}
     if not found and isinstance(target, ModularPipeline):
         raise ValueError(f"This {type(target).__name__} has no transformer yet: call load_components() first")
-    found = {name: _unwrap(module) for name, module in found.items()}
+    found = {name: unwrap(module) for name, module in found.items()}
     for module in found.values() or [target]:
         family_of(module)
     return found
@@ -188,7 +188,8 @@ def _import(file: str) -> str:
     return import_module(f"{__name__}.{file}").__name__
 
 
-def _unwrap(module: Any) -> Any:
+def unwrap(module: Any) -> Any:
+    """Out of its compile and DDP wrappers."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
-        return _unwrap(module.module)
-    return _unwrap(module._orig_mod) if hasattr(module, "_orig_mod") else module
+        return unwrap(module.module)
+    return unwrap(module._orig_mod) if hasattr(module, "_orig_mod") else module

@@ -103,6 +103,10 @@ class FusedFamily(Family):
     def prepare_parallelism(self, transformer: Any, arguments: Mapping[str, Any]) -> None:
         """diffusers' own plan needs no repair."""
 
+    def is_stock(self, processor: Any) -> bool:
+        """Whether `VSAAttnProcessor` does all that this one does. A subclass may do more."""
+        return type(processor) is self.stock_processor
+
     # A processor set with `set_attn_processor` sees no model, so it tells layers apart by attributes and inputs.
 
     def is_video_layer(self, attn: nn.Module, inputs: LayerInputs) -> bool:
