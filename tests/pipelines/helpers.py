@@ -4,6 +4,7 @@ from argparse import Namespace
 
 import av
 import numpy as np
+from matplotlib.image import imsave
 
 from vsa_pipelines.cli import build_parser
 from vsa_pipelines.generation.job import prepare_job
@@ -35,9 +36,9 @@ def save(pipe, folder, defaults=TINY):
     return folder
 
 
-def save_undrawn(figure, path, **_):
+def save_undrawn(figure, path, metadata=None, **_):
     """In place of `Figure.savefig`, which takes as long as a tiny model's whole run."""
-    path.touch()
+    imsave(path, np.zeros((1, 1, 3)), metadata=metadata)
 
 
 def planned(*options):

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from vsa_pipelines.console import UserError, report, say
+from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.generation import options
 from vsa_pipelines.generation.prompts import given_prompts
@@ -74,6 +74,7 @@ def run(args: argparse.Namespace) -> None:
     if args.tolerance and others and not ("grouped" in modes and args.sparsity):
         raise UserError(f"--tolerance needs --mode grouped, and --mode {others[0]} needs a --sparsity.")
 
+    from vsa_pipelines.comparison.outputs import VIDEO_MARK, check_outputs
     from vsa_pipelines.comparison.plots import (
         montage,
         plot_error,
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
     from vsa_pipelines.comparison.report import build_report, summary
     from vsa_pipelines.comparison.runs import compare
     from vsa_pipelines.generation.job import check_layer_count, prepare_job
-    from vsa_pipelines.generation.records import video_metadata
+    from vsa_pipelines.generation.records import as_metadata, described_inputs, record_of
     from vsa_pipelines.video import write_video
 
     # Gates must be added while the model loads, so it is loaded in `vsa` mode if that is among them.
@@ -94,17 +95,17 @@ def run(args: argparse.Namespace) -> None:
     job = prepare_job(args, None, args.device, len(prompts))
     for sparsity in args.sparsity:
         check_layer_count(job.model, sparsity)
+    check_outputs(job, args.prompt_file, named=[], derived=[folder / name for name in FILES])
+    inputs = described_inputs(job)  # now, since a file may be moved during the run
     job.announce()
-    if taken := [name for name in FILES if (folder / name).exists()]:
-        say(f"Will replace {', '.join(taken)} in {folder}")
     results = compare(job, prompts, modes, args.sparsity, precisions, args.tolerance)
 
     labels = [run.label for run in results.runs]
     frames = montage([video.frames for video in results.shown], ["dense", *labels])
     sounds = [sound for video in results.shown for sound in video.sounds]
-    figures = build_report(job, prompts, results, args.min_psnr)
-    metadata = video_metadata(job, [run.settings for run in results.runs], figures["prompt"])
-    write_video(frames, folder / VIDEO, job.model.fps, sounds, metadata)
+    figures = build_report(job, inputs, prompts, results, args.min_psnr)
+    record = record_of(job, [run.settings for run in results.runs], figures["prompt"], inputs)
+    write_video(frames, folder / VIDEO, job.model.fps, sounds, as_metadata(record) | VIDEO_MARK)
     write_json(folder / REPORT, figures)
     save_figure(plot_error(results.runs), folder / ERROR)
     save_figure(plot_mass(results.runs), folder / MASS)

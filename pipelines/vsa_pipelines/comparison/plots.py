@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from vsa_backend._internal import Grid, Tiling
+from vsa_pipelines.comparison.outputs import PLOT_MARK
 from vsa_pipelines.comparison.recording import Snapshot
 from vsa_pipelines.comparison.runs import Results, SparseRun
 from vsa_pipelines.files import atomic_path
@@ -26,7 +27,7 @@ _HATCH: dict[str, Any] = {"hatch": "///", "fill": False, "linewidth": 0}
 
 def save_figure(figure: Figure, path: Path) -> None:
     with atomic_path(path) as partial:
-        figure.savefig(partial, dpi=120)
+        figure.savefig(partial, dpi=120, metadata=PLOT_MARK)
 
 
 class _Row(NamedTuple):

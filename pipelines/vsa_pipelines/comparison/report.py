@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from vsa_backend._internal import Tiling, stored_settings
 from vsa_pipelines.comparison.runs import Results, SparseRun, budget_option
+from vsa_pipelines.generation.inputs import as_option
 from vsa_pipelines.generation.job import Job
 
 FORMAT_VERSION = 1
@@ -33,11 +34,12 @@ def fastest_holding(results: Results, min_psnr: float) -> SparseRun | None:
 
 
 def build_report(
-    job: Job, prompts: Sequence[str], results: Results, min_psnr: float | None
+    job: Job, inputs: dict[str, Any], prompts: Sequence[str], results: Results, min_psnr: float | None
 ) -> dict[str, Any]:
     runs = [_describe_run(results, run) for run in results.runs]
     device, model = job.placement.device, job.model
     fastest = None if min_psnr is None else fastest_holding(results, min_psnr)
+    names = {option: as_option(described) for option, described in inputs.items()}
     return {
         "format_version": FORMAT_VERSION,
         **{name: runs[0][name] for name in ("psnr", "ssim", "speedup")},
@@ -45,12 +47,13 @@ def build_report(
         "prompts": list(prompts),
         "min_psnr": min_psnr,
         "fastest_holding": None if fastest is None else fastest.label,
-        "loras": [lora.text for lora in model.loras],
-        "model": model.source.name,
-        "adapter": None if model.adapter is None else str(model.adapter),
+        "loras": names.get("lora", []),
+        "model": names["model"],
+        "adapter": names.get("adapter"),
+        "inputs": inputs,
         "seed": job.seed,
         "video": {name: value for name, value in model.settings.stated().items() if name != "sparsity"},
-        "preset": job.preset.name,
+        "preset": names.get("preset", job.preset.name),
         **job.speedups.approximations,
         "grid": model.grid,
         "tiles": Tiling(model.grid).in_mode(runs[0]["mode"]).video_tiles,

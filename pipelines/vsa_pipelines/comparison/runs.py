@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from vsa_backend import Ramp, apply_vsa
-from vsa_backend._internal import Settings
+from vsa_backend._internal import Settings, merged_settings
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import configure_progress_bar, transformers_of, without_vsa
 from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr, ssim
@@ -186,7 +186,7 @@ def compare(
     budgets = budgets or [{"sparsity": own.sparsity, "tolerance": own.tolerance}]
     with as_user_error():
         by_mode = [
-            _settings_in(pipe, mode, budgets, precisions or [own.precision], alone=len(modes) < 2)
+            _settings_in(job, pipe, mode, budgets, precisions or [own.precision], alone=len(modes) < 2)
             for mode in modes or [own.mode]
         ]
     with torch.compiler.set_stance("force_eager"):  # what observes a layer cannot be compiled
@@ -247,14 +247,19 @@ def timed_video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Tim
 
 
 def _settings_in(
-    pipe: Any, mode: str, budgets: Sequence[Mapping[str, Any]], precisions: Sequence[str], alone: bool
+    job: Job,
+    pipe: Any,
+    mode: str,
+    budgets: Sequence[Mapping[str, Any]],
+    precisions: Sequence[str],
+    alone: bool,
 ) -> dict[str, Settings]:
     """One mode's runs by label, with the defaults filled in. Among several modes, tolerances are for `grouped`."""
-    runs = {}
+    runs, forced = {}, job.forced_attention(mode)
     for number, budget in enumerate(budgets, start=1):
         if "sparsity" not in budget and mode != "grouped" and not alone:
             continue
-        apply_vsa(pipe, mode=mode, **budget)
+        apply_vsa(pipe, mode=mode, **merged_settings(budget, forced))
         settings = settings_of(pipe)
         label = (
             f"per layer (run {number})"
@@ -262,7 +267,7 @@ def _settings_in(
             else " ".join(budget_option(settings))
         )
         label = label if alone else f"{settings.mode}, {label}"
-        for precision in precisions:
+        for precision in [forced["precision"]] if forced else precisions:
             runs[label if precision == "native" else f"{label}, {precision}"] = replace(
                 settings, precision=precision
             )

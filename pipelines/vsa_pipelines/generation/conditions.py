@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from vsa_pipelines.console import UserError
 from vsa_pipelines.data.decode import ClipFormat, Decoded, UnusableClip, decode_clip, make_buckets
 from vsa_pipelines.data.pictures import to_srgb
 from vsa_pipelines.model.choosing import Model
+from vsa_pipelines.model.defaults import LIMITS
 from vsa_pipelines.model.kinds import HUNYUAN_15_IMAGE, WAN_VACE
 
 _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
@@ -24,7 +25,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as file:
             yield file
-    except (OSError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(
             f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}."
         ) from error
@@ -33,9 +34,11 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def image_size(path: Path) -> tuple[int, int]:
     """(width, height) when upright. Most formats tell it without being decoded."""
     with _opened(path) as file:
-        if file.format == "TIFF":  # Pillow turns these by itself
-            file.load()
-        is_on_its_side = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        is_on_its_side = False
+        with suppress(OSError, SyntaxError):  # `read_image` reports damaged pixels
+            if file.format == "TIFF":  # Pillow turns these by itself
+                file.load()
+            is_on_its_side = file.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (file.height, file.width) if is_on_its_side else file.size
 
 
@@ -118,6 +121,32 @@ def read_video(model: Model, path: Path) -> list[Image.Image]:
             f"Give --fps {clip.fps:.4g} to keep its speed.",
             stacklevel=2,
         )
+    if clip.available > num_frames:
+        most = _most_frames(model, clip.available)
+        advice = f" --num-frames {most} keeps the most." if most > num_frames else ""
+        warnings.warn(
+            f"{path} has {clip.available} frames at {clip.fps:.4g} fps, and the last "
+            f"{clip.available - num_frames} are left out.{advice}",
+            stacklevel=2,
+        )
     if clip.had_sound:
         warnings.warn(f"{path} has sound, and the new video will have none.", stacklevel=2)
     return [Image.fromarray(frame) for frame in clip.frames]
+
+
+def _most_frames(model: Model, available: int) -> int:
+    """The longest video, of up to `available` frames, that the model can make at its size."""
+    (height, width, num_frames), geometry = model.size, model.source.geometry()
+    for count in range(min(available, LIMITS["num_frames"]), num_frames, -1):
+        with suppress(UserError):
+            geometry.check(height, width, count)
+            return count
+    return num_frames
+
+
+def padded_to_patches(model: Model, frames: list[Image.Image]) -> list[Image.Image]:
+    """CogVideoX 1.5 redraws only whole patches of latent frames, so the first frame is repeated to fill one."""
+    geometry = model.source.geometry()
+    if geometry.patch[0] == 1:
+        return frames
+    return frames[:1] * (-len(frames) % (geometry.compression[0] * geometry.patch[0])) + frames

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vsa_backend import apply_vsa
-from vsa_backend._internal import DENSE_WINS_BELOW, choose_backend
+from vsa_backend._internal import DENSE_WINS_BELOW, choose_backend, dense_warning, slow_reason
 from vsa_backend.models import ShortSequenceWarning, settings_of
 from vsa_backend.models._internal import configure_progress_bar, recorded_settings
 from vsa_pipelines import demo
@@ -21,6 +21,7 @@ from vsa_pipelines.generation.conditions import (
     check_conditions,
     conditions,
     image_size,
+    padded_to_patches,
     read_image,
     read_video,
     shaped_like,
@@ -37,7 +38,7 @@ from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.kinds import H3, HUNYUAN_15_IMAGE
 from vsa_pipelines.model.loading import load, plan, with_weights
 from vsa_pipelines.model.placement import Placement, cpu_cost
-from vsa_pipelines.model.presets import FAST, Preset, checked_speedups, read_preset
+from vsa_pipelines.model.presets import DENSE, FAST, Preset, checked_speedups, read_preset
 from vsa_pipelines.model.speedups import FEWEST_CACHED_STEPS, Speedups, describe_preset
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 
@@ -91,24 +92,34 @@ class Job:
             say(f"Using the built-in demo model{adapter}. {demo.DESCRIPTION} Choose another with --model.")
         else:
             say(f"Model: {model.source.name}{adapter}")
+        for lora in model.loras:
+            say(f"LoRA: {lora}")
+        for file in dict.fromkeys(model.transformers.values()):
+            say(f"Transformer: {file}")
         say(f"Video: {_describe(settings)}, seed {self.seed}; on {self.placement}")
         if self.compiles:
             say("Compiling makes the first steps slow, and the rest faster. --compile off skips it.")
         cost = cpu_cost(model.source, self.placement, math.prod(model.grid), self.passes)
-        for advice in filter(None, (installation_advice(self.placement.device), cost)):
+        # On a GPU, `load` says what is missing, once it knows whether the weights have gates.
+        missing = installation_advice(self.placement.device) if self.placement.device.type == "cpu" else None
+        for advice in filter(None, (missing, cost)):
             warnings.warn(advice, stacklevel=2)
 
     def load(self, dense_if_faster: bool = False) -> Any:
         if self.model.source.folder == demo.MODEL:  # small on purpose
             warnings.simplefilter("ignore", ShortSequenceWarning)
         pipe = load(self.model, self.placement, self.attention, self.preset)
-        tokens = math.prod(self.model.grid)
-        if dense_if_faster and tokens < _DENSE_WINS_BELOW and self._may_run_dense(pipe):
+        tokens, mode = math.prod(self.model.grid), settings_of(pipe).mode
+        if reason := self._why_no_kernels(mode):
+            apply_vsa(pipe, **self.forced_attention(mode))
+            if mode != "vsa":  # of gated weights, the library warns
+                warnings.warn(dense_warning(reason), stacklevel=1)
+        elif dense_if_faster and tokens < _DENSE_WINS_BELOW and self._may_run_dense(pipe):
             say(
                 f"Attention is dense: this video has {tokens:,} tokens, and below {_DENSE_WINS_BELOW:,} that is "
                 "faster on a GPU. Give --sparsity to make it sparse."
             )
-            apply_vsa(pipe, sparsity=0, dense_fraction=0, dense_layers=0)
+            apply_vsa(pipe, **DENSE)
         if self.compiles:
             CompilingNotice(pipe)
         if self.steps <= _FEW_STEPS and (dense := settings_of(pipe).dense_steps(self.steps)):
@@ -119,6 +130,17 @@ class Job:
             say(describe_preset(self.preset, pipe))
         show_progress(pipe, "Denoising")
         return pipe
+
+    def forced_attention(self, mode: str) -> dict[str, Any]:
+        """What the library does on a GPU without kernels, as keywords of `apply_vsa`, so that records are true."""
+        if self._why_no_kernels(mode) is None:
+            return {}
+        return {"precision": "native", **({} if mode == "vsa" else DENSE)}
+
+    def _why_no_kernels(self, mode: str) -> str | None:
+        backend = self.attention["backend"] or "auto"
+        head_dim = self.model.source.transformer.config.attention_head_dim
+        return slow_reason(backend, mode, self.placement.device, self.placement.dtype, head_dim)
 
     def _may_run_dense(self, pipe: Any) -> bool:
         """Stock weights on a GPU, whose attention no option, adapter or file has set."""
@@ -147,7 +169,8 @@ class Job:
     def video(self, pipe: Any, prompt: str) -> tuple[Frames, list[Sound]]:
         """The frames, and the sound if the model makes any."""
         result = self.run(pipe, prompt, "pt")  # so that the GPU turns them into bytes
-        frames = as_frames((result.videos if self.model.kind == H3 else result.frames)[0].permute(0, 2, 3, 1))
+        video = (result.videos if self.model.kind == H3 else result.frames)[0]
+        frames = as_frames(video[-self.model.size[2] :].permute(0, 2, 3, 1))  # without any padding in front
         if not self.model.kind.makes_sound:
             return frames, []
         rate = result.sampling_rate if self.model.kind == H3 else pipe.vocoder.config.output_sampling_rate
@@ -156,7 +179,10 @@ class Job:
     def run(self, pipe: Any, prompt: str, output_type: str) -> Any:
         # Noise is drawn on the CPU, so that a seed starts from the same noise on every device.
         generator = torch.Generator().manual_seed(self.seed)
-        _warn_if_cut_short(pipe, prompt, self.model.settings.text_length)
+        settings = self.model.settings
+        _warn_if_cut_short(pipe, "prompt", prompt, settings.text_length)
+        if settings.negative_prompt and _is_guided(self.model):
+            _warn_if_cut_short(pipe, "negative prompt", settings.negative_prompt, settings.text_length)
         if self.model.source.folder == demo.MODEL:
             _warn_if_not_drawable(pipe, prompt)
         try:
@@ -251,7 +277,8 @@ def plan_job(
 
 def _inputs(model: Model, options: dict[str, Any]) -> dict[str, Any]:
     if options["video"] is not None:
-        return {"video": read_video(model, options["video"]), "strength": options["strength"] or STRENGTH}
+        frames = padded_to_patches(model, read_video(model, options["video"]))
+        return {"video": frames, "strength": options["strength"] or STRENGTH}
     return conditions(model, options["image"] and read_image(options["image"]), options["control_video"])
 
 
@@ -295,6 +322,8 @@ def _sized(model: Model, wanted: Defaults, image: tuple[int, int] | None, video:
 
 def _backend(wanted: str, model: Model, placement: Placement) -> str:
     head_dim = model.source.transformer.config.attention_head_dim
+    if slow_reason(wanted, "vsa", placement.device, placement.dtype, head_dim):
+        return "torch"  # without the warning of `choose_backend`, since stock weights will not run on it
     try:
         return choose_backend(wanted, placement.device, placement.dtype, head_dim)
     except (ValueError, RuntimeError) as error:
@@ -302,8 +331,8 @@ def _backend(wanted: str, model: Model, placement: Placement) -> str:
 
 
 def _is_guided(model: Model) -> bool:
-    guidance = model.settings.guidance
-    return model.kind.takes_negative_prompt and (guidance is None or guidance > 1)
+    guidance, guidance_2 = model.settings.guidance, model.settings.guidance_2 or 0
+    return model.kind.takes_negative_prompt and (guidance is None or max(guidance, guidance_2) > 1)
 
 
 def _check_negative_prompt(model: Model, wanted: Defaults) -> None:
@@ -314,11 +343,11 @@ def _check_negative_prompt(model: Model, wanted: Defaults) -> None:
         warnings.warn(f"--negative-prompt has no effect: {reason}.", stacklevel=2)
 
 
-def _warn_if_cut_short(pipe: Any, prompt: str, text_length: int | None) -> None:
-    tokens = len(pipe.tokenizer(prompt, verbose=False).input_ids)
+def _warn_if_cut_short(pipe: Any, name: str, text: str, text_length: int | None) -> None:
+    tokens = len(pipe.tokenizer(text, verbose=False).input_ids)
     if text_length is not None and tokens > text_length:
         warnings.warn(
-            f"the prompt is {tokens} tokens, and the model reads the first {text_length}.", stacklevel=2
+            f"the {name} is {tokens} tokens, and the model reads the first {text_length}.", stacklevel=2
         )
 
 

@@ -82,11 +82,12 @@ def plan(args: argparse.Namespace, takes: Sequence[Take], ranks: Ranks, faults: 
 
 
 def _loads(args: argparse.Namespace, tasks: Sequence[Task], device: str | None) -> dict[Hashable, Job]:
+    """A row's own image is not read until its turn, so that a damaged one fails that row alone."""
     largest: dict[Hashable, Task] = {}
     for task in tasks:
         if task.tokens > largest.setdefault(task.load, task).tokens:
             largest[task.load] = task
     return {
-        load: plan_job(args, task.model, task.image, args.sparsity, args.tolerance, device)
+        load: plan_job(args, task.model, args.image, args.sparsity, args.tolerance, device)
         for load, task in largest.items()
     }

@@ -18,6 +18,7 @@ from vsa_backend.models._internal import context_parallel_config, patch_of, tran
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.compiling import blocks_of
 from vsa_pipelines.model.kinds import WAN_VACE, PipelineKind
+from vsa_pipelines.model.schedulers import adds_noise
 
 _DEFAULT_VALUES = {"taylor": 3, "sea": 0.25, "first-block": 0.05}  # the thresholds are diffusers' own
 _HOOK = "vsa_cache"
@@ -49,8 +50,10 @@ class Cache:
     def hooks_blocks(self) -> bool:
         return self.name != "taylor"
 
-    def obstacle(self, kind: PipelineKind) -> str | None:
-        """Why diffusers cannot use this cache in such a pipeline, if it cannot."""
+    def obstacle(self, kind: PipelineKind, scheduler: Any) -> str | None:
+        """Why this cache cannot work in such a pipeline, if it cannot."""
+        if adds_noise(scheduler):
+            return f"{type(scheduler).__name__} adds noise at each step, so no step can be predicted from the last"
         if self.name == "sea" and kind.class_name != "WanPipeline":
             return f"SeaCache works in Wan's text-to-video pipeline, not in {kind.class_name} (taylor works in all)"
         # VACE adds its hints between the blocks, so a skipped pass would get them twice.
@@ -168,6 +171,13 @@ def enable_cache(pipe: Any, cache: Cache) -> None:
             config = SeaCacheConfig if cache.name == "sea" else FirstBlockCacheConfig
             transformer.enable_cache(config(threshold=cache.value))
         _hooks(transformer).register_hook(_TransformerHook(skipper), _HOOK)
+
+
+def reset_cache(pipe: Any) -> None:
+    """diffusers does this only at the end of a call, which an interrupted call never reaches."""
+    for transformer in transformers_of(pipe).values():
+        if getattr(transformer, "is_cache_enabled", False):
+            _hooks(transformer).reset_stateful_hooks()
 
 
 def describe_passes(pipe: Any) -> str:

@@ -96,6 +96,8 @@ def choose_model(
     if kind == H3:
         h3.check(source, chosen.settings)
         h3.check_fasth3(source, from_image)
+    if chosen.settings.guidance_2 is not None and source.index.get("boundary_ratio") is None:
+        raise UserError(f"guidance_2 is for a second expert, and {source.name} has none. Leave it out.")
     own_scheduler(source, chosen.settings)  # raises if there is none
     return chosen
 

@@ -1,6 +1,7 @@
 """Compiling a transformer's blocks, which fuses the norms and elementwise work between the products."""
 
 import math
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from vsa_backend._internal import build_obstacle
 from vsa_backend.models._internal import family_of, patch_of, transformers_of
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.headers import FP8
 from vsa_pipelines.model.kinds import H3, PipelineKind
 from vsa_pipelines.model.source import ModelSource
 
@@ -24,6 +26,15 @@ def repays_compiling(source: ModelSource, grid: tuple[int, ...], passes: int) ->
     config = source.transformer.config
     width = config.num_attention_heads * config.attention_head_dim
     return passes * math.prod(grid) * width * source.layers * _SECONDS_SAVED >= _COMPILING_SECONDS
+
+
+def compiling_obstacle(device: torch.device, stored_dtypes: Iterable[str]) -> str | None:
+    """Before torch 2.13, Inductor hands Triton an FP8 type that it has only from Ada on."""
+    if device.type != "cuda" or FP8.isdisjoint(stored_dtypes) or torch.__version__ >= "2.13.0.dev":
+        return None
+    if torch.cuda.get_device_capability(device) >= (8, 9):
+        return None
+    return f"torch {torch.__version__} cannot compile FP8 weights for a GPU older than Ada (2.13 can)"
 
 
 def check_compiler(device: torch.device) -> None:

@@ -24,7 +24,7 @@ from vsa_pipelines.model import h3
 from vsa_pipelines.model.adapters import load_adapter
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.choosing import Model, PathLike, choose_model
-from vsa_pipelines.model.compiling import check_compiler
+from vsa_pipelines.model.compiling import check_compiler, compiling_obstacle
 from vsa_pipelines.model.contents import Contents, folder_contents
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.defaults import Defaults
@@ -155,12 +155,29 @@ def plan(
     if Speedups.of(preset.speedups).quantizes:
         quantised = dict.fromkeys(source.transformer_parts, quantized_bytes(source.transformer)) | quantised
     placement = choose_placement(source, math.prod(model.grid), device, dtype, offload, quantised)
+    if obstacle := _compiling_obstacle(contents, device):
+        if options.get("compile") == "on":
+            raise UserError(f"--compile on cannot be used: {obstacle}.")
+        preset = _uncompiled(preset, obstacle)
     compiles_unasked = preset.speedups.get("compile") == "on" and "compile" not in options
     if placement.offload in ("group", "sequential") and compiles_unasked:
         preset = leaving_out(preset, "compile", "offloading by layer would break the compiled blocks apart")
     if Speedups.of(preset.speedups).compiles:
         check_compiler(device)
     return placement, preset
+
+
+def _compiling_obstacle(contents: Mapping[str, Contents], device: torch.device) -> str | None:
+    return compiling_obstacle(
+        device, (dtype for found in contents.values() for dtype in found.quantised_dtypes)
+    )
+
+
+def _uncompiled(preset: Preset, reason: str) -> Preset:
+    """Compiling is stated as off, so that `--compile auto` does not turn it on again."""
+    if Speedups.of(preset.speedups).compiles:
+        preset = leaving_out(preset, "compile", reason)
+    return replace(preset, speedups={**preset.speedups, "compile": "off"})
 
 
 def _transformer_contents(model: Model, folder: Path) -> dict[str, Contents]:
@@ -178,7 +195,10 @@ def load(model: Model, placement: Placement, attention: Mapping[str, Any], prese
     source = model.source
     parts = source.tokenizers() | own_scheduler(source, model.settings)
     folder = source.weights_folder(without=model.transformers)
-    for part, contents in _transformer_contents(model, folder).items():
+    by_part = _transformer_contents(model, folder)
+    if obstacle := _compiling_obstacle(by_part, placement.device):  # `plan` cannot see weights on the Hub
+        preset = _uncompiled(preset, obstacle)
+    for part, contents in by_part.items():
         origin = None if part in model.transformers else folder
         widen = not FP8.isdisjoint(contents.quantised_dtypes) and not holds_fp8(placement.device)
         if widen:

@@ -15,6 +15,7 @@ from vsa_pipelines.model.defaults import PRESET_VERSION, SPEEDUP_CHOICES, Defaul
 
 ATTENTION = ("sparsity", "tolerance", "mode", "dense_fraction", "dense_layers", "precision")
 SPEEDUPS = ("cache", *SPEEDUP_CHOICES)
+DENSE: Mapping[str, Any] = {"sparsity": 0, "dense_fraction": 0, "dense_layers": 0}
 OFF = ("none", "native", "off")
 
 

@@ -19,6 +19,7 @@ from vsa_pipelines.model.decoding import decode_in_bf16
 from vsa_pipelines.model.fp8 import multiply_in_fp8, multiplying_obstacle
 from vsa_pipelines.model.kinds import PipelineKind
 from vsa_pipelines.model.presets import ATTENTION, FAST, OFF, Preset, as_options
+from vsa_pipelines.model.schedulers import scheduler_for
 
 FEWEST_CACHED_STEPS = 12  # of `fast`
 
@@ -94,13 +95,14 @@ def leaving_out(preset: Preset, name: str, reason: str) -> Preset:
 
 
 def _warn(preset: Preset, what: str, reason: str) -> None:
-    warnings.warn(f"preset {preset.name} leaves out {what}: {reason}.", stacklevel=3)
+    who = "this run" if preset.name is None else f"preset {preset.name}"
+    warnings.warn(f"{who} leaves out {what}: {reason}.", stacklevel=3)
 
 
 def _obstacle(name: str, value: str, model: Model, device: torch.device) -> str | None:
     match name:
         case "cache":
-            return Cache.parse(value).obstacle(model.kind)
+            return Cache.parse(value).obstacle(model.kind, scheduler_for(model.source, model.settings))
         case "quantize" if any(file.path.suffix.lower() == ".gguf" for file in model.transformers.values()):
             return "GGUF weights are quantised already"
         case "quantize":

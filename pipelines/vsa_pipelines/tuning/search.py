@@ -11,9 +11,9 @@ import numpy as np
 from vsa_backend import Ramp
 from vsa_backend._internal import merged_settings
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.presets import FAST, Preset
+from vsa_pipelines.model.presets import DENSE, FAST, Preset
 
-MOST_TRIALS = 5  # three on the ladder and two with fewer steps, besides the dense run
+MOST_TRIALS = 5  # three on the ladder and two with fewer steps, besides the reference
 
 # From mild to bold: a ramp, TaylorSeer's interval, and whether INT8, FP8 and fast decoding are on.
 # Halving starts in the middle, which is `fast`.
@@ -30,7 +30,7 @@ _RUNGS = (
 
 @dataclass(frozen=True)
 class Trial:
-    """A preset's videos against the dense ones. The times are means over the prompts."""
+    """A preset's videos against the reference's. The times are means over the prompts."""
 
     preset: Preset
     worst_psnr: float
@@ -64,17 +64,22 @@ def _boldness(budget: Mapping[str, Any]) -> float:
     return statistics.fmean([value.first, value.last] if isinstance(value, Ramp) else np.atleast_1d(value))
 
 
-def dense_preset(kept: Preset) -> Preset:
-    attention = {"mode": "grouped", "sparsity": 0, "dense_fraction": 0, "dense_layers": 0}
+def reference_preset(kept: Preset, has_gates: bool) -> Preset:
+    """What the others are measured against. Gates were trained for sparse attention, so it stays as it is for them."""
+    attention = {"mode": "vsa"} if has_gates else {"mode": "grouped", **DENSE}
     return Preset(video=kept.video, attention=attention, speedups={"compile": kept.speedups["compile"]})
 
 
 def search(
-    rungs: Sequence[Preset], dense: Trial, steps: range, attempt: Callable[[Preset], Trial], min_psnr: float
+    rungs: Sequence[Preset],
+    reference: Trial,
+    steps: range,
+    attempt: Callable[[Preset], Trial],
+    min_psnr: float,
 ) -> list[Trial]:
     """Halves the ladder, on which quality should fall, and then tries fewer steps.
 
-    `steps` holds the counts that the model can run, and its `stop` is that of the dense run.
+    `steps` holds the counts that the model can run, and its `stop` is that of the reference.
     """
     trials: list[Trial] = []
 
@@ -87,18 +92,21 @@ def search(
             replace(preset, video=preset.video.overridden_by(Defaults(steps=count)))
         )
 
+    rungs = [rung for rung in rungs if rung != reference.preset]
     low, high = 0, len(rungs)
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if holds(rungs[middle]) else (low, middle)
 
-    # Dense attention, in as many steps as could still win.
-    best = fastest_holding([dense, *trials], min_psnr)
-    count = min(math.ceil(steps.stop * best.denoising_seconds / dense.denoising_seconds) - 1, steps.stop // 2)
-    if holds_in(count, dense.preset):
-        holds_in(count // 2, dense.preset)
-    elif best is dense:
-        holds_in(max(steps.stop * 3 // 4, count + 1), dense.preset)
+    # The reference, in as many steps as could still win.
+    best = fastest_holding([reference, *trials], min_psnr)
+    count = min(
+        math.ceil(steps.stop * best.denoising_seconds / reference.denoising_seconds) - 1, steps.stop // 2
+    )
+    if holds_in(count, reference.preset):
+        holds_in(count // 2, reference.preset)
+    elif best is reference:
+        holds_in(max(steps.stop * 3 // 4, count + 1), reference.preset)
     else:  # fewer steps in place of the cache
         speedups = {name: value for name, value in best.preset.speedups.items() if name != "cache"}
         holds_in(steps.stop // 2, replace(best.preset, speedups=speedups))

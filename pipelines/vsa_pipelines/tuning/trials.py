@@ -3,10 +3,8 @@
 import argparse
 import hashlib
 import json
-import os
 import statistics
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +12,17 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from vsa_backend import __version__
+from vsa_backend import __version__, apply_vsa
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import without_vsa
 from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr
 from vsa_pipelines.comparison.runs import seconds_a_pass, timed_video
 from vsa_pipelines.console import say
 from vsa_pipelines.files import atomic_path, write_json
 from vsa_pipelines.generation.job import Job, prepare_job
 from vsa_pipelines.generation.options import SETTINGS
+from vsa_pipelines.generation.records import described_inputs
 from vsa_pipelines.machine import release_memory
-from vsa_pipelines.model.presets import ATTENTION, SPEEDUPS, Preset, preset_content, write_preset
+from vsa_pipelines.model.presets import ATTENTION, DENSE, SPEEDUPS, Preset, preset_content, write_preset
 from vsa_pipelines.text import read_json_object
 from vsa_pipelines.tuning.search import MOST_TRIALS, Trial
 
@@ -32,14 +30,15 @@ Figures = dict[str, Any]  # of one video
 
 
 class Trials:
-    """A file in `folder` is named after all that decides its video, so other options never find it."""
+    """A file in `folder` is named after all that decides its video, so other options or inputs never find it."""
 
     def __init__(self, args: argparse.Namespace, job: Job, prompts: Sequence[str], folder: Path) -> None:
         in_preset = dict.fromkeys((*SETTINGS, *ATTENTION, *SPEEDUPS))
         self._args = argparse.Namespace(**vars(args) | in_preset | {"preset": folder / "preset.json"})
         self._context = (
             __version__,
-            job.options,
+            described_inputs(job),
+            job.conditions.get("strength"),
             job.model.settings.stated(),
             job.seed,
             str(job.placement.dtype),
@@ -50,65 +49,65 @@ class Trials:
         self._count = 0
         self._bar: tqdm | None = None
 
-    def dense(self, preset: Preset) -> tuple[Trial, str]:
-        """The model without VSA, which comes first. Also returns the mode that its weights take."""
+    def reference(self, preset: Preset) -> tuple[Trial, str]:
+        """The first run, which is dense unless the weights have gates. Also returns the mode that they take."""
         self._references = [self._path(preset, prompt, True).with_suffix(".npy") for prompt in self._prompts]
-        figures = self._figures(preset, "Dense", is_dense=True)
+        figures = self._figures(preset, "Reference", is_reference=True)
         return _trial(preset, figures), figures[0]["mode"]
 
     def attempt(self, preset: Preset) -> Trial:
         self._count += 1
-        return _trial(preset, self._figures(preset, f"Run {self._count}", is_dense=False))
+        return _trial(preset, self._figures(preset, f"Run {self._count}", is_reference=False))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    def _figures(self, preset: Preset, title: str, is_dense: bool) -> list[Figures]:
-        paths = [self._path(preset, prompt, is_dense) for prompt in self._prompts]
+    def _figures(self, preset: Preset, title: str, is_reference: bool) -> list[Figures]:
+        paths = [self._path(preset, prompt, is_reference) for prompt in self._prompts]
         missing = [number for number, path in enumerate(paths) if not path.exists()]
         if len(missing) < len(paths):
             say(f"{title}: {len(paths) - len(missing)} of {len(paths)} videos were finished earlier.")
             self._advance(len(paths) - len(missing), lambda: _finished_seconds(paths))
         if missing:
-            self._run(preset, title, is_dense, {number: paths[number] for number in missing})
+            self._run(preset, title, is_reference, {number: paths[number] for number in missing})
             release_memory()
         return list(map(read_json_object, paths))
 
-    def _run(self, preset: Preset, title: str, is_dense: bool, paths: dict[int, Path]) -> None:
+    def _run(self, preset: Preset, title: str, is_reference: bool, paths: dict[int, Path]) -> None:
         """From the preset's file and a fresh pipeline, so that this is the video which `vsa generate` makes."""
         write_preset(self._args.preset, preset)
         job = prepare_job(self._args, None, self._args.device, len(paths))
-        job = replace(job, preset=replace(job.preset, name=None if is_dense else f"of {title.lower()}"))
+        job = replace(job, preset=replace(job.preset, name=None if is_reference else f"of {title.lower()}"))
         pipe = job.load()
-        with without_vsa(pipe) if is_dense else nullcontext():
-            self._advance(0, lambda: job.passes * seconds_a_pass(job, pipe, self._prompts[0]))
-            for turn, (number, path) in enumerate(paths.items()):
-                video = timed_video(job, pipe, self._prompts[number], title, warm=turn > 0)
-                if is_dense:
-                    with atomic_path(self._references[number]) as partial:
-                        np.save(partial, video.frames)
-                quality = PSNR_CEILING if is_dense else psnr(np.load(self._references[number]), video.frames)
-                times = {"seconds": video.seconds, "denoising_seconds": video.denoising_seconds}
-                write_json(path, {"psnr": quality, "mode": settings_of(pipe).mode, **times})
-                self._advance(1)
+        mode = settings_of(pipe).mode
+        if is_reference and mode != "vsa":
+            apply_vsa(pipe, mode="grouped", **DENSE)
+        self._advance(0, lambda: job.passes * seconds_a_pass(job, pipe, self._prompts[0]))
+        for turn, (number, path) in enumerate(paths.items()):
+            video = timed_video(job, pipe, self._prompts[number], title, warm=turn > 0)
+            if is_reference:
+                with atomic_path(self._references[number]) as partial:
+                    np.save(partial, video.frames)
+            quality = PSNR_CEILING if is_reference else psnr(np.load(self._references[number]), video.frames)
+            times = {"seconds": video.seconds, "denoising_seconds": video.denoising_seconds}
+            write_json(path, {"psnr": quality, "mode": mode, **times})
+            self._advance(1)
 
     def _advance(self, videos: int, dense_seconds: Callable[[], float] | None = None) -> None:
-        """The first call, which is about the dense run, gives the estimate and opens the bar."""
+        """The first call, which is about the reference, gives the estimate and opens the bar."""
         if self._bar is None:
             assert dense_seconds is not None
             total, seconds = (1 + MOST_TRIALS) * len(self._prompts), dense_seconds()
             say(
-                f"Tuning makes up to {total} videos. A dense one denoises in about {seconds:.0f} s, so expect about "
+                f"Tuning makes up to {total} videos. The first denoises in about {seconds:.0f} s, so expect about "
                 f"{tqdm.format_interval(total * seconds)} at that speed, besides loading, compiling and decoding."
             )
             self._bar = tqdm(total=total, desc="Tuning", unit="video", dynamic_ncols=True)
         self._bar.update(videos)
 
-    def _path(self, preset: Preset, prompt: str, is_dense: bool) -> Path:
-        key = json.dumps(
-            [self._context, self._machine, preset_content(preset), prompt, is_dense], default=os.fspath
-        )
+    def _path(self, preset: Preset, prompt: str, is_reference: bool) -> Path:
+        key = json.dumps([self._context, self._machine, preset_content(preset), prompt, is_reference])
         return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 

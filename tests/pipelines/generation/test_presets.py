@@ -30,7 +30,8 @@ def test_a_video_records_its_preset_as_options_that_make_it_again(vsa, wan, tmp_
     with av.open(str(tmp_path / "first.mp4")) as container:
         record = json.loads(container.metadata["comment"])
     options = record["options"]
-    assert record["preset"] == str(PRESET)
+    assert (record["preset"], options["model"]) == (PRESET.name, wan.name)
+    options["model"] = wan
     assert [options[name] for name in ("cache", "quantize", "decode")] == ["taylor:2", "fp8", "fast"]
     vsa("generate", "a cat", *(f"--{k.replace('_', '-')}={v}" for k, v in options.items()), "-o", "again.mp4")
     assert np.array_equal(decode(tmp_path / "first.mp4"), decode(tmp_path / "again.mp4"))

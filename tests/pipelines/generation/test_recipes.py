@@ -238,6 +238,8 @@ def test_a_video_can_be_made_again_from_its_metadata(vsa, wan, files, tmp_path):
         assert container.metadata["description"] == prompt
         record = json.loads(container.metadata["comment"])
     assert record["options"]["height"] == TINY.height
+    (tmp_path / wan.name).symlink_to(wan)  # the record has their names, and no folders
+    (tmp_path / "style.safetensors").symlink_to(files / "style.safetensors")
 
     options = record["options"] | {"sparsity": ",".join(map(str, record["options"]["sparsity"]))}
     flags = [

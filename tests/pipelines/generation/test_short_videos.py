@@ -25,6 +25,7 @@ def test_a_short_video_is_dense_unless_a_setting_is_named(
     wan, capsys, monkeypatch, device, options, sparsity
 ):
     monkeypatch.setattr(Placement, "move", lambda *_: None)
+    monkeypatch.setattr("vsa_backend.fallback.gpu_obstacle", lambda *_: None)
     job = planned("--model", wan, *options)
     job = replace(job, placement=replace(job.placement, device=torch.device(device)))
     assert settings_of(job.load(dense_if_faster=True)).sparsity == sparsity

@@ -6,12 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vsa_backend import Ramp
+from tests import tiny
+from tests.models.cases import add_trained_lora
+from tests.pipelines.model.stored import write
+from vsa_backend import Ramp, apply_vsa, save_vsa
 from vsa_pipelines.comparison.quality import psnr
 from vsa_pipelines.generation.job import Job
 from vsa_pipelines.model.presets import FAST, Preset
 from vsa_pipelines.tuning import trials
-from vsa_pipelines.tuning.search import Trial, dense_preset, fastest_holding, ladder, search
+from vsa_pipelines.tuning.search import Trial, fastest_holding, ladder, reference_preset, search
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
@@ -74,7 +77,36 @@ def test_a_killed_search_goes_on_and_with_nothing_holding_the_preset_is_dense(
     assert len(videos) == 2 * (1 + finished.out.count("\nrun "))  # none was made twice
     assert "Nothing holds 100 dB on every prompt, so the preset is dense" in finished.out
     vsa("generate", "a cat", "--model", wan, "--preset", "preset.json")
-    assert psnr(videos[0], videos[-1]) > 70
+    assert np.array_equal(videos[0], videos[-1])
+
+
+def test_a_killed_search_starts_again_if_an_input_has_changed(vsa, wan, videos, tmp_path, monkeypatch):
+    def killed_in_the_second(*arguments):
+        if videos:
+            raise KeyboardInterrupt
+        return video(*arguments)
+
+    command = "tune", "a cat", "--model", wan, *SMALL, "--transformer=wan.safetensors", "-opreset.json"
+    video = Job.video
+    monkeypatch.setattr(Job, "video", killed_in_the_second)
+    for seed, is_continued in (1, False), (1, True), (2, False):
+        write(tmp_path / "wan.safetensors", tiny.tiny_wan_transformer(seed=seed).state_dict())
+        assert ("finished earlier" in vsa(*command, status=130).err) == is_continued
+
+
+@pytest.mark.parametrize("mode", ["vsa", "grouped"])
+def test_with_an_adapter_and_nothing_holding_the_preset_makes_the_first_video(
+    vsa, wan, videos, tmp_path, mode
+):
+    apply_vsa(trained := tiny.tiny_wan_transformer(), mode=mode)
+    add_trained_lora(trained)
+    save_vsa(trained, tmp_path / "adapter")
+    options = "a cat", "--model", wan, "--adapter=adapter"
+    said = vsa("tune", *options, *SMALL, "--steps=1", "--quantize=fp8", "--min-psnr=100", "-opreset.json").out
+    assert "Nothing holds" in said
+    vsa("generate", *options, "--preset=preset.json")
+    assert np.array_equal(videos[-1], videos[0])
+    assert json.loads((tmp_path / "preset.json").read_text())["mode"] == mode
 
 
 @settings(derandomize=True, deadline=None)
@@ -92,7 +124,7 @@ def test_the_search_finds_the_last_rung_that_holds_or_something_faster(holding, 
             return Trial(preset, 30 if rungs.index(preset) < holding else 20, seconds, seconds)
         return Trial(preset, 30 if preset.video.steps >= fewest_steps else 20, *[preset.video.steps] * 2)
 
-    dense = Trial(dense_preset(KEPT), 100, 50, 50)
+    dense = Trial(reference_preset(KEPT, has_gates=False), 100, 50, 50)
     tried = search(rungs, dense, steps, attempt, 25)
     assert len(tried) == (5 if steps else 3)
     assert fastest_holding([dense, *tried], 25).seconds <= (44 - 4 * holding if holding else 50)
