@@ -90,7 +90,7 @@ def _export_loras(model: Model, adapter: Path, form: str, output: Path) -> None:
             if form == "lora"
             else _comfyui_lora(factors, Names(model.source.skeletons[part]))
         )
-        with atomic_path(path, locked=True) as partial:
+        with atomic_path(path, locked=True, replace=False) as partial:
             partial.write_bytes(content)
         report(f"Wrote {path}")
 
@@ -169,7 +169,10 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
     settings = model.settings
     if isinstance(attention.sparsity, float):
         settings = settings.overridden_by(Defaults(sparsity=attention.sparsity))
-    with atomic_path(output, locked=True) as partial, writing_weights(partial, "Nothing was exported."):
+    with (
+        atomic_path(output, locked=True) as partial,
+        writing_weights(partial, output, "Nothing was exported."),
+    ):
         write_pipeline(partial, source, folder, changed, settings)
         write_card(partial, source, facts, is_adapter=False)
     report(f"Wrote {output}: mode {attention.mode}, {budget} {facts[budget]}")

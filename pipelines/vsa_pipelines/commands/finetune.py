@@ -76,7 +76,7 @@ def _add_training(add: Callable[..., object]) -> None:
     )
     add("--expert", choices=("both", "high", "low"), help="of Wan 2.2 A14B's two (default: %(default)s)")
     add("--adapter", metavar="ID_OR_FOLDER", help="an earlier result or checkpoint to start from")
-    add("--flow-shift", type=_SHIFT, metavar="SHIFT", help="of the training noise (default: the scheduler's)")
+    add("--flow-shift", type=_SHIFT, metavar="SHIFT", help="of the training noise (default: as in sampling)")
     add("--loss", choices=("flow", "distill"), help="match the clips (default), or the dense model")
     add("--sparsity", type=float, metavar="SHARE", help="tiles dropped (default: the model's, else 0.875)")
     add("--ramp-fraction", type=_SHARE, metavar="SHARE", help="steps to reach it in (default: %(default)s)")

@@ -18,20 +18,9 @@ from vsa_pipelines.files import atomic_path
 FORMAT_VERSION = 1
 
 _METADATA = {"format": "vsa-cache", "format_version": str(FORMAT_VERSION)}
-_HASHED_BYTES = 1 << 20
 _HELD_BYTES = 1 << 29  # kept in memory, so that a small data set is read from disk only once
 
 Entry = dict[str, torch.Tensor]
-
-
-def fingerprint(path: Path, dated: bool = True) -> Any:
-    """The size, first megabyte and date of a file, or of each in a folder. Undated, it survives a copy."""
-    if path.is_dir():
-        return {child.name: fingerprint(child, dated) for child in sorted(path.iterdir()) if child.is_file()}
-    status = path.stat()
-    with path.open("rb") as file:
-        start = hashlib.sha256(file.read(_HASHED_BYTES)).hexdigest()
-    return status.st_size, start, status.st_mtime_ns if dated else None
 
 
 def digest(*ingredients: Any) -> str:
@@ -99,6 +88,7 @@ class Example:
     shape: tuple[int, ...]  # [channels, frames, height, width]
     captions: tuple[str, ...]
     video: Path | None = None  # None for one of the model's own samples
+    fingerprint: str | None = None  # of the video
 
 
 @dataclass(frozen=True)

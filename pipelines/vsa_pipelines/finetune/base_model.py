@@ -17,15 +17,16 @@ from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
 from vsa_pipelines.finetune.families import training_family
-from vsa_pipelines.finetune.options import NoiseRange, Options
+from vsa_pipelines.finetune.options import NoiseRange
 from vsa_pipelines.model.adapters import contents_of, holds_whole_weights
 from vsa_pipelines.model.calling import with_defaults
 from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.model.loading import load_part
 from vsa_pipelines.model.placement import part_dtypes
+from vsa_pipelines.model.provenance import shareable
+from vsa_pipelines.model.schedulers import scheduler_config
 from vsa_pipelines.model.source import EXPERTS
-from vsa_pipelines.text import read_json_object
 
 
 class BaseModel:
@@ -65,19 +66,27 @@ class BaseModel:
     def folder(self) -> Path:
         return self.source.weights_folder()
 
-    def noise_ranges(self, options: Options) -> dict[str, NoiseRange]:
+    @cached_property
+    def shareable_name(self) -> dict[str, str]:
+        return shareable(self.source)
+
+    @property
+    def schedulers_shift(self) -> float:
+        """That in the model's folder, which its settings may replace for sampling."""
+        config = scheduler_config(self.source)
+        return float(config.get("flow_shift") or config.get("shift") or 1)
+
+    def noise_ranges(self, shift: float, expert: str) -> dict[str, NoiseRange]:
         """Of each transformer that is trained."""
-        config = read_json_object(self.source.folder / "scheduler" / "scheduler_config.json")
-        shift = options.flow_shift or float(config.get("flow_shift") or config.get("shift") or 1)
         boundary, parts = self.source.index.get("boundary_ratio"), self.source.transformer_parts
         if boundary is None or len(parts) == 1:
-            if options.expert != "both":
+            if expert != "both":
                 raise UserError(
                     f"--expert names one of Wan 2.2's two, and {self.source.name} has one transformer."
                 )
             return {parts[0]: NoiseRange(shift)}
         ranges = {"high": NoiseRange(shift, low=boundary), "low": NoiseRange(shift, high=boundary)}
-        return {EXPERTS[name]: noise for name, noise in ranges.items() if options.expert in (name, "both")}
+        return {EXPERTS[name]: noise for name, noise in ranges.items() if expert in (name, "both")}
 
     @property
     def latent_shape(self) -> tuple[int, int, int, int]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,22 +13,25 @@ from accelerate import Accelerator
 from tqdm import tqdm
 
 from vsa_pipelines.console import UserError, say
-from vsa_pipelines.data.clips import Clip
-from vsa_pipelines.data.dataset import Cache, Dataset, Entry, Example, Texts, digest, fingerprint
-from vsa_pipelines.data.decode import decode_clips, is_read_as_before
-from vsa_pipelines.files import check_free_space, check_writable
+from vsa_pipelines.data.clips import Clip, on_one_line
+from vsa_pipelines.data.dataset import Cache, Dataset, Entry, Example, Texts, digest
+from vsa_pipelines.data.decode import decode_clips, has_lost_its_start, is_read_as_before
+from vsa_pipelines.files import check_free_space, check_writable, fingerprint
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import NO_PROMPT
+from vsa_pipelines.finetune.earlier import EarlierEntries, stamp
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype
 from vsa_pipelines.finetune.sampling import Sampler
 from vsa_pipelines.machine import release_memory
+from vsa_pipelines.model.provenance import parts_fingerprint
 
 _PIXELS_AT_ONCE = 1 << 25  # one clip of 480x832x81, or many small ones
 _MOST_CLIPS_AT_ONCE = 32
 _CAPTIONS_AT_ONCE = 8
 _CLIP_PARTS, _TEXT_PARTS = ("vae", "image_"), ("text_encoder", "tokenizer")
-_READING = 2  # in a clip's key, so that frames which were read in an earlier way are not taken for current
+_SAMPLE_PARTS = ("transformer", "scheduler")
+_READING = 3  # in a clip's key, so that frames which were read in an earlier way are not taken for current
 
 Task = TypeVar("Task")
 Entries = Iterator[tuple[str, Entry]]
@@ -43,6 +46,7 @@ class Caching:
         self._accelerator = accelerator
         self._dtype = activation_dtype(accelerator)
         self._cache = Cache(options.cache_dir or options.output / "cache")
+        self._earlier = EarlierEntries(self._cache)
         pixels = base.settings.height * base.settings.width * base.settings.num_frames
         self._clips_at_once = max(1, min(_PIXELS_AT_ONCE // pixels, _MOST_CLIPS_AT_ONCE))
 
@@ -60,44 +64,54 @@ class Caching:
 
     def _videos(self, clips: list[Clip]) -> list[Example]:
         family, videos = self._base.family, [(clip.video, clip.captions) for clip in clips if clip.video]
-        recipe = digest(family.name, self._fingerprint(*_CLIP_PARTS), repr(self._base.clip_format))
-        keys = self._clip_keys(recipe, [path for path, _ in videos])
-        tasks = {key: path for key, (path, _) in zip(keys, videos, strict=True)}
+        contents = {path: _if_readable(fingerprint, path) for path, _ in videos}
+        keys = self._clip_keys(contents)
+        tasks = {key: path for path, key in keys.items()}
         size = 4 * math.prod(self._base.latent_shape) * (3 if family.starts_from_image else 1)
         self._fill("latents", tasks, size, self._encode_videos)
         examples = [
-            Example(key, shape, captions, path)
-            for key, (path, captions) in zip(keys, videos, strict=True)
-            if (shape := self._cache.shape(key))
+            Example(keys[path], shape, captions, path, contents[path])
+            for path, captions in videos
+            if (shape := self._cache.shape(keys[path]))
         ]
         if not examples:
             raise UserError(f"no usable clip: all {len(videos)} were skipped, for the reasons above.")
         return examples
 
-    def _clip_keys(self, recipe: str, paths: list[Path]) -> list[str]:
+    def _clip_keys(self, contents: dict[Path, str]) -> dict[Path, str]:
         """An earlier release's entry serves only if its clip is still read in the same way."""
-        cache, keys, outdated = self._cache, [], []
-        for path in paths:
-            earlier = digest(recipe, path.name, _fingerprint_if_readable(path))
-            key = _current_key(earlier)
-            if not cache.shape(key) and cache.shape(earlier):
-                if is_read_as_before(path, cache.is_from_first_release(earlier)):
-                    key = earlier
-                else:
-                    outdated.append(path.name)
-            keys.append(key)
+        recipe, earlier_recipe = (
+            digest(self._base.family.name, parts, repr(self._base.clip_format))
+            for parts in self._identify(*_CLIP_PARTS)
+        )
+        cache, outdated = self._cache, []
+
+        def earlier_key(path: Path) -> str | None:
+            older = digest(earlier_recipe, path.name, _if_readable(stamp, path))
+            newer = digest(older, 2)  # from release 0.3 on
+            if cache.shape(newer) and not has_lost_its_start(path):
+                return newer
+            if cache.shape(older) and is_read_as_before(path, cache.is_from_first_release(older)):
+                return older
+            if cache.shape(newer) or cache.shape(older):
+                outdated.append(path.name)
+            return None
+
+        keys = {
+            path: self._earlier.find(digest(recipe, content, _READING), partial(earlier_key, path))
+            for path, content in contents.items()
+        }
         if outdated and self._accelerator.is_main_process:
             say(
                 "cached by an earlier release that did not read them as players do, and so "
-                f"encoded again: {len(outdated)} of {len(paths)} clips, such as {outdated[0]}"
+                f"encoded again: {len(outdated)} of {len(keys)} clips, such as {outdated[0]}"
             )
         return keys
 
     def _texts(self, captions: Iterable[str]) -> Texts:
         settings = self._base.settings
-        recipe = digest("text", self._fingerprint(*_TEXT_PARTS), str(self._dtype))
         others = (NO_PROMPT, settings.negative_prompt or "", *self._options.sample_prompts)
-        keys = {text: digest(recipe, settings.text_length, text) for text in (*captions, *others)}
+        keys = {text: self._find(*self._text_keys(text)) for text in (*captions, *others)}
         width = self._base.source.transformer.config[self._base.family.text_width]
         size = self._dtype.itemsize * width  # of one token
         # A token takes at least one character, and a caption ends with one more.
@@ -110,16 +124,25 @@ class Caching:
             )
         return Texts(self._cache, keys)
 
+    @cached_property
+    def _text_recipes(self) -> list[str]:
+        return [digest("text", parts, str(self._dtype)) for parts in self._identify(*_TEXT_PARTS)]
+
+    def _text_keys(self, text: str) -> list[str]:
+        """Today's, and that of earlier releases."""
+        text = text if self._base.family.reads_spacing else on_one_line(text)
+        return [digest(recipe, self._base.settings.text_length, text) for recipe in self._text_recipes]
+
     def _samples(self, prompts: list[str], texts: Texts) -> list[Example]:
         settings = self._base.settings.stated() | {"sparsity": None}  # the samples are dense
         if not settings.get("negative_prompt", True):
             del settings["negative_prompt"]  # an empty one is none
-        recipe = digest("sample", self._fingerprint("transformer", "scheduler"), settings)
+        recipes = [digest("sample", parts, settings) for parts in self._identify(*_SAMPLE_PARTS)]
         drawn = [prompt for _ in range(self._options.samples_per_prompt) for prompt in prompts]
-        tasks = {
-            digest(recipe, texts.keys[prompt], seed): (prompt, seed)
-            for seed, prompt in enumerate(drawn, self._options.seed)
-        }
+        tasks = {}
+        for seed, prompt in enumerate(drawn, self._options.seed):
+            pairs = zip(recipes, self._text_keys(prompt), strict=True)
+            tasks[self._find(*(digest(recipe, text, seed) for recipe, text in pairs))] = prompt, seed
         shape = self._base.latent_shape
         self._fill("the model's samples", tasks, 4 * math.prod(shape), partial(self._generate, texts))
         return [Example(key, shape, (prompt,)) for key, (prompt, _) in tasks.items()]
@@ -135,6 +158,8 @@ class Caching:
         fix = "Free some space or choose another --cache-dir."
         check_free_space(self._cache.folder, size * len(missing), f"caching {name} needs", fix)
         accelerator.wait_for_everyone()  # nobody writes until all agree on what is missing
+        if accelerator.is_main_process:
+            self._earlier.save()
         mine = {key: tasks[key] for key in missing[accelerator.process_index :: accelerator.num_processes]}
         if mine:
             hidden = not accelerator.is_main_process
@@ -179,22 +204,22 @@ class Caching:
         base, device = self._base, self._accelerator.device
         transformers = base.load_onto(device, self._dtype, "transformer")
         sampler = Sampler(base, transformers, texts, base.settings, device, self._dtype)
-        for keys in _groups(tasks, self._clips_at_once):
-            prompts, seeds = zip(*(tasks[key] for key in keys), strict=True)
-            for key, latents in zip(keys, sampler(prompts, seeds, "latent"), strict=True):
-                yield key, {"value": latents.float()}
+        # One at a time: the noise that a scheduler adds would depend on the other seeds of a batch.
+        for key, (prompt, seed) in tasks.items():
+            yield key, {"value": sampler([prompt], [seed], "latent")[0].float()}
 
-    def _fingerprint(self, *prefixes: str) -> list[Any]:
-        return [fingerprint(self._base.folder / part) for part in self._base.parts_named(*prefixes)]
+    def _identify(self, *prefixes: str) -> tuple[str, list[Any]]:
+        """These parts of the model as today's keys have them, and as those of earlier releases do."""
+        folders = [self._base.folder / part for part in self._base.parts_named(*prefixes)]
+        return parts_fingerprint(folders), list(map(stamp, folders))
+
+    def _find(self, key: str, earlier_key: str) -> str:
+        return self._earlier.find(key, lambda: earlier_key)
 
 
-def _current_key(earlier: str) -> str:
-    return digest(earlier, _READING)
-
-
-def _fingerprint_if_readable(video: Path) -> Any:
+def _if_readable(identify: Callable[[Path], Any], video: Path) -> Any:
     try:
-        return fingerprint(video)
+        return identify(video)
     except OSError:
         return str(video)  # decoding will fail too, and report it
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from vsa_pipelines.files import PARTIAL_PREFIX, checksum, write_json
-from vsa_pipelines.finetune.parallel import is_sharded, local_part
+from vsa_pipelines.finetune.parallel import is_sharded, local_part, placed_like
 from vsa_pipelines.finetune.record import list_checkpoints
 from vsa_pipelines.finetune.trainer import Trainer
 from vsa_pipelines.model.checkpoint import (
@@ -34,18 +33,22 @@ class State:
     step: int  # the last one taken
     ramp_steps: int
     recipe: dict[str, Any]  # the settings that made it
-    base_model: str | None = None
 
 
 def save_checkpoint(
-    folder: Path, trainer: Trainer, state: State, keep: int, add_files: Callable[[Path], None]
+    folder: Path,
+    trainer: Trainer,
+    state: State,
+    base_name: dict[str, str],
+    keep: int,
+    add_files: Callable[[Path], None],
 ) -> None:
     """Every process must call this. `add_files` makes it usable as an adapter."""
     accelerator = trainer.accelerator
     shards = accelerator.num_processes if is_sharded(accelerator) else 1
     name = f"step-{state.step:06d}"
     partial = folder / f"{PARTIAL_PREFIX}{name}"
-    with writing_weights(partial, "Earlier checkpoints are intact."):
+    with writing_weights(partial, folder / name, "Earlier checkpoints are intact."):
         file = shard_file(partial, accelerator.process_index)
         own = [_write_shard(file, trainer)] if accelerator.process_index < shards else []
         checksums = gather_object(own)
@@ -60,7 +63,7 @@ def save_checkpoint(
             "sha256": checksums,
             "loss_scaler": scaler,
         }
-        write_json(partial / STATE_FILE, header | asdict(state))
+        write_json(partial / STATE_FILE, header | asdict(state) | base_name)
         _flush(partial / STATE_FILE)
         partial.rename(folder / name)
         for old in list_checkpoints(folder)[:-keep]:
@@ -115,6 +118,4 @@ def _placed(shards: Shards, key: str, like: torch.Tensor) -> torch.Tensor:
     whole = shards.joined(key)
     if whole.shape != like.shape:
         raise ValueError(f"{key} has the shape {list(whole.shape)}, and the model needs {list(like.shape)}")
-    if isinstance(like, DTensor):
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).clone()
-    return whole.to(like.device)
+    return placed_like(whole, like)

@@ -23,6 +23,7 @@ class TrainingFamily(ABC):
     # Those that the blocks have get a LoRA.
     lora_layers = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj")
     starts_from_image = False
+    reads_spacing = True  # whether line breaks and runs of spaces reach the text encoder
 
     @abstractmethod
     def check(self, config: Any, settings: Defaults) -> None:
@@ -55,6 +56,7 @@ class TrainingFamily(ABC):
 class Wan(TrainingFamily):
     name = "video"  # as in the first release's caches
     blocks, text_width = "blocks", "text_dim"
+    reads_spacing = False
 
     def check(self, config: Any, settings: Defaults) -> None:
         if config.pos_embed_seq_len is not None:

@@ -102,7 +102,8 @@ class Loop:
         trainer, options = self._trainer, self._options
         adapter = partial(save_adapter_files, trainer, self._base, self._batches.dataset, options)
         state = replace(self._start, step=step)
-        save_checkpoint(Output(options).checkpoints, trainer, state, options.keep_checkpoints, adapter)
+        folder, base_name = Output(options).checkpoints, self._base.shareable_name
+        save_checkpoint(folder, trainer, state, base_name, options.keep_checkpoints, adapter)
 
     def _sample(self, step: int, stop: StopRequest) -> None:
         with stop.abandoning(self._trainer.transformers.values()):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from vsa_pipelines.files import atomic_path
+from vsa_pipelines.files import atomic_path, naming
 
 METRICS_FILE, PLOT_FILE = "metrics.jsonl", "vsa_metrics.png"
 
@@ -33,7 +33,8 @@ def keep_first(folder: Path, steps: int) -> None:
 
 
 def append_row(folder: Path, row: dict[str, Any]) -> None:
-    with (folder / METRICS_FILE).open("a", encoding="utf-8") as file:
+    path = folder / METRICS_FILE
+    with naming(path), path.open("a", encoding="utf-8") as file:
         print(json.dumps(row), file=file)
 
 

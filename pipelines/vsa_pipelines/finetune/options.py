@@ -27,7 +27,7 @@ class Options:
     mode: str | None = None  # None is the adapter's, else "vsa"
     expert: str = "both"
     adapter: str | None = None
-    flow_shift: float | None = None
+    flow_shift: float | None = None  # None is a resumed run's own, else that of sampling
     lora_rank: int = 32
     lora_alpha: int | None = None
     ramp_fraction: float = 0.3

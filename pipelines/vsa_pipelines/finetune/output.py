@@ -14,17 +14,26 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset
-from vsa_pipelines.files import PARTIAL_PREFIX, check_free_space, check_writable, remove_path, write_json
+from vsa_pipelines.files import (
+    PARTIAL_PREFIX,
+    check_free_space,
+    check_not_inputs,
+    check_writable,
+    remove_abandoned,
+    remove_path,
+    write_json,
+)
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.checkpoints import remove_checkpoint
 from vsa_pipelines.finetune.metrics import METRICS_FILE, PLOT_FILE, holds_our_metrics
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype, gather_weights, is_sharded
-from vsa_pipelines.finetune.record import CHECKPOINTS, list_checkpoints
+from vsa_pipelines.finetune.record import CHECKPOINTS, list_checkpoints, read_record, write_record
 from vsa_pipelines.finetune.sampling import Sampler, conditions_of, shown_example
 from vsa_pipelines.finetune.trainer import Trainer, trained_weights, use_mode
-from vsa_pipelines.model.adapters import BASE_MODEL
+from vsa_pipelines.model.checkpoint import shard_file
 from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
+from vsa_pipelines.model.provenance import BASE_FINGERPRINT
 from vsa_pipelines.model.saving import (
     CARD_FILE,
     is_unedited_card,
@@ -47,42 +56,70 @@ class Output:
         self.staged = self.folder / f"{PARTIAL_PREFIX}result"
         self._options = options
 
-    def check(self, base: BaseModel) -> Path | None:
+    def check(self, base: BaseModel, videos: list[Path]) -> Path | None:
         """Raise if the run would replace something unasked. Returns the checkpoint to resume from."""
         options = self._options
         check_writable(self.folder)
-        if self.folder.resolve() == base.source.folder.resolve():
-            raise UserError(f"--output {self.folder} is the model itself. Choose another folder.")
-        if base.adapter is not None and base.adapter.resolve().parent == self.checkpoints.resolve():
-            raise UserError(
-                f"--adapter is a checkpoint of {self.folder}. Choose another --output, or --resume alone."
-            )
-        if not holds_our_metrics(self.folder):
-            raise UserError(
-                f"{self.folder / METRICS_FILE} was not written by `vsa finetune`. Move it, or choose another --output."
-            )
+        self._check_inputs_are_spared(base, videos)
         checkpoints = list_checkpoints(self.checkpoints)
+        if foreign := self._not_ours(checkpoints):
+            raise UserError(
+                f"{foreign[0]} was not written by `vsa finetune`. Move it, or choose another --output."
+            )
         if options.resume and checkpoints:
             return checkpoints[-1]
+        if base.adapter is not None and base.adapter.resolve() == self.folder.resolve():
+            raise UserError(f"--output {self.folder} is the --adapter itself. Choose another folder.")
         is_model, is_adapter = (self.folder / INDEX_FILE).exists(), (self.folder / adapters.MANIFEST).exists()
         if is_adapter if options.train == "full" else is_model:
             raise UserError(
                 f"{self.folder} holds {'a whole model' if is_model else 'an adapter'}, which --train "
                 f"{options.train} does not replace. Choose another --output."
             )
-        taken = any(
-            (self.folder / name).exists()
-            for name in (*base.source.parts, DEFAULTS_FILE, INDEX_FILE, adapters.MANIFEST)
-        )
-        if (checkpoints or taken) and not (
-            options.overwrite or (options.resume and (is_model or is_adapter))
-        ):
+        parts = [self.folder / part for part in base.source.parts if (self.folder / part).exists()]
+        if options.train == "full" and parts and not is_model:
+            raise UserError(f"the result would replace {parts[0]}. Move it, or choose another --output.")
+        names = (DEFAULTS_FILE, INDEX_FILE, adapters.MANIFEST, adapters.WEIGHTS_PATTERN)
+        taken = any(any(self.folder.glob(name)) for name in names)
+        if (checkpoints or taken) and not options.overwrite:
             ways = "--resume to continue it, or --overwrite" if checkpoints else "--overwrite"
             raise UserError(
                 f"{self.folder} holds an earlier {'run' if checkpoints else 'result, and no checkpoint'}. "
                 f"Choose another --output, or add {ways} to replace it."
             )
         return None
+
+    def _check_inputs_are_spared(self, base: BaseModel, videos: list[Path]) -> None:
+        folder, model = self.folder.resolve(), base.source.folder.resolve()
+        parts = [(model / part).resolve() for part in base.source.parts]  # any may be a link into the output
+        if folder == model or any(folder.is_relative_to(part) for part in parts):
+            raise UserError(f"--output {self.folder} is the model itself. Choose another folder.")
+        if base.adapter is not None and base.adapter.resolve().parent == self.checkpoints.resolve():
+            raise UserError(
+                f"--adapter is a checkpoint of {self.folder}. Choose another --output, or --resume alone."
+            )
+        replaced = self._sample_files()
+        if self._options.train == "full":
+            replaced += [file for part in base.source.parts for file in (folder / part).glob("*")]
+        check_not_inputs(replaced, [*videos, *(file for part in parts for file in part.glob("*"))])
+
+    def _not_ours(self, checkpoints: list[Path]) -> list[Path]:
+        """What has the name of one of a run's files, and came from elsewhere."""
+        metrics = self.folder / METRICS_FILE
+        found = [] if holds_our_metrics(self.folder) else [metrics]
+        found += [checkpoint for checkpoint in checkpoints if not shard_file(checkpoint, 0).exists()]
+        if not (read_record(self.folder) or metrics.exists() or checkpoints):  # no run has been here
+            found += [*self._sample_files(), *self.folder.glob(PLOT_FILE)]
+        return found
+
+    def _sample_files(self) -> list[Path]:
+        return [path for path in self.samples.glob("step-*") if _SAMPLE.fullmatch(path.name)]
+
+    def record(self, base: BaseModel) -> None:
+        """The command's options for `--resume`, and where a local model lies for `--adapter`."""
+        fingerprint = base.shareable_name.get(BASE_FINGERPRINT)
+        folders = {fingerprint: base.source.absolute_name} if fingerprint else {}
+        write_record(self.folder, self._options.arguments, folders)
 
     def holds_a_run(self) -> bool:
         """A checkpoint or a result."""
@@ -106,18 +143,20 @@ class Output:
             lock.release()
 
     def _remove_partials(self) -> None:
-        own_cache = [] if self._options.cache_dir else [self.folder / "cache"]
-        for folder in (self.folder, self.checkpoints, self.samples, *own_cache):
-            for partial in [*folder.glob(f"{PARTIAL_PREFIX}*"), *folder.glob(".vsa_adapter-*")]:
-                remove_path(partial)
+        """Only a run's own: `vsa generate` or `vsa export` may be writing to the folder too."""
+        remove_abandoned(self.samples)
+        patterns = [f"{PARTIAL_PREFIX}*.{suffix}" for suffix in ("json", "jsonl", "png")]
+        patterns += [self.staged.name, ".vsa_adapter-*", f"{CHECKPOINTS}/{PARTIAL_PREFIX}*"]
+        patterns += [] if self._options.cache_dir else [f"cache/{PARTIAL_PREFIX}*"]
+        for partial in [path for pattern in patterns for path in self.folder.glob(pattern)]:
+            remove_path(partial)
 
     def forget_earlier_run(self) -> None:
         """Its result stays until the new one is ready."""
         for checkpoint in list_checkpoints(self.checkpoints):
             remove_checkpoint(checkpoint)
-        for sample in self.samples.glob("step-*"):
-            if _SAMPLE.fullmatch(sample.name):
-                sample.unlink()
+        for sample in self._sample_files():
+            sample.unlink()
         (self.folder / PLOT_FILE).unlink(missing_ok=True)
 
     def move_result_in(self) -> None:
@@ -162,10 +201,8 @@ def save_adapter_files(
     if accelerator.is_main_process:
         write_defaults(folder, _trained_with(trainer, base, dataset))
         if not full:
-            write_json(
-                folder / adapters.MANIFEST,
-                read_json_object(folder / adapters.MANIFEST) | {BASE_MODEL: base.source.absolute_name},
-            )
+            manifest = folder / adapters.MANIFEST
+            write_json(manifest, read_json_object(manifest) | base.shareable_name)
 
 
 def _trained_with(trainer: Trainer, base: BaseModel, dataset: Dataset) -> Defaults:
@@ -184,7 +221,8 @@ def _trained_with(trainer: Trainer, base: BaseModel, dataset: Dataset) -> Defaul
 def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
     """Every process must call this. Nothing of an earlier result is touched until this one is whole."""
     output, is_main, full = Output(options), trainer.accelerator.is_main_process, options.train == "full"
-    with writing_weights(output.staged, "Any earlier result is intact. Make room, and add --resume."):
+    advice = "Any earlier result is intact. Make room, and add --resume."
+    with writing_weights(output.staged, output.folder, advice):
         if full:
             transformers = {part: _unsharded(trainer, base, part, options) for part in trainer.experts}
             if is_main:

@@ -1,4 +1,7 @@
-"""Devices, precision and processes."""
+"""Devices, precision and processes.
+
+Some builds of PyTorch have no torch.distributed, so it is imported only for a run that is sharded.
+"""
 
 import os
 from datetime import timedelta
@@ -9,9 +12,6 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import parse_flag_from_env
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.finetune.options import Options
@@ -91,6 +91,9 @@ def distribute(
     """Put the model on its devices and under autocast. Returns what to call for a training forward."""
     if not is_sharded(accelerator):
         return accelerator.prepare_model(transformer, evaluation_mode=frozen)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
     # accelerate's own FSDP2 wrapping rounds timesteps and rotary tables to bf16, and does not run on CPUs.
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     for module in (*getattr(transformer, blocks), transformer):
@@ -99,14 +102,27 @@ def distribute(
     return transformer
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
     """This process's rows of a sharded tensor, or all of any other."""
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return (tensor.to_local() if _is_dtensor(tensor) else tensor).detach()
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole(tensor: Any) -> torch.Tensor:
     """Every process must ask for a sharded one."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    return tensor.detach().full_tensor() if _is_dtensor(tensor) else tensor.detach()
+
+
+def placed_like(tensor: torch.Tensor, like: Any) -> torch.Tensor:
+    """A whole tensor, on the device of `like` and sharded as that is."""
+    if not _is_dtensor(like):
+        return tensor.to(like.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
 def gather_weights(

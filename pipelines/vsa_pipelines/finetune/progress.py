@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
+from vsa_backend._internal import slow_reason
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.dataset import Dataset
 from vsa_pipelines.finetune import metrics
@@ -28,8 +29,22 @@ def tell(accelerator: Accelerator, message: str | None) -> None:
         say(message)
 
 
+def why_no_kernels(accelerator: Accelerator, base: BaseModel, options: Options) -> str | None:
+    """None where the kernels run, and on a CPU."""
+    head_dim = base.source.transformer.config.attention_head_dim
+    return slow_reason("auto", str(options.mode), accelerator.device, activation_dtype(accelerator), head_dim)
+
+
 def announce_machine(accelerator: Accelerator, base: BaseModel, options: Options) -> None:
-    tell(accelerator, installation_advice(accelerator.device))
+    if accelerator.device.type == "cpu":
+        tell(accelerator, installation_advice(accelerator.device))
+    if reason := why_no_kernels(accelerator, base, options):
+        fix = " Use --mixed-precision bf16." if activation_dtype(accelerator) == torch.float32 else ""
+        tell(
+            accelerator,
+            "warning: training needs sparse attention, so it runs on the torch backend, which on a GPU is tens of "
+            f"times slower than dense attention. The Triton kernels cannot run: {reason}.{fix}",
+        )
     parameters = base.source.transformer.num_parameters()
     if accelerator.device.type == "cpu" and parameters > FULL_SIZE:
         settings = base.settings
@@ -58,7 +73,7 @@ def announce_start(
         f"Data: {len(dataset.examples)} clips of {settings.num_frames} frames at {settings.fps:g} fps "
         f"({buckets}){text}, and {len(dataset.validation) or 'none'} for validation",
         f"Training: {options.train} ({weights:,} weights), {options.loss} loss, learning rate "
-        f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, "
+        f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, shift {options.flow_shift:g}, "
         f"{trainer.mode} mode at sparsity {settings.sparsity:g} from step {start.ramp_steps + 1}",
         f"Device: {accelerator.device}, {str(activation_dtype(accelerator)).removeprefix('torch.')}{sharing}",
     ]

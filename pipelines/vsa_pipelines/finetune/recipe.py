@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.data.dataset import Dataset, digest, fingerprint
-from vsa_pipelines.files import checksum
+from vsa_pipelines.data.clips import on_one_line
+from vsa_pipelines.data.dataset import Dataset, digest
+from vsa_pipelines.finetune import earlier
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.model.adapters import read_manifest_or_state
+from vsa_pipelines.model.provenance import model_fingerprint
 
 _FIXED_SETTINGS = ("sparsity", "height", "width", "num_frames", "fps", "text_length")
 _FIXED_OPTIONS = ("train", "loss", "mode", "expert", "lora_rank", "seed")
@@ -21,24 +23,14 @@ _FREE_OPTIONS = (
     "flow_shift",
 )
 _FREE = ("learning_rate", *_FREE_OPTIONS)  # a run that diverged needs a way on
-# Each is a digest, and the option that it stands for. The first release has only the first three.
-_CONTENTS = {
-    "model": "--model",
-    "adapter": "--adapter",
-    "data": "--data",
-    "weights": "--model",
-    "clips": "--data",
-}
+# Each is a digest, and the option that it stands for.
+_CONTENTS = {"model": "--model", "adapter": "--adapter", "data": "--data", "clips": "--data"}
 _IN_THE_FIRST_RELEASE = {"mode": "vsa", "expert": "both", "validation_clips": 0}
 
 
 def run_recipe(options: Options, base: BaseModel, processes: int) -> dict[str, Any]:
-    folders = [base.folder / part for part in base.parts_named("transformer", "vae")]
     return {
-        "model": digest(fingerprint(folders[0], dated=False)),
-        "weights": digest(
-            [checksum(file) for folder in folders for file in sorted(folder.glob("*.safetensors"))]
-        ),
+        "model": model_fingerprint(base.folder),
         "adapter": base.adapter and digest(read_manifest_or_state(base.adapter)),
         **{name: getattr(base.settings, name) for name in _FIXED_SETTINGS},
         **{name: getattr(options, name) for name in (*_FIXED_OPTIONS, *_FREE_OPTIONS)},
@@ -49,17 +41,38 @@ def run_recipe(options: Options, base: BaseModel, processes: int) -> dict[str, A
 
 
 def data_recipe(dataset: Dataset, held_out: int) -> dict[str, Any]:
-    """Of the data set before any clip is held out."""
+    """Of the data set before any clip is held out. Earlier releases put each caption on one line."""
     return {
-        "data": digest([(example.shape, example.captions) for example in dataset.examples]),
-        "clips": digest([example.video and checksum(example.video) for example in dataset.examples]),
+        "data": digest(
+            [(example.shape, [*map(on_one_line, example.captions)]) for example in dataset.examples]
+        ),
+        "clips": digest([example.fingerprint for example in dataset.examples]),
         "validation_clips": held_out,
     }
 
 
-def check_recipe(checkpoint: Path, recorded: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def check_run(checkpoint: Path, recorded: dict[str, Any], now: dict[str, Any], base: BaseModel) -> list[str]:
     """Raise if this is another run. Returns a note for each setting that may change, and did."""
-    recorded = _IN_THE_FIRST_RELEASE | {name: now.get(name) for name in ("weights", "clips")} | recorded
+    recorded = recorded | {"flow_shift": trained_shift(recorded, base)}
+    if earlier.is_same_model(recorded, base):
+        recorded["model"] = now["model"]
+    return _compare(checkpoint, recorded, now)
+
+
+def check_data(checkpoint: Path, recorded: dict[str, Any], now: dict[str, Any], dataset: Dataset) -> None:
+    """Raise if the run had other clips or captions."""
+    if recorded.get("clips") != now["clips"] and earlier.has_same_clips(recorded, dataset):
+        recorded = recorded | {"clips": now["clips"]}
+    _compare(checkpoint, recorded, now)
+
+
+def trained_shift(recorded: dict[str, Any], base: BaseModel) -> float:
+    """Earlier releases record one only if it was given, and otherwise trained at the scheduler's."""
+    return recorded.get("flow_shift") or base.schedulers_shift
+
+
+def _compare(checkpoint: Path, recorded: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    recorded = _IN_THE_FIRST_RELEASE | recorded
     changed = [name for name, value in now.items() if recorded.get(name) != value]
     changes = {name: _describe(name, recorded.get(name), now[name]) for name in changed}
     if fixed := dict.fromkeys(change for name, change in changes.items() if name not in _FREE):

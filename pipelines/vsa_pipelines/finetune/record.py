@@ -8,9 +8,10 @@ from typing import Any
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import write_json
+from vsa_pipelines.model.provenance import MODEL_FOLDERS, RUN_FILE
 from vsa_pipelines.text import read_json_object
 
-RUN_FILE, CHECKPOINTS = "vsa_run.json", "checkpoints"
+CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 1
 
 # The first release kept no record, but these are in its checkpoints.
@@ -26,21 +27,30 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def record_arguments(output: Path, arguments: Mapping[str, Any]) -> None:
-    content = {"format_version": FORMAT_VERSION, "processes": _processes(), "arguments": dict(arguments)}
-    write_json(output / RUN_FILE, content)
-
-
-def recorded_arguments(output: Path) -> dict[str, Any]:
-    """Empty if there was no run. With another number of processes, how a batch is split is left out."""
+def read_record(output: Path) -> dict[str, Any]:
+    """Empty if there is none."""
     path = output / RUN_FILE
     if not path.is_file():
-        return _from_checkpoint(output)
+        return {}
     content = read_json_object(path)
     if content.get("format_version") != FORMAT_VERSION or not isinstance(content.get("arguments"), dict):
         raise UserError(
             f"{path} is damaged or from a later release. Move it away, and repeat the run's options."
         )
+    return content
+
+
+def write_record(output: Path, arguments: Mapping[str, Any], model_folders: Mapping[str, str]) -> None:
+    """An earlier run's model stays in it, since its result stays until the new one is ready."""
+    content = {"format_version": FORMAT_VERSION, "processes": _processes(), "arguments": dict(arguments)}
+    content[MODEL_FOLDERS] = {**read_record(output).get(MODEL_FOLDERS, {}), **model_folders}
+    write_json(output / RUN_FILE, content)
+
+
+def recorded_arguments(output: Path) -> dict[str, Any]:
+    """Empty if there was no run. With another number of processes, how a batch is split is left out."""
+    if not (content := read_record(output)):
+        return _from_checkpoint(output)
     split = () if content.get("processes") == _processes() else ("batch_size", "gradient_accumulation_steps")
     return {name: value for name, value in content["arguments"].items() if name not in split}
 

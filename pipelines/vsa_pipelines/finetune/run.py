@@ -21,9 +21,14 @@ from vsa_pipelines.finetune.loop import Loop
 from vsa_pipelines.finetune.options import Options, ramp_steps
 from vsa_pipelines.finetune.output import Output, check_room, save_result
 from vsa_pipelines.finetune.parallel import FSDP2_CONFIG, activation_dtype, start_accelerator
-from vsa_pipelines.finetune.progress import announce_machine, announce_result, announce_start, tell
-from vsa_pipelines.finetune.recipe import check_recipe, data_recipe, run_recipe
-from vsa_pipelines.finetune.record import record_arguments
+from vsa_pipelines.finetune.progress import (
+    announce_machine,
+    announce_result,
+    announce_start,
+    tell,
+    why_no_kernels,
+)
+from vsa_pipelines.finetune.recipe import check_data, check_run, data_recipe, run_recipe, trained_shift
 from vsa_pipelines.finetune.stopping import StopRequest
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable
 from vsa_pipelines.model.adapters import load_adapter
@@ -48,23 +53,24 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
         raise UserError(
             f"{base.source.name} starts from a clip's first frame, so prompts alone cannot train it."
         )
-    ranges = base.noise_ranges(options)
-    _check_against_adapter(options, base, list(ranges))
-    options = replace(options, mode=options.mode or _default_mode(options, base))
     output = Output(options)
-    checkpoint = output.check(base)
+    checkpoint = output.check(base, [clip.video for clip in clips + validation if clip.video])
+    shift = options.flow_shift or _default_shift(base, checkpoint)
+    ranges = base.noise_ranges(shift, options.expert)
+    _check_against_adapter(options, base, list(ranges))
+    options = replace(options, mode=options.mode or _default_mode(options, base), flow_shift=shift)
     accelerator = start_accelerator(options)
     announce_machine(accelerator, base, options)
     with output.claim() if accelerator.is_main_process else nullcontext():
         # For --resume after a kill while caching. An earlier run keeps its record until it is replaced.
         if accelerator.is_main_process and not output.holds_a_run():
-            record_arguments(options.output, options.arguments)
+            output.record(base)
         start = _starting_state(accelerator, base, options, checkpoint, list(ranges))
         dataset = Caching(base, options, accelerator).dataset(clips, validation)
         held_out = _held_out(dataset, options, start)
         data = data_recipe(dataset, held_out)
         if checkpoint:
-            check_recipe(checkpoint, start.recipe, data)
+            check_data(checkpoint, start.recipe, data, dataset)
         start = replace(start, recipe=start.recipe | data)
         dataset = dataset.holding_out(held_out, options.seed)
 
@@ -75,7 +81,7 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
         elif accelerator.is_main_process:
             output.forget_earlier_run()
         if accelerator.is_main_process:
-            record_arguments(options.output, options.arguments)
+            output.record(base)
         announce_start(trainer, base, dataset, options, start)
 
         accelerator.init_trackers("vsa-finetune", start.recipe)
@@ -118,6 +124,12 @@ def _default_mode(options: Options, base: BaseModel) -> str:
     return "grouped" if modes == {"grouped"} and options.train == "lora" else "vsa"
 
 
+def _default_shift(base: BaseModel, checkpoint: Path | None) -> float:
+    if checkpoint:
+        return trained_shift(checkpoints.read_state(checkpoint).recipe, base)
+    return base.settings.flow_shift or base.schedulers_shift
+
+
 def _held_out(dataset: Dataset, options: Options, start: State) -> int:
     count = len(dataset.examples)
     if options.validation_clips is None and start.step:
@@ -138,13 +150,13 @@ def _starting_state(
     recipe = run_recipe(options, base, accelerator.num_processes)
     if checkpoint is None:
         climbs = base.trained_sparsity(parts) < base.settings.sparsity
-        return State(0, ramp_steps(options) if climbs else 0, recipe, base.source.absolute_name)
+        return State(0, ramp_steps(options) if climbs else 0, recipe)
     state = checkpoints.read_state(checkpoint)
     if state.step > options.steps:
         raise UserError(f"{checkpoint} is past --steps {options.steps}. Raise --steps, or move it away.")
-    for change in check_recipe(checkpoint, state.recipe, recipe):
+    for change in check_run(checkpoint, state.recipe, recipe, base):
         tell(accelerator, f"Resuming with a change: {change}.")
-    return replace(state, recipe=state.recipe | recipe, base_model=base.source.absolute_name)
+    return replace(state, recipe=state.recipe | recipe)
 
 
 def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options, parts: list[str]) -> Trainer:
@@ -163,6 +175,8 @@ def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options, p
             else:
                 apply_vsa(transformer)
                 transformer.requires_grad_(False)
+    if why_no_kernels(accelerator, base, options):  # left to itself, a model without gates would run dense
+        apply_vsa(transformers, backend="torch")
     copied = parts if full and options.loss == "distill" else []
     frozen_copies = {part: base.load(part, dtype).requires_grad_(False) for part in copied}
     return Trainer(accelerator, base.family, transformers, options, frozen_copies)

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, put off until the run can save a checkpoint."""
+"""SIGTERM, SIGHUP and Ctrl-C, put off until the run can save a checkpoint."""
 
 import signal
 import threading
@@ -16,6 +16,13 @@ class _Abandoned(Exception):
     pass
 
 
+def _stopping_signals() -> Iterator[signal.Signals]:
+    yield from (signal.SIGTERM, signal.SIGINT)
+    # Windows has no SIGHUP, and under nohup the run is meant to outlive its terminal.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        yield signal.SIGHUP
+
+
 class StopRequest:
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
@@ -25,7 +32,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():  # no other can be signalled
-                for number in signal.SIGTERM, signal.SIGINT:
+                for number in _stopping_signals():
                     stack.callback(signal.signal, number, signal.signal(number, self._note))
             yield
 

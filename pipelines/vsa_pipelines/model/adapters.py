@@ -10,10 +10,9 @@ from vsa_backend import apply_vsa, load_vsa
 from vsa_backend.models._internal import adapters, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model.checkpoint import STATE_FILE, reading_shards, reading_state, stored_name
+from vsa_pipelines.model.provenance import BASE_FINGERPRINT, BASE_MODEL, local_model
 from vsa_pipelines.model.source import EXPERTS, INDEX_FILE, ModelSource
 from vsa_pipelines.text import read_json_object
-
-BASE_MODEL = "base_model"  # the key, in a manifest or a checkpoint's state
 
 
 def find_adapter(name: str | os.PathLike[str]) -> Path:
@@ -47,9 +46,13 @@ def read_manifest_or_state(folder: Path) -> dict[str, Any]:
 
 
 def base_model_of(folder: Path) -> str | None:
-    """None unless `vsa finetune` recorded it."""
-    name = read_manifest_or_state(folder).get(BASE_MODEL)
-    return name if isinstance(name, str) else None
+    """A Hub ID or a folder. None unless `vsa finetune` recorded it. Raises if a local model cannot be found."""
+    content = read_manifest_or_state(folder)
+    name, fingerprint = content.get(BASE_MODEL), content.get(BASE_FINGERPRINT)
+    if not isinstance(name, str):
+        return None
+    # Earlier releases gave a local model's full path, and no fingerprint.
+    return local_model(folder, name, fingerprint) if isinstance(fingerprint, str) else name
 
 
 def contents_of(folder: Path, source: ModelSource) -> dict[str, adapters.Fitted]:

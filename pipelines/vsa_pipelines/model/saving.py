@@ -1,6 +1,8 @@
 """Writing a pipeline whose transformers have changed, and the model card that goes with a result."""
 
 import hashlib
+import json
+import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
@@ -14,18 +16,25 @@ from safetensors import SafetensorError
 from vsa_backend.models._internal import fasth3
 from vsa_pipelines.console import UserError, printable
 from vsa_pipelines.model.defaults import Defaults, write_defaults
+from vsa_pipelines.model.provenance import BASE_FINGERPRINT, BASE_MODEL, shareable
 from vsa_pipelines.model.source import INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
 
 CARD_FILE = "README.md"
 
+# In the configs that diffusers and transformers save: where the part was loaded from, unless that is a Hub ID.
+_LOCAL_ORIGIN = re.compile(rb'(name_or_path":\s*)"(?!\w[\w.-]*/\w[\w.-]*")(?:[^"\\]|\\.)+"')
+
 
 @contextmanager
-def writing_weights(folder: Path, advice: str) -> Iterator[None]:
-    """Makes a failure one line. Afterwards gives the files the umask's mode, which safetensors ignores."""
+def writing_weights(folder: Path, destination: Path, advice: str) -> Iterator[None]:
+    """Around writing to `folder` what will be renamed to `destination`, which a failure names.
+
+    Afterwards gives the files the umask's mode, which safetensors ignores.
+    """
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write to {folder.parent} ({error}). {advice}") from error
+        raise UserError(f"cannot write to {destination} ({error}). {advice}") from error
     for file in folder.rglob("*.safetensors"):
         file.chmod(folder.stat().st_mode & 0o666)
 
@@ -44,12 +53,22 @@ def write_pipeline(
     for name in INDEX_FILE, MODULAR_INDEX_FILE, fasth3.RECIPE_FILE:
         if (original / name).is_file():
             shutil.copyfile(original / name, folder / name)
+    _hide_local_folders(folder, shareable(source)[BASE_MODEL])
     write_defaults(folder, settings)
+
+
+def _hide_local_folders(pipeline: Path, name: str) -> None:
+    quoted = json.dumps(name).encode()
+    for config in [*pipeline.glob("*.json"), *pipeline.glob("*/*config.json")]:
+        config.write_bytes(_LOCAL_ORIGIN.sub(lambda found: found[1] + quoted, config.read_bytes()))
 
 
 def write_card(folder: Path, source: ModelSource, facts: Mapping[str, Any], *, is_adapter: bool) -> None:
     """No caption and no local path goes in."""
-    base = source.name if source.on_hub else Path(source.absolute_name).name
+    named = shareable(source)
+    base = named[BASE_MODEL]
+    if BASE_FINGERPRINT in named:
+        facts = {**facts, "base model's fingerprint": named[BASE_FINGERPRINT]}
     header = ModelCardData(
         base_model=base if source.on_hub else None,
         library_name="diffusers",

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 import weakref
@@ -6,17 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from diffusers import AutoencoderKLWan
-from safetensors.torch import load_file, save_file
+from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler
+from safetensors.torch import save_file
 
 from tests import FIXTURES
 from tests.pipelines.data.make import flat, write_captioned, write_clip
+from tests.pipelines.finetune import released
 from tests.pipelines.finetune.runs import blocks, zero_half
+from tests.pipelines.helpers import edit_json
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.data import dataset as cache
 from vsa_pipelines.finetune import caching, run
 from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.finetune.earlier import EarlierEntries
 from vsa_pipelines.finetune.families import Wan
 
 
@@ -52,6 +56,7 @@ def loaded(monkeypatch):
 
 
 SMALL = "--height 32 --width 32"
+ONE_BUCKET = f"{SMALL} --no-buckets"
 
 
 def test_black_and_white_reach_the_vae_as_minus_and_plus_one_and_are_normalised_once(own, datasets):
@@ -186,26 +191,83 @@ def test_a_full_disk_is_noticed_before_encoding(own, monkeypatch, loaded):
     assert not loaded
 
 
-def test_an_earlier_cache_serves_only_the_clips_that_are_read_as_before(own, datasets, monkeypatch):
+def test_an_earlier_cache_serves_only_the_clips_that_are_read_as_before(own, datasets):
     frames = flat([0] * 5)
     write_captioned(own.data, "fields.mp4", frames, "ant", first_field="tff")
     write_captioned(own.data, "mirror.mp4", frames, "ant", flip="hflip")
     write_captioned(own.data, "pause.mp4", frames, "ant", times=[0, 1 / 16, 2 / 16, 3 / 16, 2])
+    keys = [released.clip_key(own.model, video, says_reading=False) for video in own.data.glob("*.mp4")]
+    entry = {"value": torch.zeros(4, 2, 4, 4)}
 
     def renewed():
-        own.train(SMALL)
-        return [
-            example.video.stem for example in datasets[-1].examples if example not in datasets[0].examples
-        ]
+        own.train(ONE_BUCKET)
+        return [example.video.stem for example in datasets[-1].examples if example.latents not in keys]
 
-    with monkeypatch.context() as patch:
-        patch.setattr(caching, "_current_key", lambda earlier: earlier)
-        own.train(SMALL)
+    for key in keys:
+        cache.Cache(own.cache).write(key, entry)
     assert renewed() == ["fields", "pause"] and "again: 2 of 4 clips, such as fields.mp4" in own.said
     assert renewed() == ["fields", "pause"] and "earlier release" not in own.said
-    for entry in own.cache.iterdir():  # as the first release wrote it
-        save_file({"value": load_file(entry)["value"].clone()}, entry, cache._METADATA)
+    own.cache = own.folder / "first"
+    own.cache.mkdir()
+    for key in keys:  # as the first release wrote it
+        save_file(entry, own.cache / f"{key}.safetensors", cache._METADATA)
     assert renewed() == ["fields", "mirror", "pause"]
+
+
+def test_a_released_entry_of_a_clip_that_lost_its_start_is_made_again(own, datasets, loaded, monkeypatch):
+    cache.Cache(own.cache).write(released.clip_key(own.model, own.data / "a.mp4"), {"value": torch.zeros(1)})
+    monkeypatch.setattr(caching, "has_lost_its_start", lambda path: True)
+    own.train(ONE_BUCKET)
+    assert "vae" in loaded and "again: 1 of 1 clips" in own.said
+
+
+def test_a_caption_that_was_stored_on_one_line_is_the_same_to_wan(own, loaded):
+    (own.data / "a.txt").write_text("an ant")
+    own.train(f"{SMALL} --steps 1")
+    (own.data / "a.txt").write_text("an\nant")
+    loaded.clear()
+    own.train(f"{SMALL} --steps 2 --resume")
+    assert loaded == ["transformer"]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_cache_goes_by_content_and_not_by_place_or_date(own, datasets, loaded, is_released):
+    video = own.data / "a.mp4"
+    padding = (2**21).to_bytes(4, "big") + b"free"  # a box that players skip
+    video.write_bytes(video.read_bytes() + padding.ljust(2**21, b"\0"))
+    if is_released:
+        for key in (
+            released.clip_key(own.model, video),
+            *(released.text_key(own.model, t) for t in ("ant", "")),
+        ):
+            cache.Cache(own.cache).write(key, {"value": torch.zeros(4, 2, 4, 4)})
+    own.train(ONE_BUCKET)
+    assert bool(loaded) != is_released
+
+    loaded.clear()
+    model, data = (
+        shutil.copytree(folder, own.folder / "copies" / folder.name, copy_function=shutil.copyfile)
+        for folder in (own.model, own.data)
+    )
+    own.train(f"{ONE_BUCKET} --model {model} --data {data}")
+    assert not loaded
+
+    date = video.stat().st_mtime_ns
+    video.write_bytes(video.read_bytes()[:-1] + b"1")
+    os.utime(video, ns=(date, date))
+    own.train(ONE_BUCKET)
+    assert loaded == ["vae"]
+
+
+def test_a_sample_to_distill_from_follows_from_its_own_seed(own, datasets):
+    scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    scheduler.save_pretrained(own.model / "scheduler")
+    edit_json(own.model / "model_index.json", scheduler=["diffusers", type(scheduler).__name__])
+    for name, prompts in {"alone": "ant", "first": "ant\nbee"}.items():
+        (own.folder / "list.txt").write_text(prompts)
+        own.cache = own.folder / name
+        own.train(f"{SMALL} --prompt-file {own.folder}/list.txt --loss distill")
+    torch.testing.assert_close(*(dataset.cache.read(dataset.examples[0].latents) for dataset in datasets))
 
 
 def test_resume_alone_continues_a_run_that_was_killed_while_caching(own, datasets, loaded, monkeypatch):
@@ -222,5 +284,6 @@ def test_a_version_1_cache_opens(monkeypatch):
     stored = cache.Cache(FIXTURES / "cache_v1")
     assert stored.shape("entry") == (2, 1, 2, 2)
     assert stored.read("entry")["value"].flatten().tolist() == list(range(8))
+    assert EarlierEntries(stored).find("of its content", lambda: None) == "entry"
     monkeypatch.setitem(cache._METADATA, "format_version", "2")
     assert cache.Cache(stored.folder).shape("entry") is None

@@ -41,7 +41,7 @@ def test_an_earlier_run_is_replaced_only_when_asked(runs):
     assert all("to_gate_compress" in name for name in weights(output))
     assert not checkpoints(output) and len(metrics(output)) == 1 and (output / "notes.txt").exists()
     assert "no checkpoint" in runs.refusal()
-    runs.train("--resume --steps 2")
+    runs.train("--resume --overwrite --steps 2")
     assert "starting afresh" in runs.said and len(metrics(output)) == 2
 
 

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import diffusers
@@ -13,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import FIXTURES
 from tests.pipelines.data.make import write_clip
+from tests.pipelines.finetune import released
 from tests.pipelines.finetune.runs import (
     assert_same_run,
     blocks,
@@ -21,12 +24,15 @@ from tests.pipelines.finetune.runs import (
     write_model,
     zero_half,
 )
+from tests.pipelines.helpers import edit_json
 from tests.tiny import tiny_wan_i2v_transformer, tiny_wan_transformer
 from vsa_backend import load_vsa
 from vsa_backend.models.weights import adapters
+from vsa_pipelines import demo
 from vsa_pipelines.cli import main
 from vsa_pipelines.data.dataset import Cache
-from vsa_pipelines.finetune import sampling
+from vsa_pipelines.files import atomic_path
+from vsa_pipelines.finetune import losses, sampling
 from vsa_pipelines.finetune.record import recorded_arguments
 
 
@@ -61,6 +67,63 @@ def test_the_users_own_files_in_the_output_are_not_touched(runs):
     assert before.items() <= contents(output).items()
 
 
+def test_resume_does_not_replace_a_result_that_has_no_checkpoint(runs):
+    finished = runs.train("--steps 1", "finished")
+    shutil.rmtree(finished / "checkpoints")
+    for output in finished, shutil.copytree(demo.ADAPTER, runs.folder / "copied"):
+        before = contents(output)
+        assert "add --overwrite" in runs.refusal("--resume", output.name)
+        assert contents(output) == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vsa_metrics.png",
+        "vsa_run.json",
+        "samples/step-000000-1.mp4",
+        "checkpoints/step-000100/a.bin",
+        "vae/a.bin",
+    ],
+)
+def test_a_file_from_elsewhere_under_one_of_our_names_is_not_replaced(runs, name):
+    file = runs.folder / "out" / name
+    file.parent.mkdir(parents=True)
+    file.write_text("{}")
+    assert "Move it" in runs.refusal("--overwrite --train full --steps 1")
+    assert contents(runs.folder / "out") == {file: b"{}"}
+
+
+def test_no_output_replaces_an_input(runs):
+    output = runs.train("--steps 1 --sample-every 1")
+    (output / "samples/step-000001-1.txt").write_text("ant")
+    before = contents(output)
+    assert "would replace the input" in runs.refusal(f"--overwrite --data {output}/samples")
+    assert "is the --adapter itself" in runs.refusal(f"--overwrite --adapter {output}")
+    assert contents(output) == before
+
+
+def test_what_another_command_is_writing_to_the_output_is_left(runs):
+    with atomic_path(runs.folder / "out/video.mp4", locked=True) as partial:
+        partial.write_text("frames")
+        runs.train("--steps 1")
+        assert partial.exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("name", ["metrics.jsonl", "cache"])
+def test_a_full_disk_names_the_file(runs, monkeypatch, name):
+    runs.cache, open_path = runs.folder / "cache", Path.open
+
+    def opening(path, mode="r", *args, **kwargs):
+        is_full = "r" not in mode and name in (path.name, path.parent.name)
+        return open_path(Path("/dev/full") if is_full else path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", opening)
+    message = runs.refusal("--steps 1")
+    assert "No space left" in message and f"{os.sep}{name}" in message
+
+
 def test_the_card_follows_the_result_until_it_is_edited(runs):
     card = runs.train() / "README.md"
     assert "| sparsity | 0.5 |" in card.read_text() and str(runs.model.parent) not in card.read_text()
@@ -81,6 +144,16 @@ def test_resume_refuses_other_clips_and_a_model_changed_past_its_start(runs):
     assert file.stat().st_size > 2**21
     file.write_bytes(file.read_bytes()[:-4] + bytes(4))
     assert "--model has changed" in runs.refusal("--resume")
+
+
+def test_a_released_checkpoint_refuses_other_clips_and_weights(runs):
+    state = runs.train("--steps 1") / "checkpoints/step-000001/state.json"
+    recipe = json.loads(state.read_text())["recipe"] | released.recipe(
+        runs.model, sorted(runs.data.glob("*.mp4"))
+    )
+    for name, option in {"clips": "--data", "weights": "--model"}.items():
+        edit_json(state, recipe=recipe | {name: "of other files"})
+        assert f"{option} has changed" in runs.refusal("--resume")
 
 
 def test_resume_alone_has_the_runs_options_from_any_folder(runs, monkeypatch, tmp_path):
@@ -112,6 +185,31 @@ def test_a_signal_while_the_cache_is_read_saves_a_checkpoint_first(runs, monkeyp
     assert "Stopped after step 2" in runs.said and signal.getsignal(number) == handler
     assert checkpoints(runs.folder / "out") == ["step-000002"]
     assert_same_run(unbroken, runs.train("--resume"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGHUP")
+@pytest.mark.parametrize(
+    ("name", "ignored", "status", "step"),
+    [("SIGINT", False, 130, 1), ("SIGHUP", False, 129, 1), ("SIGHUP", True, 0, 2)],
+)
+def test_a_signal_that_also_ends_the_pipe_saves_a_checkpoint(runs, monkeypatch, name, ignored, status, step):
+    number = getattr(signal, name)
+    reader, stream = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), "rw", strict=True))
+
+    def signalling(*args):
+        reader.close()
+        os.kill(os.getpid(), number)
+        return losses.flow(*args)
+
+    before = signal.signal(number, signal.SIG_IGN if ignored else lambda *_: sys.exit("killed"))
+    try:
+        with stream, monkeypatch.context() as patch:
+            patch.setitem(losses.LOSSES, "flow", signalling)
+            patch.setattr(sys, "stderr", stream)
+            assert runs.call("--steps 2", "out") == status
+    finally:
+        signal.signal(number, before)
+    assert checkpoints(runs.folder / "out") == [f"step-00000{step}"]
 
 
 def test_a_signal_does_not_wait_for_a_sample(runs, monkeypatch):
@@ -146,6 +244,7 @@ def test_a_run_of_the_first_release_resumes_with_its_learning_rate(runs, capsys)
         file.unlink()
     first = json.loads((FIXTURES / "checkpoint_v1/step-000002/state.json").read_text())
     state = json.loads((checkpoint / "state.json").read_text())
+    state["recipe"] |= released.recipe(runs.model, [])
     state["recipe"] = {name: state["recipe"][name] for name in first["recipe"]}
     (checkpoint / "state.json").write_text(json.dumps({name: state[name] for name in first}))
     for entry in runs.cache.iterdir():

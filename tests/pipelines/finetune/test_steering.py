@@ -1,5 +1,6 @@
 """Starting from an adapter, the training noise, validation, samples and metrics."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 
 from tests.pipelines.data.make import flat, write_captioned
+from tests.pipelines.finetune import released
 from tests.pipelines.finetune.runs import (
     SETTINGS,
     assert_same_run,
@@ -16,12 +18,12 @@ from tests.pipelines.finetune.runs import (
     weights,
     write_model,
 )
-from tests.pipelines.helpers import decode, edit_json, save
+from tests.pipelines.helpers import decode, edit_json, real_size_configs, save
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
-from vsa_pipelines.finetune import losses
+from vsa_pipelines.finetune import base_model, losses
 from vsa_pipelines.model.defaults import read_defaults
 
 
@@ -107,6 +109,35 @@ def test_the_shift_moves_the_training_noise_and_not_the_samples(runs, batches, s
     plain, shifted = torch.cat([batch.sigma for batch in batches]).chunk(2)
     torch.testing.assert_close(shifted / (1 - shifted), 3 * plain / (1 - plain))
     assert torch.equal(sampled[0], sampled[2])
+
+
+@pytest.mark.parametrize(
+    ("size", "boundary", "shift"), [("1.3B", None, 3), ("14B", None, 5), ("14B", 0.875, 12)]
+)
+def test_a_model_trains_at_the_shift_that_it_is_sampled_with(runs, monkeypatch, size, boundary, shift):
+    tiny = write_model(runs.folder / "tiny", boundary_ratio=boundary)  # whose scheduler says 3
+    runs.model, shifts = real_size_configs(tiny, runs.folder / "wan", size), []
+
+    def stop(noise_shift, **_):
+        shifts.append(noise_shift)
+        raise SystemExit(0)
+
+    monkeypatch.setattr(base_model, "NoiseRange", stop)
+    runs.train()
+    assert shifts == [shift]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_resumed_run_keeps_its_shift(runs, is_released):
+    runs.model = shutil.copytree(runs.model, runs.folder / "model")
+    unbroken = runs.train("--ramp-fraction 0 --steps 2", "unbroken")
+    state = runs.train("--ramp-fraction 0 --steps 1") / "checkpoints/step-000001/state.json"
+    if is_released:
+        recipe = released.recipe(runs.model, sorted(runs.data.glob("*.mp4")))
+        edit_json(state, recipe=json.loads(state.read_text())["recipe"] | recipe)
+    edit_json(runs.model / "vsa_defaults.json", flow_shift=12)
+    assert_same_run(unbroken, runs.train("--resume --steps 2"))
+    assert "with a change" not in runs.said
 
 
 def test_the_negative_prompt_steers_samples_and_stays_with_the_result(runs, sampled):

@@ -1,5 +1,8 @@
 import json
+import runpy
 import shutil
+import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import av
@@ -19,6 +22,7 @@ from tests.pipelines.finetune.runs import (
 from tests.tiny import tiny_wan_transformer
 from vsa_backend import load_vsa
 from vsa_backend.models import settings_of
+from vsa_backend.ops import backend
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import losses, run
 from vsa_pipelines.finetune.batches import Batch
@@ -215,6 +219,26 @@ def test_divergence_stops_the_run_before_anything_bad_is_saved(runs, monkeypatch
 def test_mistakes_are_named_before_any_weights_load(runs, monkeypatch, options, message):
     monkeypatch.setattr(run.BaseModel, "load", None)
     assert message in runs.refusal(options.format(data=runs.data, model=runs.model))
+
+
+@pytest.mark.parametrize("options", ["--mode grouped", "--mode vsa", "--train indexer"])
+def test_a_gpu_without_kernels_trains_the_sparse_model_and_is_told_the_cost_once(runs, monkeypatch, options):
+    options += " --steps 1 --sample-every 1"
+    expected = runs.train(options, "expected")
+    monkeypatch.setattr(backend, "is_gpu", lambda device: True)
+    monkeypatch.setattr(backend, "device_obstacle", lambda device: "install this")
+    assert_same_run(expected, runs.train(options))
+    assert runs.said.count("install this") == 1 and "slower than dense" in runs.said
+
+
+def test_one_process_needs_no_torch_distributed(runs, monkeypatch):
+    for name in "device_mesh", "fsdp", "tensor":
+        monkeypatch.setitem(sys.modules, f"torch.distributed.{name}", None)  # so that importing it raises
+    monkeypatch.setattr("accelerate.utils.other.is_torch_distributed_available", lambda: False)
+    for module in Path(run.__file__).parent.glob("*.py"):
+        runpy.run_path(str(module))
+    runs.train("--steps 1")
+    assert len(metrics(runs.train("--resume --steps 2"))) == 2
 
 
 def test_a_launch_setting_that_would_leave_encoders_unloaded_is_refused(runs, monkeypatch):
