@@ -20,8 +20,9 @@ from vsa_backend.models import families, gate_parameters, settings_of
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
 
-def run_page(page, **names):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+def run_page(page, part=".*", **names):
+    """`part` is a pattern for the stretch of the page to run."""
+    text = re.search(part, (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)[0]
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return names
 
@@ -50,7 +51,7 @@ def test_a_lora_and_an_adapter_are_both_active():
 
 def test_the_training_loop_trains_gates_and_lora():
     batch = cases.latents(1, 4, cases.GRID), cases.text(1)
-    names = run_page("training-loop.md", pipe=tiny_wan_pipeline(), batches=[batch] * 4)
+    names = run_page("sharing.md", ".*## An adapter", pipe=tiny_wan_pipeline(), batches=[batch] * 4)
     pipe = tiny_wan_pipeline()
     stock = pipe.transformer(names["noisy"], 1000 * names["sigma"], names["text"]).sample
     assert relative_error(names["target"], stock) < 1e-6
@@ -61,7 +62,8 @@ def test_the_training_loop_trains_gates_and_lora():
 
 
 def test_a_merged_model_gives_its_adapters_video():
-    merged, adapted = run_page("sharing.md", pipe=tiny_wan_pipeline())["merged"], tiny_wan_pipeline()
+    merged = run_page("sharing.md", "## An adapter.*", pipe=tiny_wan_pipeline())["merged"]
+    adapted = tiny_wan_pipeline()
     load_vsa(adapted, "another-adapter")
     assert settings_of(merged) == settings_of(adapted)
     assert not any("lora" in name for name, _ in merged.transformer.named_parameters())

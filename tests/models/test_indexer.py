@@ -29,7 +29,7 @@ def indexed(case="wan", mode="pooled", **config):
 
 
 def scores_by_the_formula(indexer, q_mean, k_mean):
-    """As docs/indexer.md gives it, in float64."""
+    """As docs/finetuning.md gives it, in float64."""
     to_queries, to_keys, to_weights = (weight.detach().cpu().double() for weight in indexer.parameters())
     q, k = q_mean.cpu().double().transpose(1, 2), k_mean.cpu().double().transpose(1, 2)
     root, log_size = math.sqrt(q.shape[-1]), (SIZES / 64).log().double()
