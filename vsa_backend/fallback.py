@@ -17,7 +17,7 @@ def slow_reason(
     """Why "auto" finds no kernels for this attention on a GPU. None if it does, on a CPU, or with another backend."""
     if backend != "auto":
         return None
-    return gpu_obstacle(device, dtype, padded_head_dim(mode, guard_scalar(head_dim)))
+    return gpu_obstacle(device, dtype, padded_head_dim(mode, int(guard_scalar(head_dim))))
 
 
 def dense_reason(

@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 
 import time_comfyui
 from tests import ROOT
+from tests.comfyui.test_install import install
 from time_comfyui import TINY_LATENT, TINY_WAN, sample, with_node
 from vsa_backend import video_sparse_attention
-from vsa_backend.comfyui.__main__ import main as install
 
 pytestmark = pytest.mark.skipif("COMFYUI" not in os.environ, reason="COMFYUI names no ComfyUI checkout")
 
@@ -86,7 +86,7 @@ def test_the_installed_node_runs_the_docs_workflow(checkout, tmp_path, monkeypat
     import nodes
 
     (tmp_path / "custom_nodes").mkdir()
-    install([str(tmp_path)])
+    install(tmp_path)
     extras = [
         checkout / "comfy_extras" / f"nodes_{name}.py" for name in ("hunyuan", "model_advanced", "video")
     ]

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -192,7 +193,8 @@ def test_the_parts_into_which_ltx_splits_attention_under_a_guide_mask_are_logged
     assert text.endswith("dense in cross-attention")
 
 
-def test_a_graph_that_torch_compile_model_made_before_the_node_is_not_used_again():
+@pytest.mark.parametrize("node_ran_first", [False, True])
+def test_a_graph_that_torch_compile_model_made_without_the_node_is_not_used_with_it(node_ran_first):
     def block(x, transformer_options):
         if OVERRIDE in transformer_options:
             return transformer_options[OVERRIDE](None, x, x, x, 1, transformer_options=transformer_options)
@@ -205,6 +207,11 @@ def test_a_graph_that_torch_compile_model_made_before_the_node_is_not_used_again
     compiled = torch.compile(
         block, backend=lambda graph, *_, **__: graph, options={"guard_filter_fn": all_but_the_options}
     )
+    model = patched() if node_ran_first else None  # in a workflow with two samplers, one of them without it
     compiled(x, {})
-    got = compiled(x, forward_options(patched(), block_index=1))
+    options = forward_options(model or patched(), block_index=1)
+    if node_ran_first:
+        ((wrapper,),) = options["wrappers"]["apply_model"].values()
+        compiled = partial(wrapper, compiled)
+    got = compiled(x, options)
     torch.testing.assert_close(got, the_op(*[x[:, :, None]] * 3, sparsity=0.75).flatten(2))

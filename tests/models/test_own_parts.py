@@ -96,3 +96,13 @@ def test_a_transformer_set_afterwards_is_named_and_the_advice_works(name):
         cases.generate(pipe, 1)
     apply_vsa(pipe)
     cases.generate(pipe, 1)
+
+
+def test_a_compiled_model_names_a_processor_set_afterwards_too():
+    model, inputs = make(num_layers=1)
+    stock = model.attn_processors
+    apply_vsa(model)
+    model.set_attn_processor(stock)
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="blocks.0.attn1 of Wan is not sparse"):
+        run(torch.compile(model, backend="eager", fullgraph=True), inputs)

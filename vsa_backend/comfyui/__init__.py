@@ -91,9 +91,11 @@ class VideoSparseAttention:
         earlier = options.get(_OVERRIDE)
         if isinstance(earlier, _Override):  # it would make our dense steps sparse
             earlier = earlier.earlier
-        options[_OVERRIDE] = _Override(settings, min_tokens, earlier)
+        override = options[_OVERRIDE] = _Override(settings, min_tokens, earlier)
         # TorchCompileModel drops its graphs' guards on these options, so a graph from an earlier run would skip us.
+        # So would that of a sampler without this node, which may run between now and our first forward.
         torch.compiler.reset()
+        options.setdefault("wrappers", {}).setdefault("apply_model", {})[__name__] = [override.around_forward]
         return (model,)
 
 
@@ -114,6 +116,13 @@ class _Override:
     earlier: Callable[..., Tensor] | None  # another node's override
     logged: set[str] = field(default_factory=set)
     notices: Notices = field(default_factory=Notices)
+    has_run: bool = False
+
+    def around_forward(self, forward: Callable[..., Tensor], *args: Any, **keywords: Any) -> Tensor:
+        if not self.has_run:
+            self.has_run = True
+            torch.compiler.reset()
+        return forward(*args, **keywords)
 
     @torch.compiler.disable  # or a compiled model would be compiled again for each step and layer
     def __call__(self, func: Callable[..., Tensor], *args: Any, **keywords: Any) -> Tensor:
