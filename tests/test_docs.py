@@ -13,6 +13,7 @@ from tests.models import cases
 from tests.models.outside import MyTransformer, tiny_image_model
 from tests.models.reference import oracle_attention
 from tests.oracle import relative_error
+from tests.test_sparse_sdpa import Transformer
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, load_vsa, save_vsa
 from vsa_backend.models import families, gate_parameters, settings_of
@@ -38,8 +39,9 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
     save_vsa(transformer, "my-adapter")
 
 
+@pytest.mark.filterwarnings("ignore:Nothing inside sparse_sdpa")
 def test_the_examples_of_the_ops_page_run():
-    names = run_page("ops.md")
+    names = run_page("ops.md", model=Transformer(), tokens=torch.randn(1, 8, 16))
     assert names["trained"].shape == names["q"].shape
 
 

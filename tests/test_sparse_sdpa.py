@@ -241,8 +241,10 @@ def test_the_context_compiles_inside_a_checkpoint(block):
 
 def test_the_examples_of_its_page_agree():
     names = {"model": Transformer(), "tokens": torch.randn(1, TOKENS, 16)}
-    page = (ROOT / "docs" / "any-model.md").read_text(encoding="utf-8")
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    page = (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
+    code = "\n".join(
+        block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "sparse_sdpa" in block
+    )
     exec(code.replace("sparse_sdpa(", "sparse_sdpa(min_tokens=100, "), names)
     parameters = list(names["model"].parameters())
     assert_same([x.grad for x in parameters], torch.autograd.grad(names["out"].square().mean(), parameters))
