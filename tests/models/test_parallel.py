@@ -20,6 +20,10 @@ from tests.oracle import relative_error
 from vsa_backend import apply_vsa, load_vsa, save_vsa
 from vsa_backend.models import measure_error
 
+# Autograd starts its threads at the first backward, one for each device, and a process that has any cannot fork.
+# After torch.compile has run it may count a GPU that is not there, so that backward is made here, before any test.
+torch.ones((), requires_grad=True).backward()
+
 RANKS = 2
 ODD_GRID = (5, 5, 9)
 ODD = {"grid": ODD_GRID, "ulysses_anything": True}
