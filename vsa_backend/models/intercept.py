@@ -36,9 +36,8 @@ class InterceptingProcessor(Processor):
         return intercepting, (self.stock, self.thread, self._family, self._notices), vars(self)
 
     def read_head_dim(self, attn: Any) -> None:
-        with suppress(
-            TypeError, AttributeError
-        ):  # a registered family's layer need not name its parts as we do
+        """A registered family's layer need not have the attributes that state it."""
+        with suppress(TypeError, AttributeError):
             self._head_dim = head_shape(attn)[1]
 
     def intercept(self, attn: Any, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:

@@ -23,7 +23,6 @@ from vsa_backend.models.grid import GridReader, refuse_shard
 from vsa_backend.models.layer import Forward, Processor, split_text, text_mask_of
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
-from vsa_backend.models.weights.modules import head_shape
 from vsa_backend.notices import Notices
 from vsa_backend.ops.backend import check_backend
 from vsa_backend.precision import read_precision
@@ -108,7 +107,7 @@ class VSAAttnProcessor(Processor):
         forward = (
             sent if sent is not None and self._family is not None else self._own_forward(attn, inputs, sent)
         )
-        forward = self._on_this_device(forward, attn, hidden_states, head_shape(attn)[1])
+        forward = self._on_this_device(forward, attn, hidden_states, attn.inner_dim // attn.heads)
         if forward.baseline:
             return compat.inherit_configuration(family.stock_processor(), self)(attn, *inputs)
         ulysses, (batch, tokens, _) = self._ulysses(forward), hidden_states.shape
