@@ -13,6 +13,7 @@ from vsa_backend import __version__
 from vsa_backend._internal import Settings, merged_settings, stored_settings
 from vsa_pipelines.console import UserError
 from vsa_pipelines.containers import read_metadata
+from vsa_pipelines.data.clips import on_one_line
 from vsa_pipelines.files import atomic_path, exclusive, naming
 from vsa_pipelines.generation.inputs import MEDIA, Inputs, as_option, own_name
 from vsa_pipelines.generation.job import Job
@@ -52,9 +53,14 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
 
     A comparison has several settings of the attention: the options have the first, and `compared` has all.
     Before the model loads there is none. `defaults` and `attention_given` are for `--resume` to compare.
-    With no `inputs`, it is as releases without fingerprints wrote it, with local folders: never store that.
+    With no `inputs`, it is as releases without fingerprints wrote it, with local folders and with prompts on one
+    line: never store that.
     """
     settings = job.model.settings.stated()
+    if inputs is None:
+        prompt = on_one_line(prompt)
+        if "negative_prompt" in settings:
+            settings["negative_prompt"] = on_one_line(settings["negative_prompt"])
     chosen = {name: settings[name] for name in SETTINGS if name in settings}
     if "guidance_2" in settings:  # --guidance would set both
         del chosen["guidance"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vsa_backend._internal import Settings
 from vsa_pipelines.console import UserError, say
+from vsa_pipelines.data.clips import on_one_line
 from vsa_pipelines.files import IN_USE, PARTIAL_PREFIX, remove_abandoned
 from vsa_pipelines.generation.inputs import Inputs
 from vsa_pipelines.generation.outputs import OutputFolder
@@ -125,7 +126,7 @@ def _without_a_file(found: Survey, positions: list[int], records: Records) -> li
     Each goes to a task with all its settings, or else with all but the attention's, or else to one with its prompt
     and seed, which refuses it.
     """
-    prompts = {record["prompt"] for record in records.values()}
+    prompts = {on_one_line(record["prompt"]) for record in records.values()}
     keys = _identity_and_attention, identity, _prompt_and_seed
     for key, fingerprinted in itertools.product(keys, (True, False)):
         groups: dict[Hashable, Records] = defaultdict(dict)
@@ -135,14 +136,14 @@ def _without_a_file(found: Survey, positions: list[int], records: Records) -> li
         untaken, left = {name: list(group) for name, group in groups.items()}, []
         for position in positions:
             task = found.plan.tasks[position]
-            may_match = groups and task.take.row.prompt in prompts
+            may_match = groups and on_one_line(task.take.row.prompt) in prompts
             if may_match and (paths := untaken.get(name := key(found.wanted(task, fingerprinted)))):
                 path = paths.pop()  # the newest
                 found.judge(task, path, records.pop(path), groups[name] if key is identity else None)
             else:
                 left.append(position)
         positions = left
-    asked = {(task.take.row.prompt, str(task.take.seed)) for task in found.plan.tasks}
+    asked = {(on_one_line(task.take.row.prompt), str(task.take.seed)) for task in found.plan.tasks}
     if others := [path for path, record in records.items() if _prompt_and_seed(record) not in asked]:
         say(f"No row has the prompt and seed of {len(others):,} of the videos there, such as {others[0]}")
     return positions
@@ -153,4 +154,4 @@ def _identity_and_attention(record: Record) -> Hashable:
 
 
 def _prompt_and_seed(record: Record) -> Hashable:
-    return record["prompt"], str(record["options"].get("seed"))
+    return on_one_line(record["prompt"]), str(record["options"].get("seed"))

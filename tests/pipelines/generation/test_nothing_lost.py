@@ -152,6 +152,20 @@ def test_a_record_without_fingerprints_goes_by_name_however_it_is_spelled(vsa, o
     assert "made with model" in vsa("generate", *with_all_inputs(shutil.copytree(own, "other")), status=1).err
 
 
+def test_line_breaks_count_except_in_a_record_from_when_prompts_lost_them(vsa, original):
+    def command(space):
+        texts = [f"a{space}cat", "--negative-prompt", f"dull{space}dark"]
+        return [*texts, "--model", original / "model", "--resume"]
+
+    vsa("generate", *command(" "))
+    assert "was made with prompt 'a cat'" in vsa("generate", *command("\n"), status=1).err
+    record = read_record(path := Path("video-001.mp4"))
+    del record["inputs"]
+    record["options"]["model"] = str(original / "model")
+    write_video(np.zeros((1, 16, 16, 3)), path, 8, metadata={"comment": json.dumps(record)})
+    assert "Found 1 of 1" in vsa("generate", *command("\n")).err
+
+
 def test_a_stored_record_with_fingerprints_is_found(vsa):
     shutil.copytree(FIXTURES / "batch_v1_fingerprints", "out")
     before = index("out")
