@@ -6,11 +6,11 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -27,6 +27,7 @@ from vsa_backend.models.compat import loaded_from, remove_from_config
 from vsa_backend.models.families import COMPONENTS, family_of, supported_class
 from vsa_backend.models.weights import fasth3
 from vsa_backend.models.weights.gates import GATES
+from vsa_backend.models.weights.hub import from_hub
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.models.weights.modules import LayerModules, base_layer, check_accepts_weights, check_shapes
 from vsa_backend.releases import release_sparsity
@@ -228,8 +229,8 @@ def download(repo_id: str, patterns: list[str]) -> Path:
     if not is_hub_id(repo_id):
         raise FileNotFoundError(f"The checkpoint {repo_id} does not exist")
     try:
-        return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=patterns))
-    except (OSError, HFValidationError) as error:
+        return Path(from_hub(partial(huggingface_hub.snapshot_download, repo_id, allow_patterns=patterns)))
+    except FileNotFoundError as error:
         raise FileNotFoundError(
-            f"{repo_id} is neither a local path nor a Hub repository within reach: {str(error).strip().splitlines()[0]}"
+            f"{repo_id} is neither a local path nor a Hub repository within reach: {error}"
         ) from error
