@@ -4,10 +4,10 @@ import argparse
 import codecs
 import json
 import math
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ LARGEST_TEXT_FILE = 2**30  # bytes
 _UNICODE = ("utf_8", "utf_16", "utf_32")
 _WESTERN = "cp1252"
 _RIVALS = ("cp1251", "gb2312", "shift_jis")  # a file that reads better as one of these is refused
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files that were joined repeat their byte order mark
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -76,10 +78,20 @@ def encoding_name(text: str) -> str:
     return codecs.lookup(text).name
 
 
-@contextmanager
-def reading_json(path: Path) -> Iterator[None]:
+def unfenced(text: str) -> str:
+    """Without the Markdown fence that comes along with pasted text. Lines keep their numbers."""
+    return _FENCE.sub("", text) if "```" in text else text
+
+
+def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value at the top level, with its line: one for JSON, and many for JSON Lines."""
+    decoder = json.JSONDecoder(strict=False)
+    end, line, counted = 0, 1, 0
     try:
-        yield
+        while found := _NOT_BLANK.search(text, end):
+            line, counted = line + text.count("\n", counted, found.start()), found.start()
+            value, end = decoder.raw_decode(text, found.start())
+            yield line, value
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path}, line {error.lineno}: not valid JSON at {error.doc[error.pos : error.pos + 20]!r} "
@@ -93,9 +105,7 @@ def reading_json(path: Path) -> Iterator[None]:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    with reading_json(path):
-        content = json.loads(text)
-    if not isinstance(content, dict):
+    values = [value for _, value in json_values(path, unfenced(read_text(path)))]
+    if len(values) != 1 or not isinstance(values[0], dict):
         raise UserError(f"{path} must hold one JSON object, in braces.")
-    return content
+    return values[0]

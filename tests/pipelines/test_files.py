@@ -135,6 +135,11 @@ def test_whole_numbers_with_a_point_and_pasted_spaces_read_as_plain_ones(tmp_pat
     assert (repr(defaults.height), defaults.negative_prompt) == ("480", "blurry, dark")
 
 
+def test_settings_may_be_in_a_markdown_fence(tmp_path):
+    (tmp_path / DEFAULTS_FILE).write_text('```json\n{"height": 480}\n```\n')
+    assert read_defaults(tmp_path) == Defaults(height=480)
+
+
 def test_a_negative_prompt_keeps_its_line_breaks():
     assert Defaults(negative_prompt="blurry,\n\tdark").negative_prompt == "blurry,\n\tdark"
 

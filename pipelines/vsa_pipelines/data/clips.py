@@ -42,6 +42,10 @@ def on_one_line(text: str) -> str:
     return " ".join(text.split())
 
 
+def names_a_video(value: object) -> bool:
+    return isinstance(value, str) and value.lower().endswith(VIDEO_SUFFIXES)
+
+
 def folded(name: str) -> str:
     """What stays the same of a file name when it moves between Windows, macOS and Linux."""
     return unicodedata.normalize("NFC", name).casefold()

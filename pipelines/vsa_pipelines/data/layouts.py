@@ -1,13 +1,21 @@
 """Recognising how a data set is laid out, and listing its clips."""
 
 import os
-import re
-from collections.abc import Callable, Iterator
+import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.data.clips import VIDEO_SUFFIXES, Clip, FileFinder, Row, clean_captions, folded
-from vsa_pipelines.data.manifests import MANIFEST_SUFFIXES, read_manifest
+from vsa_pipelines.data.clips import (
+    VIDEO_SUFFIXES,
+    Clip,
+    FileFinder,
+    Row,
+    clean_captions,
+    folded,
+    names_a_video,
+)
+from vsa_pipelines.data.tables import COLUMNS, TABLE_SUFFIXES, Report, read_table
 from vsa_pipelines.text import read_text
 
 FASTVIDEO_MANIFEST = "videos2caption.json"
@@ -17,9 +25,6 @@ VIDEO_LISTS = ("videos.txt", "video.txt")
 CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 
 _STILL_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".heic", ".jxl")
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[\s*"')
-
-Report = Callable[[str], None]
 
 
 def find_clips(data: Path, report: Report, encoding: str | None = None) -> list[Clip]:
@@ -30,15 +35,15 @@ def find_clips(data: Path, report: Report, encoding: str | None = None) -> list[
     if index is None:
         clips = list(_clips_with_sidecars(data, report, encoding))
         _report_stills(data, report)
-    elif index.suffix.lower() in MANIFEST_SUFFIXES:
-        rows = read_manifest(index, read_text(index, encoding))
-        clips = list(_locate(rows, index, report)) if any(row.video for row in rows) else _prompts(rows)
-    elif index.suffix.lower() != ".txt":
-        raise UserError(f"{index} is not a manifest ({', '.join(MANIFEST_SUFFIXES)}, .txt). Give its folder.")
+    elif index.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
+        raise UserError(f"{index} is not a manifest ({', '.join(TABLE_SUFFIXES)}, .txt). Give its folder.")
     elif lists := _paired_lists(index):
         clips = list(_locate(read_paired_lists(*lists, encoding), index, report))
     else:
-        clips = read_prompt_list(index, report, encoding)
+        rows = _read_rows(index, report, encoding)
+        clips = (
+            list(_locate(rows, index, report)) if any(row.video for row in rows) else _prompts(rows, report)
+        )
     if not clips:
         raise UserError(
             f"no clip with a caption in {data}. Put clip.txt beside each clip.mp4, pair videos.txt with "
@@ -48,22 +53,46 @@ def find_clips(data: Path, report: Report, encoding: str | None = None) -> list[
 
 
 def read_prompt_list(path: Path, report: Report, encoding: str | None = None) -> list[Clip]:
-    """The lines of a text file, less those that start with #, or the captions of a manifest."""
-    text = read_text(path, encoding)
-    if path.suffix.lower() in MANIFEST_SUFFIXES or _STARTS_AS_JSON.match(text):
-        prompts = _prompts(read_manifest(path, text))
-    else:
-        lines = _lines(path, text).values()
-        prompts = [Clip(None, clean_captions(line)) for line in lines if not line.startswith("#")]
-        if comments := len(lines) - len(prompts):
-            report(f"skipped {comments} comment{'s' * (comments > 1)} in {path} (lines that start with #)")
-    if not prompts:
-        raise UserError(f"{path} has no prompt.")
-    return prompts
+    """The prompts of a text file or a table, whatever videos it names."""
+    return _prompts(_read_rows(path, report, encoding), report)
 
 
-def _prompts(rows: list[Row]) -> list[Clip]:
-    return [Clip(None, row.captions) for row in rows if row.captions]
+def _read_rows(path: Path, report: Report, encoding: str | None) -> list[Row]:
+    table = read_table(path, ("video", "prompt"), encoding, report)
+    if not table.records:
+        raise UserError(f"{path} lists no clips or prompts.")
+    rows = [_row(place, cells.get("video", ""), cells.get("prompt", "")) for place, cells in table.records]
+    captions = [caption for row in rows for caption in row.captions]
+    # Videos in a column of another name must not turn a manifest into a list of prompts.
+    misplaced = not any(row.video for row in rows) and any(
+        map(names_a_video, [*table.unused.values(), *captions])
+    )
+    if misplaced or not captions:
+        videos, texts = (", ".join(COLUMNS[column]) for column in ("video", "prompt"))
+        raise UserError(f"{rows[0].place}: a record needs one of {videos} and one of {texts}.")
+    return rows
+
+
+def _row(place: str, video: object, caption: object) -> Row:
+    captions = caption if isinstance(caption, list) else [caption]
+    if not isinstance(video, str):
+        raise UserError(f"{place}: the video must be a path in quotes, got {reprlib.repr(video)}.")
+    if not all(isinstance(text, str) for text in captions):
+        raise UserError(f"{place}: the caption must be text or a list of texts, got {reprlib.repr(caption)}.")
+    return Row(place, video, clean_captions(*captions))
+
+
+def _prompts(rows: list[Row], report: Report) -> list[Clip]:
+    """The captions of one video are alternatives. Without a video, each is a prompt of its own."""
+    clips = []
+    for row in rows:
+        if not row.captions:
+            report(f"skipped {row.place}: it has no prompt")
+        elif row.video:
+            clips.append(Clip(None, row.captions))
+        else:
+            clips += [Clip(None, (caption,)) for caption in row.captions]
+    return clips
 
 
 def _only(folder: Path, names: tuple[str, ...]) -> Path | None:

@@ -3,6 +3,7 @@
 import argparse
 import re
 import reprlib
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,13 @@ from typing import Any
 
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import FileFinder, clean_captions
-from vsa_pipelines.generation.prompt_files import read_records
+from vsa_pipelines.data.tables import COLUMNS, read_table
 from vsa_pipelines.model.defaults import Defaults
 
 SEEDS = 2**64
+MOST_PROMPTS = 10**6
 
+_ROW_COLUMNS = [column for column in COLUMNS if column != "video"]
 _NOTHING_SET = Defaults()
 _FAULTS_SHOWN = 50
 _WHOLE = re.compile(r"(\+?\d{1,30})(?:[.,]00?)?")  # 7.0 is from a column with gaps, but 7.000 may be 7000
@@ -96,9 +99,15 @@ def clean_prompt(prompt: str) -> str:
 
 def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
     """A record with a list of prompts gives a row for each. One with a fault gives none."""
+    table = read_table(path, _ROW_COLUMNS, encoding, limit=MOST_PROMPTS)
+    if unused := [name or "one with no name" for name in table.unused]:
+        warnings.warn(
+            f"{path} has columns that are not used: {', '.join(unused)}. A row may set {', '.join(_ROW_COLUMNS)}.",
+            stacklevel=2,
+        )
     rows: list[Row] = []
     empty, finder = [], FileFinder()
-    for place, record in read_records(path, encoding):
+    for place, record in table.records:
         with faults.at(place):
             written = record.pop("prompt", "")
             texts = [_text("prompt", text) for text in (written if isinstance(written, list) else [written])]
@@ -143,13 +152,18 @@ def _name(column: str, cell: Any) -> str:
     return _text(column, str(cell) if type(cell) is int else cell).strip().strip('"')
 
 
+def _digits(cell: Any) -> str:
+    """Chinese and Japanese keyboards type them at full width."""
+    return unicodedata.normalize("NFKC", str(cell)).strip()
+
+
 def _whole(column: str, cell: Any) -> int:
-    if not (match := _WHOLE.fullmatch(str(cell).strip())) or (isinstance(cell, float) and cell > 2**53):
+    if not (match := _WHOLE.fullmatch(_digits(cell))) or (isinstance(cell, float) and cell > 2**53):
         raise UserError(f"{column} must be a whole number in plain digits, got {reprlib.repr(cell)}.")
     return int(match[1])
 
 
 def _decimal(column: str, cell: Any) -> float:
-    if not _DECIMAL.fullmatch(text := str(cell).strip()):
+    if not _DECIMAL.fullmatch(text := _digits(cell)):
         raise UserError(f"{column} must be a number, 0 or more, got {reprlib.repr(cell)}.")
     return float(text.replace(",", "."))

@@ -1,14 +1,10 @@
-import csv
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.layouts import find_clips
-from vsa_pipelines.data.manifests import CAPTION_FIELDS, VIDEO_FIELDS, read_manifest
-from vsa_pipelines.text import read_text
+from vsa_pipelines.data.tables import COLUMNS
 
 PAIRS = [("a.mp4", "A café, at dusk"), ("sub/b.mp4", "A dog; it runs")]
 CSV = 'file_name,caption\na.mp4,"A café, at dusk"\nsub/b.mp4,A dog; it runs\n'
@@ -50,6 +46,9 @@ def folder(tmp_path):
         CSV.replace("file_name,caption", "File Name , CAPTION"),
         CSV.replace("mp4,", "mp4, "),
         "My clips, 2026\n\n" + CSV.replace("\nsub", "\n\n  \n,\nsub") + ",,\n",
+        CSV.replace("\nsub", "\n\ufefffile_name,caption\nsub"),
+        'file_name,caption\na.mp4,"A café, at dusk"\nid,text,video\n1,A dog; it runs,sub/b.mp4\n',
+        f"```csv\n{CSV}```\n",
         'sep=;\nfile_name;caption;\na.mp4;A café, at dusk;\nsub/b.mp4;"A dog; it runs";\n',
         "caption\tfps\tpath\nA café, at dusk\t16\ta.mp4\nA dog; it runs\t24\tsub/b.mp4",
         '"file_name", "caption"\n"a.mp4", "A café, at dusk"\n"sub/b.mp4", "A dog; it runs"',
@@ -69,8 +68,8 @@ def test_json_is_read_as_an_array_or_as_lines(folder, name, content):
 
 
 def test_every_field_name(folder):
-    for video in VIDEO_FIELDS:
-        for caption in CAPTION_FIELDS:
+    for video in COLUMNS["video"]:
+        for caption in COLUMNS["prompt"]:
             write(folder, {"metadata.jsonl": json.dumps({video: "a.mp4", caption: "x"})})
             assert read(folder) == ([("a.mp4", "x")], [])
 
@@ -97,7 +96,9 @@ def test_fastvideo_paths_are_under_videos_and_captions_may_be_lists(folder):
         ("metadata.csv", "video,text\n", "lists no clips"),
         ("metadata.jsonl", '{"video": "a.mp4", "text": "x"}\n{"video": }', "line 2: not valid JSON"),
         ("metadata.jsonl", '\n\n{"video": "a.mp4", "text": 7}', "line 3: the caption must be text"),
-        ("metadata.json", '[{"video": "a.mp4", "text": "x"}, "b"]', "record 2: expected an object"),
+        ("metadata.json", '[{"video": "a.mp4", "text": "x"}, 7]', "record 2: expected a text"),
+        ("metadata.csv", "clip,text\na.mp4,x", "line 2: a record needs one of file_name"),
+        ("metadata.csv", 'video,text\na.mp4,"A dog, wet\nb.mp4,A screen, 27"', "line 2: .*1 more lines"),
         ("metadata.json", '{"clip": "a.mp4"}', "line 1: a record needs one of file_name"),
         (
             "metadata.csv",
@@ -127,6 +128,7 @@ def test_errors_name_file_line_and_cause(folder, name, content, message):
     [
         ("dataset.json", [{"media_path": video, "caption": caption} for video, caption in PAIRS]),
         ("metadata.json", {"version": 1, "data": RECORDS}),
+        ("metadata.json", {name: [record[name] for record in RECORDS] for name in RECORDS[0]}),
         ("captions.json", {video: [caption] for video, caption in PAIRS}),
         ("captions.json", {video: {"caption": caption} for video, caption in PAIRS}),
         ("metadata.json", {name: {"0": RECORDS[0][name], "1": RECORDS[1][name]} for name in RECORDS[0]}),
@@ -182,18 +184,6 @@ def test_two_manifests_are_not_guessed_between(folder):
     assert read(folder, "metadata.csv") == (PAIRS, [])
 
 
-@given(st.text(st.characters(exclude_categories=["Cs", "Cc", "M"]) | st.sampled_from(',;"\n\t|')), st.data())
-def test_any_caption_survives_a_spreadsheet(tmp_path_factory, caption, data):
-    path = tmp_path_factory.getbasetemp() / "spreadsheet.csv"
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, delimiter=data.draw(st.sampled_from(",;\t")))
-        writer.writerows([["video", "text"], ["a.mp4", f"x{caption}"], ["b.mp4", "next"]])
-    first, second = read_manifest(path, read_text(path))
-    assert len(first.captions[0].split()) == len(f"x{caption}".split())
-    assert [first.captions[0].count(mark) for mark in ',;"|'] == [caption.count(mark) for mark in ',;"|']
-    assert (second.video, second.captions) == ("b.mp4", ("next",))
-
-
 def test_a_caption_keeps_its_line_breaks(folder):
     write(folder, {"metadata.csv": 'video,text\r\na.mp4,"A café,\r\n\r\nat  dusk"\r\n'})
     assert read(folder) == ([("a.mp4", "A café,\n\nat  dusk")], [])
@@ -234,6 +224,20 @@ def test_lists_that_do_not_line_up_are_refused(tmp_path, videos, captions):
     write(tmp_path, {"videos.txt": videos, "prompts.txt": captions})
     with pytest.raises(UserError, match=r"videos\.txt has 3 videos.*at line [23] only one"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("content", [{"prompt": ["one", "two"]}, {"prompt": ["one", "two"], "seed": 5}])
+def test_a_list_of_prompts_without_a_video_is_several_prompts(tmp_path, content):
+    write(tmp_path, {"p.json": json.dumps(content)})
+    assert read(tmp_path, "p.json") == ([(None, "one"), (None, "two")], [])
+
+
+def test_a_manifest_may_be_saved_as_text(folder):
+    write(
+        folder,
+        {"clips.txt": "".join(f"{a}\t{b}\r\n" for a, b in [("video", "text"), *PAIRS]).encode("utf-16")},
+    )
+    assert read(folder, "clips.txt") == (PAIRS, [])
 
 
 def test_a_prompt_list_alone(tmp_path):

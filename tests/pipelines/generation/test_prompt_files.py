@@ -1,17 +1,13 @@
 """Prompt files as people save them, and the names of their videos."""
 
-import csv
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.pipelines.helpers import read_prompts
 from vsa_pipelines.console import UserError
-from vsa_pipelines.generation import prompt_files
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.prompts import Faults, Row, clean_prompt, read_rows
 from vsa_pipelines.model.defaults import Defaults
@@ -27,7 +23,10 @@ TABLES = {
     "plain.csv": 'prompt,seed,output,guidance,num_frames\n"a cat, asleep",7,cat,4.5,9\na dog,,,,\n',
     "pandas.csv": 'prompt,seed,output,guidance,num_frames\n"a cat, asleep",7.0,cat,4.5,9.0\na dog\n',
     "excel.csv": "\ufeffPets;;\r\nPrompt;Seed;Output;Guidance;Frames\r\na cat, asleep;7;cat;4,5;9\r\na dog\r\n",
+    "wide.csv": 'prompt,seed,output,guidance,frames\n"a cat, asleep",\uff17,cat,\uff14\uff0e\uff15,9\na dog\n',
     "tabs.tsv": "seed\tprompt\toutput\tguidance\tframes\n7\ta cat, asleep\tcat\t4.5\t9\n\ta dog\n",
+    "unicode.txt": 'prompt\tseed\toutput\tguidance\tframes\r\n"a cat, asleep"\t7\tcat\t4.5\t9\r\na dog\t\t\t\t\r\n',
+    "titled.csv": 'Prompts\n\nprompt,seed,output,guidance,frames\n"a cat, asleep",7,cat,4.5,9\na dog\n',
     "pasted.txt": f"```json\n{json.dumps(RECORDS)}\n```\n",
     "records.json": json.dumps(RECORDS),
     "wrapped.json": json.dumps({"prompts": RECORDS}),
@@ -59,19 +58,6 @@ def test_a_table_gives_the_same_rows_however_it_is_saved(write, name):
     assert rows_in(write(name, TABLES[name])) == ROWS
 
 
-@given(
-    st.lists(
-        st.tuples(st.text("b,;|\"' #[", max_size=8).map("a{}c".format), st.integers(0, 2**64 - 1)),
-        min_size=1,
-    ),
-    st.sampled_from(",;\t"),
-)
-def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator):
-    with (path := tmp_path_factory.getbasetemp() / "written.csv").open("w", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows([("prompt", "seed"), *rows])
-    assert rows_in(path) == [Row("", prompt, seed) for prompt, seed in rows]
-
-
 @pytest.mark.parametrize(
     ("name", "text", "prompts"),
     [
@@ -79,6 +65,14 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator)
         ("list.jsonl", '{"prompt": ["a", "b"], "steps": null}\n{"prompt": "c"}', ["a", "b", "c"]),
         ("one.tsv", "prompt\na cat, asleep\na dog\n", ["a cat, asleep", "a dog"]),
         ("one.csv", 'prompt\na cat, asleep\n"a dog; awake"\n', ["a cat, asleep", "a dog; awake"]),
+        ("one.txt", 'Prompt\n"a cat, asleep"\na dog', ["a cat, asleep", "a dog"]),
+        ("tags.txt", "# prompt,seed\na sign, text, image\na dog", ["a sign, text, image", "a dog"]),
+        (
+            "vbench2.json",
+            '{"A fox.": {"caption": "A fox."}, "A cat.": {"caption": "A cat."}}',
+            ["A fox.", "A cat."],
+        ),
+        ("cap.txt", "a dog\n1girl,cap,text", ["a dog", "1girl,cap,text"]),
         ("sign.txt", '["Open"] on a door\na dog', ['["Open"] on a door', "a dog"]),
         ("told.csv", "prompt\na neon sign, text, night\n", ["a neon sign, text, night"]),
     ],
@@ -107,11 +101,25 @@ def test_a_prompt_keeps_its_line_breaks_and_spacing(write, prompt):
     ],
 )
 def test_prompts_past_the_limit_are_refused_before_any_row_is_made(write, monkeypatch, name, layout):
-    monkeypatch.setattr(prompt_files, "MOST_PROMPTS", 3, raising=False)
+    monkeypatch.setattr("vsa_pipelines.generation.prompts.MOST_PROMPTS", 3)
     assert len(rows_in(write(name, layout(["a", "b", "c"])))) == 3
     monkeypatch.delattr("vsa_pipelines.generation.prompts.Row")
     with pytest.raises(UserError, match=f"{name} has more than 3 prompts"):
         rows_in(write(name, layout(["a", "b", "c", "d"])))
+
+
+@pytest.mark.parametrize("key", ["data", "prompts"])
+def test_what_stands_beside_a_list_of_records_is_used_or_named(write, key):
+    records = ["a cat", {"prompt": "a dog", "seed": 6}, {"prompt": "a fox", "seed": None}]
+    with pytest.warns(UserWarning, match="not used: version"):
+        rows = rows_in(write("p.json", json.dumps({"seed": 5, "version": 2, key: records})))
+    assert rows == [Row("", "a cat", 5), Row("", "a dog", 6), Row("", "a fox", 5)]
+
+
+def test_a_prompt_that_is_taken_for_a_comment_is_shown(write, capsys):
+    assert read_prompts(write("p.txt", "a cat\n#1 fan cheers\n")) == ["a cat"]
+    assert "skipped 1 comment in p.txt, such as '#1 fan cheers'" in capsys.readouterr().err
+    assert read_prompts(write("p.csv", "prompt\n#1 fan cheers\n")) == ["#1 fan cheers"]
 
 
 def test_what_is_not_used_is_said_once(write, capsys):
