@@ -27,6 +27,11 @@ def dense_reason(
     return None if mode == "vsa" else slow_reason(backend, mode, device, dtype, head_dim)
 
 
+def given_up_without_kernels(is_gated: bool) -> tuple[str, ...]:
+    """The settings that a model gives up where there is a `slow_reason`."""
+    return ("precision",) if is_gated else ("sparsity", "precision")
+
+
 def slow_reason_for(backend: str, mode: str, x: Tensor, head_dim: int) -> str | None:
     """`slow_reason`, for a call whose q is `x` or is projected from it."""
     return slow_reason(backend, mode, x.device, dtype_under_autocast(x), head_dim)

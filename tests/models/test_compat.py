@@ -28,7 +28,9 @@ PRIVATE_NAMES = {
     "_ulysses_local_rank": "diffusers.models._modeling_parallel",
     "_diffusers_hook": "diffusers.hooks.hooks",
     "cp_input--": "diffusers.hooks.context_parallel",
-    "_is_group_offload_enabled": "diffusers.hooks.group_offloading",
+    "_apply_group_offloading": "diffusers.hooks.group_offloading",
+    "layer_execution_tracker": "diffusers.hooks.group_offloading",
+    "lazy_prefetch_group_offloading": "diffusers.hooks.group_offloading",
     "_internal_dict": "diffusers.configuration_utils",
     "_modeling_parallel": "diffusers.models.modeling_utils",
     "_gradient_checkpointing_func": "diffusers.models.modeling_utils",
@@ -49,7 +51,8 @@ def test_a_private_name_has_not_moved_and_is_used_in_one_module(name, module):
 
 
 def test_every_private_name_in_compat_is_checked():
-    assert set(re.findall(r"(?<!\w)_[a-z]\w+", COMPAT.read_text(encoding="utf-8"))) <= PRIVATE_NAMES.keys()
+    own = set(re.findall(r"def (_\w+)", SOURCES[COMPAT]))
+    assert set(re.findall(r"(?<!\w)_[a-z]\w+", SOURCES[COMPAT])) - own <= PRIVATE_NAMES.keys()
 
 
 def test_a_family_is_imported_only_when_its_model_is_met(monkeypatch):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vsa_backend.adapting import FEW_STEPS
+from vsa_backend.models.calls import adapt_to_calls, describe_call, settings_in_call
 from vsa_backend.models.compat import (
     allow_parallelism_on_cpu,
     context_parallel_config,
@@ -10,6 +12,7 @@ from vsa_backend.models.compat import (
     set_loaded_from,
 )
 from vsa_backend.models.families import COMPONENTS, Components, family_of, refusal, transformers_of
+from vsa_backend.models.offloading import execution_device, offloading_lifted, offloading_of
 from vsa_backend.models.patch import patch_of, without_vsa
 from vsa_backend.models.steps import configure_progress_bar
 from vsa_backend.models.ulysses import check_parallelism
@@ -23,10 +26,12 @@ from vsa_backend.models.weights.modules import head_shape
 from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
 
 __all__ = [
-    "COMPONENTS", "GATES", "INDEXERS", "Components", "LayerView", "adapters", "allow_parallelism_on_cpu",
-    "check_parallelism", "configure_progress_bar", "context_parallel_config", "describe_transformer", "family_of",
-    "fasth3", "float32_modules", "forget_settings", "from_hub", "parameter_values", "patch_of",
-    "recorded_settings", "refusal", "set_loaded_from", "transformers_of", "watch_layers", "without_vsa",
+    "COMPONENTS", "FEW_STEPS", "GATES", "INDEXERS", "Components", "LayerView", "adapt_to_calls", "adapters",
+    "allow_parallelism_on_cpu", "check_parallelism", "configure_progress_bar", "context_parallel_config",
+    "describe_call", "describe_transformer", "execution_device", "family_of", "fasth3", "float32_modules",
+    "forget_settings", "from_hub", "offloading_lifted", "offloading_of", "parameter_values", "patch_of",
+    "recorded_settings", "refusal", "set_loaded_from", "settings_in_call", "transformers_of", "watch_layers",
+    "without_vsa",
 ]  # fmt: skip
 
 

@@ -248,6 +248,7 @@ class _Change:
     target: Any
     transformer: Any
     given: dict[str, Any]
+    stated: set[str]  # the settings that this call names, which no longer adapt
     settings: Settings
     stepped: bool
     found: checkpoints.FoundWeights | None
@@ -260,6 +261,7 @@ class _Change:
             kind.add(self.transformer, weights)
         patch = patch_of(self.transformer) or new_patch(self.transformer)
         patch.stepped, patch.recipe = self.stepped, self.recipe
+        patch.adapting = tuple(name for name in patch.adapting if name not in self.stated)
         patch.configure(self.transformer, self.given, self.settings)
         checkpoints.record_settings(self.transformer, self.given, self.settings)
         if isinstance(self.target, PIPELINES):
@@ -285,6 +287,7 @@ def _prepare_change(
     if patch is None and found is None and not present:
         found = checkpoints.find_weights(transformer)
 
+    stated = {"sparsity" if name == "tolerance" else name for name in given}
     earlier = checkpoints.recorded_settings(transformer) if patch is None else patch.given
     released = found.settings if found else {}
     if recipe and (found or (patch is None and GATES in present)):
@@ -300,7 +303,7 @@ def _prepare_change(
         raise ValueError(no_grid_message(family.name, settings.mode))
     if found is not None or (settings.mode == "vsa" and GATES not in present):
         check_accepts_weights(transformer)
-    return _Change(target, transformer, given, settings, stepped, found, recipe)
+    return _Change(target, transformer, given, stated, settings, stepped, found, recipe)
 
 
 def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:

@@ -99,13 +99,114 @@ def has_hooks(module: Any) -> bool:
     return hasattr(module, "_hf_hook") or hasattr(module, "_diffusers_hook")
 
 
+def offloading_of(model: Any) -> str:
+    """One of "none", "model", "group" and "sequential"."""
+    if any(getattr(hook, "offload", False) for _, hook in _accelerate_hooks(model)):
+        return "sequential"
+    if _group_offloading(model) is not None:
+        return "group"
+    return "model" if hasattr(model, "_hf_hook") and not hasattr(model, "hf_device_map") else "none"
+
+
 def offloading_call(transformer: Any) -> str | None:
     """The call that offloads this model's weights layer by layer, if one was made."""
-    from diffusers.hooks.group_offloading import _is_group_offload_enabled
+    calls = {"sequential": "enable_sequential_cpu_offload", "group": "enable_group_offload"}
+    return calls.get(offloading_of(transformer))
 
-    if any(getattr(getattr(module, "_hf_hook", None), "offload", False) for module in transformer.modules()):
-        return "enable_sequential_cpu_offload"
-    return "enable_group_offload" if _is_group_offload_enabled(transformer) else None
+
+def execution_device(model: Any) -> torch.device:
+    if (config := _group_offloading(model)) is not None:
+        return config.onload_device
+    devices = (getattr(hook, "execution_device", None) for _, hook in _accelerate_hooks(model))
+    device = next((device for device in devices if device is not None), None)
+    return next(model.parameters()).device if device is None else torch.device(device)
+
+
+def lifting_obstacle(model: Any) -> str | None:
+    """Why the model's offloading cannot be taken off and set up again, if it cannot."""
+    hooks = [hook for _, hook in _accelerate_hooks(model)]
+    if hooks and hasattr(model, "hf_device_map"):
+        return "was placed by a device_map"
+    stores = [getattr(getattr(hook, "weights_map", None), "dataset", None) for hook in hooks]
+    folders = [getattr(store, "save_folder", None) for store in stores]
+    folders.append(getattr(_group_offloading(model), "offload_to_disk_path", None))
+    return "is offloaded to disk" if any(folders) else None
+
+
+@contextmanager
+def accelerate_hooks_lifted(model: Any) -> Iterator[None]:
+    """A whole model gets the very same hook back, since its pipeline and the next model's hook refer to it."""
+    hooks = list(_accelerate_hooks(model))
+    if not hooks:
+        yield
+        return
+    from accelerate import cpu_offload
+    from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+
+    by_layer = [(module, hook) for module, hook in hooks if getattr(hook, "offload", False)]
+    with ExitStack() as stack:
+        if by_layer:
+            stack.callback(
+                cpu_offload,
+                model,
+                execution_device(model),
+                offload_buffers=any(hook.offload_buffers for _, hook in by_layer),
+                preload_module_classes=[
+                    type(module).__name__ for module, hook in by_layer if hook.place_submodules
+                ],
+            )
+            remove_hook_from_module(model, recurse=True)
+        elif hasattr(model, "_hf_hook"):
+            stack.callback(add_hook_to_module, model, model._hf_hook)
+            remove_hook_from_module(model)
+        yield
+
+
+@contextmanager
+def group_offloading_lifted(model: Any) -> Iterator[None]:
+    from diffusers.hooks.group_offloading import _apply_group_offloading
+
+    config = _group_offloading(model)
+    if config is None:
+        yield
+        return
+    for module in model.modules():
+        for name in ("layer_execution_tracker", "lazy_prefetch_group_offloading", "group_offloading"):
+            _remove_diffusers_hook(module, name)
+    try:
+        yield
+    finally:
+        _apply_group_offloading(model, config)
+
+
+def _accelerate_hooks(model: Any) -> Iterator[tuple[Any, Any]]:
+    """Each with its module."""
+    for module in model.modules():
+        pending = [module._hf_hook] if hasattr(module, "_hf_hook") else []
+        while pending:
+            hook = pending.pop()
+            pending += getattr(hook, "hooks", ())
+            yield module, hook
+
+
+def _group_offloading(model: Any) -> Any:
+    """The options that it was set up with, or None."""
+    registries = (module._diffusers_hook for module in model.modules() if hasattr(module, "_diffusers_hook"))
+    hooks = (registry.get_hook("group_offloading") for registry in registries)
+    return next((hook.config for hook in hooks if hook is not None), None)
+
+
+def _remove_diffusers_hook(module: Any, name: str) -> None:
+    """diffusers' `remove_hook` cuts out the next hook too if that replaces the forward, as a cache's does."""
+    registry = getattr(module, "_diffusers_hook", None)
+    if registry is None or name not in registry.hooks:
+        return
+    names = list(registry.hooks)
+    outer = next((registry.hooks[later].fn_ref for later in names[names.index(name) + 1 :]), None)
+    replacement = outer.forward if outer is not None and outer.original_forward is not None else None
+    registry.remove_hook(name, recurse=False)
+    if outer is not None and replacement is not None:
+        outer.original_forward, outer.forward = outer.forward, replacement
 
 
 def loaded_from(transformer: Any) -> str | None:

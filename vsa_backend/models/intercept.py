@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -90,6 +91,9 @@ class InterceptingProcessor(Processor):
             q, k, v = _with_text_last(q, k, v)
         if not forward.grid:
             forward = forward._replace(grid=(self._count_video_tokens(states.shape[1], q.shape[1]),))
+            forward = forward.adapted(q.device)
+            if not torch.is_grad_enabled():  # torch.compile allows no side effect in a checkpoint
+                self.thread.running.video = forward.grid, q.device
         ulysses, video_tokens = self._ulysses(forward), math.prod(forward.grid)
         if ulysses is None:
             self._check_lengths(states.shape[1], q.shape[1], video_tokens)

@@ -9,12 +9,14 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
+from vsa_backend.adapting import is_short
 from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import Step
 from vsa_backend.error import error_and_share
-from vsa_backend.fallback import dense_warning, gated_warning, slow_reason_for
+from vsa_backend.fallback import dense_warning, gated_warning, given_up_without_kernels, slow_reason_for
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
+from vsa_backend.models.report import Call, Tally
 from vsa_backend.models.ulysses import Ulysses
 from vsa_backend.models.watching import LayerView, Watcher
 from vsa_backend.models.weights.gates import GATES
@@ -47,6 +49,20 @@ class Forward(NamedTuple):
     segment_tokens: int = 0
     later_segments: tuple[int, ...] | None = None
     measure: bool = False  # for `measure_error`
+    adapting: tuple[str, ...] = ()  # the settings that a short video gives up, until the grid is known
+
+    def giving_up(self, names: tuple[str, ...]) -> "Forward":
+        """As `adapting.giving_up` changes the settings."""
+        return self._replace(
+            budgets=() if "sparsity" in names else self.budgets,
+            precision="native" if "precision" in names else self.precision,
+        )
+
+    def adapted(self, device: torch.device) -> "Forward":
+        if not self.adapting or not self.grid:
+            return self
+        names = self.adapting if is_short(math.prod(self.grid), device) else ()
+        return self.giving_up(names)._replace(adapting=())
 
 
 @dataclass
@@ -58,6 +74,10 @@ class Running:
     baseline: bool = False
     measuring: bool = False
     forward: Forward | None = None  # for `InterceptingProcessor`, during a forward
+    call: Call | None = None  # None outside a pipeline's loop, as is `passes`
+    latest_call: Call | None = None
+    passes: Tally | None = None  # in this step
+    video: tuple[Shape, torch.device] | None = None  # the grid and the device of the latest forward
 
 
 class PerThread(threading.local):
@@ -93,13 +113,13 @@ class Processor(compat.DiffusersProcessor):
         budget = self._budget(forward)
         if budget.numerator < budget.denominator or (forward.precision == "int8" and not is_gated):
             self._notices.warn_even_if_compiled(gated_warning(reason) if is_gated else dense_warning(reason))
-        forward = forward._replace(backend="torch", precision="native")
+        forward = forward.giving_up(given_up_without_kernels(is_gated))._replace(backend="torch")
         if is_gated:
             return forward
         is_watched = (
             forward.measure or self._watcher is not None
         )  # the stock processor would show them nothing
-        return forward._replace(budgets=(), baseline=not is_watched)
+        return forward._replace(baseline=not is_watched)
 
     def _budget(self, forward: Forward) -> Budget:
         # Without `len`, a compiled block would depend on the other layers' budgets too.

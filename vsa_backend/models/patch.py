@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from vsa_backend.adapting import for_steps, giving_up, is_short
 from vsa_backend.config import Settings, Step, budget_for
+from vsa_backend.fallback import given_up_without_kernels, slow_reason
 from vsa_backend.models import compat
 from vsa_backend.models.families import family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily, Rotary
@@ -19,10 +21,11 @@ from vsa_backend.models.intercept import intercepting
 from vsa_backend.models.layer import Forward, PerThread, Processor
 from vsa_backend.models.methods import unwrap_method, wrap_method
 from vsa_backend.models.processor import VSAAttnProcessor
+from vsa_backend.models.report import Call, StepRun, Tally
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights.fasth3 import Recipe
 from vsa_backend.models.weights.lora import adapters_lora_off
-from vsa_backend.models.weights.modules import head_shape
+from vsa_backend.models.weights.modules import compute_dtype, head_shape
 from vsa_backend.notices import Notices
 from vsa_backend.selection import Budget
 from vsa_backend.tiles import Shape, Tiling, as_shape
@@ -50,12 +53,16 @@ class Patch:
         self._layer_names = list(video_layers(transformer))
         self.stepped = False  # whether a pipeline reports its steps
         self.recipe: Recipe | None = None
+        self.adapting: tuple[str, ...] = ()  # the settings that each call may adapt
         self.thread = PerThread()
         self._replaced: dict[int, Any] = {}
         self._slots = [0] * len(self.layers)
         self._notices = Notices()
         self._parameters = _parameter_names(transformer)
-        self._hooks = [transformer.register_forward_pre_hook(self._before_transformer, with_kwargs=True)]
+        self._hooks = [
+            transformer.register_forward_pre_hook(self._count_pass),
+            transformer.register_forward_pre_hook(self._before_transformer, with_kwargs=True),
+        ]
         transformer._vsa_patch = self
 
     def configure(self, transformer: Any, given: dict[str, Any], settings: Settings) -> None:
@@ -82,6 +89,48 @@ class Patch:
         running.forward = None  # Ctrl-C skips the hook that clears it
         running.step, running.budgets = step, None if step is None else self._budgets_at(step)
 
+    def join(self, call: Call | None) -> None:
+        """Count this thread's passes from 0, for a step of `call`."""
+        running = self.thread.running
+        running.call, running.passes = call, None if call is None else Tally()
+        if call is not None and call is not running.latest_call:
+            running.latest_call, running.video = call, None
+
+    def passes(self) -> int:
+        """Since `join`."""
+        tally = self.thread.running.passes
+        return 0 if tally is None else tally.count()
+
+    def step_run(self, steps: int) -> StepRun:
+        """What this thread's step came to."""
+        running = self.thread.running
+        if running.baseline or running.video is None:
+            return StepRun(giving_up(self.settings, ("sparsity", "precision")), steps, 0, ())
+        grid, device = running.video
+        settings = self.settings_in_call(steps, math.prod(grid), device)
+        if settings.backend == "auto":
+            has_kernels = device.type == "cuda" and self._slow_reason(device) is None
+            settings = replace(settings, backend="triton" if has_kernels else "torch")
+        tiles = Tiling(grid).in_mode(settings.mode).video_tiles
+        budgets = () if settings.sparsity == 0 else (running.budgets or ())[settings.dense_layers :]
+        kept = tuple(int(budget.top_k(tiles)) for budget in dict.fromkeys(budgets))
+        return StepRun(settings, steps, tiles, kept if any(count < tiles for count in kept) else ())
+
+    def settings_in_call(self, steps: int, tokens: int, device: torch.device) -> Settings:
+        given_up = self.adapting if is_short(tokens, device) else ()
+        if self._slow_reason(device) is not None:
+            given_up += given_up_without_kernels(is_gated=self.settings.mode == "vsa")
+        return giving_up(for_steps(self.settings, self.adapting, steps), given_up)
+
+    def _slow_reason(self, device: torch.device) -> str | None:
+        """What the layers will find. Where they do not state their dtype and head size, the device decides."""
+        dtype, head_dim = torch.float16, 64
+        with contextlib.suppress(TypeError, AttributeError):
+            dtype, head_dim = compute_dtype(self.layers[0]), head_shape(self.layers[0])[1]
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+        return slow_reason(self.settings.backend, self.settings.mode, device, dtype, head_dim)
+
     def remove(self, transformer: Any) -> None:
         for hook in self._hooks:
             hook.remove()
@@ -96,8 +145,14 @@ class Patch:
         return all(isinstance(attn.processor, Processor) for attn in self.layers)
 
     def _budgets_at(self, step: Step | None) -> tuple[Budget, ...]:
-        layers = range(0 if self.settings.is_dense_step(step) else len(self.layers))
-        return tuple(budget_for(self.settings, layer, step) for layer in layers)
+        settings = self.settings if step is None else for_steps(self.settings, self.adapting, step.total)
+        layers = range(0 if settings.is_dense_step(step) else len(self.layers))
+        return tuple(budget_for(settings, layer, step) for layer in layers)
+
+    def _count_pass(self, *_: object) -> None:
+        running = self.thread.running
+        if running.passes is not None:
+            running.passes = Tally(running.passes)
 
     def _install(self, index: int, attn: Any, transformer: Any) -> None:
         if not isinstance(attn.processor, Processor):
@@ -135,10 +190,11 @@ class Patch:
             self.family.prepare_parallelism(transformer, arguments)
             check_parallelism(parallel, head_shape(self.layers[0])[0], sequence)
 
-    def _forward(self, grid: Shape, segments: tuple[int, ...] = ()) -> Forward:
+    def _forward(self, grid: Shape, device: torch.device, segments: tuple[int, ...] = ()) -> Forward:
         settings, running, budgets = self.settings, self.thread.running, self._budgets
         is_inference = not torch.is_grad_enabled()
         if is_inference:  # training has no steps
+            running.video = (grid, device) if grid else None
             if running.budgets is not None:
                 budgets = running.budgets
             elif (settings.has_ramp or settings.dense_fraction > 0) and not running.baseline:
@@ -147,11 +203,12 @@ class Patch:
         if grid and settings.has_fixed_sparsity:
             tiles = Tiling(grid).in_mode(settings.mode).video_tiles
             budgets = tuple([Budget(budget.top_k(tiles), tiles) for budget in budgets])
-        return Forward(
+        forward = Forward(
             grid=grid, budgets=budgets, mode=settings.mode, backend=settings.backend, precision=settings.precision,
             baseline=running.baseline, segment_tokens=sum(segments), later_segments=segments[1:] if segments else None,
-            measure=running.measuring and is_inference,
+            measure=running.measuring and is_inference, adapting=self.adapting,
         )  # fmt: skip
+        return forward.adapted(device)
 
 
 class _FusedPatch(Patch):
@@ -189,19 +246,22 @@ class _FusedPatch(Patch):
         self._prepare_ranks(transformer, arguments, grid)
         if self.family.rope is not None:
             return None
-        return (), arguments | {_ROTARY_ARGUMENT: self._with_forward(arguments.get(_ROTARY_ARGUMENT), grid)}
+        tables = self._with_forward(arguments.get(_ROTARY_ARGUMENT), grid, _device_of(arguments))
+        return (), arguments | {_ROTARY_ARGUMENT: tables}
 
     def _after_rope(self, rope: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tables: Any) -> Any:
         if not self.in_place:
             return tables
         arguments = dict(zip(self._rope_parameters, args, strict=False)) | kwargs
-        return self._with_forward(tables, self.family.grid(rope, arguments))
+        return self._with_forward(tables, self.family.grid(rope, arguments), _device_of(arguments))
 
-    def _with_forward(self, tables: Rotary | None, grid: Shape | None) -> tuple[Any, ...]:
+    def _with_forward(
+        self, tables: Rotary | None, grid: Shape | None, device: torch.device
+    ) -> tuple[Any, ...]:
         if grid is None and tables is not None and self.settings.mode == "grouped":
             refuse_shard(tables)
             grid = (tables[0].shape[-2],)
-        return (*(tables or ()), self._forward(grid or self._read_grid(tables)))
+        return (*(tables or ()), self._forward(grid or self._read_grid(tables), device))
 
 
 class _InterceptingPatch(Patch):
@@ -232,7 +292,7 @@ class _InterceptingPatch(Patch):
         # A compiled graph recomputes its blocks by itself.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             wrap_method(transformer, compat.CHECKPOINTING_METHOD, self._checkpoint)
-        self.thread.running.forward = self._forward(grid, segments)
+        self.thread.running.forward = self._forward(grid, _device_of(arguments), segments)
 
     def _after_transformer(self, *_: object) -> None:
         self.thread.running.forward = None
@@ -285,6 +345,14 @@ def swap_processor(attn: Any, processor: Any) -> None:
 
 def _parameter_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def _device_of(arguments: dict[str, Any]) -> torch.device:
+    """A pipeline puts the latents where the transformer runs, but may leave a timestep or a mask on the CPU."""
+    for value in arguments.values():
+        if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+            return value.device
+    return torch.device("cpu")
 
 
 def _fused_layers(transformer: Any) -> int:

@@ -1,5 +1,6 @@
 """Following a pipeline's denoising loop, to tell its transformers which step it is."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,10 @@ from vsa_backend.config import Step
 from vsa_backend.models import compat
 from vsa_backend.models.families import COMPONENTS, unwrap
 from vsa_backend.models.methods import unwrap_method, wrap_method
-from vsa_backend.models.patch import patch_of
+from vsa_backend.models.patch import Patch, patch_of
+from vsa_backend.models.report import Call
+
+logger = logging.getLogger("vsa_backend")
 
 
 def follow_steps(pipe: Any) -> None:
@@ -46,12 +50,28 @@ def _transformers(pipe: Any) -> dict[str, Any]:
     return {name: unwrap(getattr(pipe, name)) for name in COMPONENTS if getattr(pipe, name, None) is not None}
 
 
-def _announce(pipe: Any, number: int | None, total: int = 0) -> None:
-    """To this thread alone. Each step of each call is a new object, by which a cache tells calls apart."""
-    step = None if number is None else Step(number, total)
-    for transformer in _transformers(pipe).values():
-        if (patch := patch_of(transformer)) is not None:
-            patch.announce(step)
+def _patches(pipe: Any) -> list[Patch]:
+    return [patch for transformer in _transformers(pipe).values() if (patch := patch_of(transformer))]
+
+
+def _announce(pipe: Any, call: Call | None, number: int = 0) -> None:
+    """End the step in hand, and begin this one, or with None leave the loop. For this thread alone.
+
+    Each step is a new object, by which a cache tells that its passes belong together.
+    """
+    patches = _patches(pipe)
+    used = [patch for patch in patches if patch.passes()]
+    if used and (ended := used[0].thread.running.call) is not None:
+        ended.count_step(sum(patch.passes() for patch in used), used[0].step_run(ended.steps))
+    step = None if call is None else Step(number, call.steps)
+    for patch in patches:
+        patch.join(call)
+        patch.announce(step)
+
+
+def _log(call: Call) -> None:
+    if call.report.passes:  # a pipeline may show a bar for something else, such as decoding
+        logger.info("%s", call.report)
 
 
 def _warn_of_dense_transformers(pipe: Any) -> None:
@@ -71,11 +91,17 @@ def _loop_step(block: Any, loop_step: Callable[..., Any], pipe: Any, state: Any,
     timesteps = getattr(state, "timesteps", None)
     if "i" not in position or timesteps is None:  # a loop over something else, such as chunks of the video
         return loop_step(pipe, state, **position)
-    _announce(pipe, position["i"], len(timesteps))
+    number, patches = position["i"], _patches(pipe)
+    earlier = patches[0].thread.running.latest_call if patches and number > 0 else None
+    call = earlier or Call(len(timesteps), getattr(pipe, "scheduler", None))
+    _announce(pipe, call, number)
     try:
-        return loop_step(pipe, state, **position)
+        result = loop_step(pipe, state, **position)
     finally:
         _announce(pipe, None)
+    if number == call.steps - 1:
+        _log(call)
+    return result
 
 
 def _check_inputs(pipe: Any, check_inputs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -110,8 +136,9 @@ class _Bar:
     def __init__(self, bar: Any, pipe: Any, total: int) -> None:
         self._bar, self._pipe, self._total = bar, pipe, total
         self._timesteps = getattr(pipe.scheduler, "timesteps", None)
-        self._step, self._steps, self._in_chunks = 0, _scheduled_steps(pipe.scheduler, total), False
-        _announce(pipe, 0, self._steps)
+        self._step, self._in_chunks, self._is_open = 0, False, True
+        self._call = Call(_scheduled_steps(pipe.scheduler, total), pipe.scheduler)
+        _announce(pipe, self._call)
 
     def __enter__(self) -> "_Bar":
         self._entered = self._bar
@@ -119,16 +146,16 @@ class _Bar:
         return self
 
     def __exit__(self, *error: object) -> Any:
-        _announce(self._pipe, None)
+        self._end()
         return self._entered.__exit__(*error)
 
     def __iter__(self) -> Iterator[Any]:
         try:
             for step, item in enumerate(self._bar):
-                _announce(self._pipe, step, self._steps)
+                _announce(self._pipe, self._call, step)
                 yield item
         finally:
-            _announce(self._pipe, None)
+            self._end()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._bar, name)
@@ -137,13 +164,25 @@ class _Bar:
         scheduler = self._pipe.scheduler
         if (timesteps := getattr(scheduler, "timesteps", None)) is not self._timesteps:
             self._timesteps, self._in_chunks = timesteps, True
-            self._step, self._steps = 0, _scheduled_steps(scheduler, self._total)
+            if self._step > 0:
+                self._begin_chunk()
+            self._step, self._call.steps = 0, _scheduled_steps(scheduler, self._total)
         self._step += n
-        if self._in_chunks:
-            self._step %= self._steps
-        _announce(self._pipe, self._step, self._steps)
+        if self._in_chunks and self._step >= self._call.steps:
+            self._step %= self._call.steps
+            self._begin_chunk()
+        _announce(self._pipe, self._call, self._step)
         return self._bar.update(n)
 
     def close(self) -> None:
-        _announce(self._pipe, None)
+        self._end()
         self._bar.close()
+
+    def _begin_chunk(self) -> None:
+        self._call = Call(self._call.steps, self._pipe.scheduler, self._call.report)
+
+    def _end(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            _announce(self._pipe, None)
+            _log(self._call)
