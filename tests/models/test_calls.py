@@ -91,7 +91,7 @@ def test_each_call_logs_what_it_did(caplog, sparse_calls):
         with dense_baseline(pipe):
             generate(pipe, steps=1)
     assert caplog.messages == [
-        f"mode grouped, {sparse_calls[0]} to {sparse_calls[-1]} of 5 tiles kept (first 1 step and 1 layer dense), "
+        f"mode grouped, {sparse_calls[0]:d} to {sparse_calls[-1]:d} of 3 tiles kept (first 1 step and 1 layer dense), "
         "backend torch, 6 of 8 passes run in 1 dense and 2 sparse steps",
         "dense attention, 2 of 2 passes run in 1 dense step",
     ]
