@@ -14,8 +14,9 @@ import torch
 from demo.evaluation import FAST_STEPS, SPARSITY, sample_fast, sample_variants, score
 from vsa_pipelines.demo import ADAPTER, MODEL
 from vsa_pipelines.files import check_writable, write_json
-from vsa_pipelines.model.defaults import Defaults, read_defaults
-from vsa_pipelines.model.fp8 import multiplying_obstacle
+from vsa_pipelines.presets import read_defaults
+from vsa_pipelines.request import Video
+from vsa_pipelines.speedups.quantize import multiplying_obstacle
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -39,7 +40,7 @@ def main(argv: list[str]) -> None:
     args = parse_arguments(argv)
     check_writable(args.output)
     device = torch.device(args.device)
-    settings = read_defaults(args.model).overridden_by(Defaults(steps=args.steps, guidance=args.guidance))
+    settings = read_defaults(args.model).video.overridden_by(Video(steps=args.steps, guidance=args.guidance))
     clips = sample_variants(args.model, args.adapter, settings, device)
     if obstacle := multiplying_obstacle(device):
         print(f"fast is left out: {obstacle}.")

@@ -22,7 +22,7 @@ from vsa_pipelines import cli
 from vsa_pipelines.demo import MODEL
 from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.files import write_json
-from vsa_pipelines.model.defaults import read_defaults
+from vsa_pipelines.presets import read_defaults
 
 NEW_SIZE = 0.6  # of the only one that the model has seen. Its VAE could not draw a new colour
 THREE_TILES = 0.92  # of 36
@@ -98,7 +98,7 @@ class Experiment:
         if adapter is not None:
             load_vsa(pipe, adapter)
         apply_vsa(pipe, mode="grouped", sparsity=sparsity, dense_fraction=0)
-        return sample(pipe, read_defaults(MODEL), HELD_OUT).cpu()
+        return sample(pipe, read_defaults(MODEL).video, HELD_OUT).cpu()
 
 
 def main(argv: list[str]) -> None:

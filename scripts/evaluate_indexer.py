@@ -29,7 +29,8 @@ from vsa_pipelines.demo import MODEL
 from vsa_pipelines.demo.prompts import PROMPTS
 from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.machine import versions
-from vsa_pipelines.model.defaults import Defaults, read_defaults
+from vsa_pipelines.presets import read_defaults
+from vsa_pipelines.request import Video
 
 RECIPE = (
     f"--train indexer --sparsity {SPARSITY} --steps 300 --batch-size 8 --lr-scheduler cosine "
@@ -50,7 +51,7 @@ def parse_arguments(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return args, [*RECIPE.split(), *training]
 
 
-def train(args: argparse.Namespace, options: list[str], settings: Defaults) -> None:
+def train(args: argparse.Namespace, options: list[str], settings: Video) -> None:
     stated = settings.stated()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
@@ -91,7 +92,7 @@ def main(argv: list[str]) -> None:
     args, options = parse_arguments(argv)
     check_writable(args.output)
     device, file = torch.device(args.device), args.output / "indexer.json"
-    settings = read_defaults(args.model).overridden_by(Defaults(steps=args.sampling_steps))
+    settings = read_defaults(args.model).video.overridden_by(Video(steps=args.sampling_steps))
     train(args, options, settings)
     pipe = load_model(args.model, device)
     load_vsa(pipe, args.output / "adapter")

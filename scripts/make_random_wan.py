@@ -14,7 +14,7 @@ from transformers import T5TokenizerFast, UMT5Config, UMT5EncoderModel
 
 from vsa_pipelines.bench.blocks import WAN_1_3B
 from vsa_pipelines.files import atomic_path
-from vsa_pipelines.model.names import Names
+from vsa_pipelines.model.weights.names import Names
 
 TEXT_WIDTH = 4096
 LORA_RANK = 32

@@ -22,10 +22,10 @@ from vsa_backend import apply_vsa
 from vsa_pipelines.bench.blocks import WAN_1_3B, cast_as_when_loaded
 from vsa_pipelines.data.dataset import Cache, Dataset, Example, Texts
 from vsa_pipelines.finetune.batches import NO_PROMPT, Batches
-from vsa_pipelines.finetune.families import Wan
 from vsa_pipelines.finetune.options import NoiseRange, Options
 from vsa_pipelines.finetune.parallel import start_accelerator
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable, unfreeze_lora
+from vsa_pipelines.model.families.wan import WanTraining
 
 CONFIG = WAN_1_3B | {"num_layers": 30}
 LATENTS = (16, 21, 60, 104)
@@ -52,7 +52,7 @@ def random_dataset(folder: Path) -> Dataset:
 
 def measure(accelerator: Accelerator, dataset: Dataset, options: Options) -> dict[str, Any]:
     """Options with no mode stand for dense attention."""
-    transformer, family = random_wan(accelerator.device), Wan()
+    transformer, family = random_wan(accelerator.device), WanTraining()
     make_trainable(transformer, family, options, TRAINABLE["lora"] if options.mode else unfreeze_lora)
     if options.mode:
         apply_vsa(transformer, sparsity=SPARSITY, backend="triton")
@@ -86,7 +86,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA GPU")
     with tempfile.TemporaryDirectory() as folder:
-        options = Options("", Path(folder), steps=steps, mixed_precision="bf16")
+        options = Options(Path(folder), steps=steps, mixed_precision="bf16")
         accelerator, dataset = start_accelerator(options), random_dataset(Path(folder))
         results = {}
         for mode in ("vsa", "grouped", None):

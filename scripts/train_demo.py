@@ -25,7 +25,7 @@ from demo.transformer import train_transformer
 from demo.vae import check_vae, train_vae
 from vsa_pipelines.console import say
 from vsa_pipelines.files import check_writable, write_json
-from vsa_pipelines.model.defaults import read_defaults
+from vsa_pipelines.presets import read_defaults
 
 BUDGETS = {
     "vae": Budget(seconds=55, batch_size=4, learning_rate=3e-3),
@@ -62,7 +62,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
 
 def check_transformer(model: Path, device: torch.device, sheet: Path) -> dict[str, Any]:
-    pipe, settings = load_model(model, device), read_defaults(model)
+    pipe, settings = load_model(model, device), read_defaults(model).video
     variants = {f"guidance {scale}": sample(pipe, replace(settings, guidance=scale)) for scale in GUIDANCES}
     return score(variants, sheet)
 

@@ -3,16 +3,16 @@
 import torch
 
 from vsa_backend import releases
+from vsa_backend.adapting import ONE_DENSE_STEP, is_short
 from vsa_backend.attention import DENSE_WINS_BELOW
 from vsa_backend.config import (
     Settings,
     Step,
     budget_for,
     checked_settings,
-    merged_settings,
     stored_settings,
 )
-from vsa_backend.fallback import dense_reason, dense_warning, gated_warning, slow_reason
+from vsa_backend.fallback import dense_reason, dense_warning, slow_reason
 from vsa_backend.ops.backend import (
     WINDOWS_TRITON,
     build_obstacle,
@@ -24,9 +24,9 @@ from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
-    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "WINDOWS_TRITON", "Grid", "Settings", "Step", "Tiling", "budget_for",
-    "build_obstacle", "checked_settings", "choose_backend", "dense_reason", "dense_warning", "describe_gpu",
-    "device_obstacle", "gated_warning", "merged_settings", "releases", "slow_reason", "stored_settings",
+    "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "ONE_DENSE_STEP", "WINDOWS_TRITON", "Grid", "Settings", "Step", "Tiling",
+    "budget_for", "build_obstacle", "checked_settings", "choose_backend", "dense_reason", "dense_warning",
+    "describe_gpu", "device_obstacle", "is_short", "releases", "slow_reason", "stored_settings",
 ]  # fmt: skip
 
 

@@ -10,13 +10,13 @@ from vsa_backend.config import Settings
 
 ADAPTABLE = ("sparsity", "precision", "dense_fraction")
 FEW_STEPS = 12
-_ONE_DENSE_STEP = 0.01  # a `dense_fraction`, which is rounded up
+ONE_DENSE_STEP = 0.01  # a `dense_fraction`, which is rounded up
 
 
 def for_steps(settings: Settings, adapting: Collection[str], steps: int) -> Settings:
     """A call of few steps has one dense step."""
     has_one_dense_step = "dense_fraction" in adapting and steps < FEW_STEPS
-    return replace(settings, dense_fraction=_ONE_DENSE_STEP) if has_one_dense_step else settings
+    return replace(settings, dense_fraction=ONE_DENSE_STEP) if has_one_dense_step else settings
 
 
 def is_short(tokens: int, device: torch.device) -> bool:

@@ -21,6 +21,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
+        if found.name.startswith("_"):
+            continue
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         subparser = subparsers.add_parser(found.name, help=command.HELP, description=command.HELP)
         command.add_arguments(subparser)

@@ -49,7 +49,7 @@ class _Lenient:
     def __init__(self, stream: Any) -> None:
         self._stream: Any = stream or io.StringIO()  # None, if the process was started with it closed
         with suppress(AttributeError, OSError, ValueError):
-            self._stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors="backslashreplace")
 
     def write(self, text: str) -> int:
         with suppress(OSError, ValueError):

@@ -16,26 +16,29 @@ from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, adapters, forget_settings, patch_of
 from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import atomic_path, check_free_space, check_writable, remove_abandoned
-from vsa_pipelines.model.adapters import (
+from vsa_pipelines.model.families.cogvideox import CogVideoX
+from vsa_pipelines.model.families.wan import Wan
+from vsa_pipelines.model.load import load_part
+from vsa_pipelines.model.resolve import Draft, find_model
+from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
+from vsa_pipelines.model.source import EXPERTS, ModelSource
+from vsa_pipelines.model.weights.adapters import (
     contents_of,
     holds_whole_weights,
     load_adapter,
     parts_with_gates,
 )
-from vsa_pipelines.model.choosing import Model, choose_model
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.loading import load_part
-from vsa_pipelines.model.names import Names
-from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
-from vsa_pipelines.model.source import EXPERTS, ModelSource
+from vsa_pipelines.model.weights.names import Names
+from vsa_pipelines.presets import Preset
+from vsa_pipelines.request import Request
 
 _LORA_FORMS = ("lora", "comfyui")
 _LORA_FILE = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
 
 
 def export(base: str | None, adapter: str, form: str, output: Path) -> None:
-    model = choose_model(base, adapter, Defaults(), mode=None, from_image=False)
-    if model.adapter is None:
+    draft = find_model(Request.of(model=base, adapter=adapter), Preset())
+    if draft.adapter is None:
         raise UserError(
             f"{adapter} is a whole pipeline already. Share it as it is, or export one of its checkpoints."
         )
@@ -52,9 +55,9 @@ def export(base: str | None, adapter: str, form: str, output: Path) -> None:
         )
     check_writable(output.parent)
     if form in _LORA_FORMS:
-        _export_loras(model, model.adapter, form, output)
+        _export_loras(draft, draft.adapter, form, output)
     else:
-        _export_pipeline(model, model.adapter, form, output)
+        _export_pipeline(draft, draft.adapter, form, output)
 
 
 def _refuse_existing(output: Path) -> None:
@@ -62,10 +65,10 @@ def _refuse_existing(output: Path) -> None:
         raise UserError(f"{output} exists already. Choose another --output.")
 
 
-def _export_loras(model: Model, adapter: Path, form: str, output: Path) -> None:
-    if form == "comfyui" and model.kind.class_name.startswith("CogVideoX"):
+def _export_loras(draft: Draft, adapter: Path, form: str, output: Path) -> None:
+    if form == "comfyui" and isinstance(draft.model, CogVideoX):
         raise UserError("CogVideoX was released with diffusers' names, and has no others. Use --format lora.")
-    contents = {} if holds_whole_weights(adapter) else contents_of(adapter, model.source)
+    contents = {} if holds_whole_weights(adapter) else contents_of(adapter, draft.model)
     loras = {part: fitted.lora for part, fitted in contents.items() if fitted.lora is not None}
     if not loras:
         raise UserError(f"{adapter} holds no LoRA. Use --format diffusers.")
@@ -88,7 +91,7 @@ def _export_loras(model: Model, adapter: Path, form: str, output: Path) -> None:
         content = (
             _plain_lora(factors)
             if form == "lora"
-            else _comfyui_lora(factors, Names(model.source.skeletons[part]))
+            else _comfyui_lora(factors, Names(draft.model.skeletons[part]))
         )
         with atomic_path(path, locked=True, replace=False) as partial:
             partial.write_bytes(content)
@@ -143,9 +146,9 @@ def _comfyui_lora(factors: dict[str, tuple[Tensor, Tensor]], names: Names) -> by
     return save(_named("diffusion_model", renamed), {"format": "pt"})
 
 
-def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> None:
+def _export_pipeline(draft: Draft, adapter: Path, form: str, output: Path) -> None:
     """In float32, since a small LoRA is lost in the rounding of bfloat16 weights."""
-    source = model.source
+    source = draft.model
     if form == "fastvideo":
         _check_suits_fastvideo(source, adapter)
     folder, parts = source.weights_folder(), source.transformer_parts
@@ -156,7 +159,7 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
     transformers = Components({part: load_part(source, folder, part, torch.float32) for part in parts})
     load_adapter(transformers, adapter)
     changed = Components({part: module for part, module in transformers.items() if patch_of(module)})
-    apply_vsa(changed, sparsity=model.settings.sparsity)
+    apply_vsa(changed, sparsity=draft.attention.sparsity)
     attention = settings_of(changed)
     for transformer in changed.values():
         if getattr(transformer, "peft_config", None):
@@ -166,20 +169,19 @@ def _export_pipeline(model: Model, adapter: Path, form: str, output: Path) -> No
         _use_fastvideos_names(changed)
     budget = "sparsity" if attention.tolerance is None else "tolerance"
     facts = {"mode": attention.mode, budget: getattr(attention, budget)}
-    settings = model.settings
-    if isinstance(attention.sparsity, float):
-        settings = settings.overridden_by(Defaults(sparsity=attention.sparsity))
+    sparsity = attention.sparsity if isinstance(attention.sparsity, float) else draft.attention.sparsity
+    defaults = Request.of(**draft.video.stated(), sparsity=sparsity)
     with (
         atomic_path(output, locked=True) as partial,
         writing_weights(partial, output, "Nothing was exported."),
     ):
-        write_pipeline(partial, source, folder, changed, settings)
+        write_pipeline(partial, source, folder, changed, defaults)
         write_card(partial, source, facts, is_adapter=False)
     report(f"Wrote {output}: mode {attention.mode}, {budget} {facts[budget]}")
 
 
 def _check_suits_fastvideo(source: ModelSource, adapter: Path) -> None:
-    if not source.kind.class_name.startswith("Wan"):
+    if not isinstance(source, Wan):
         raise UserError(f"--format fastvideo is for Wan, and {source.name} is not. Use --format diffusers.")
     if len(parts_with_gates(adapter, source)) < len(source.transformer_parts):
         raise UserError(

@@ -196,16 +196,24 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def check_writable(folder: Path) -> None:
     """Raise unless files can be made in `folder`, which need not exist yet. Leaves nothing behind."""
-    existing = next(parent for parent in (folder, *folder.absolute().parents) if os.path.lexists(parent))
     try:
-        tempfile.TemporaryFile(dir=existing).close()
+        tempfile.TemporaryFile(dir=_nearest_existing(folder)).close()
     except OSError as error:
         raise UserError(f"cannot write to {folder} ({error.strerror}). Choose another output.") from error
 
 
+def ignores_case(folder: Path) -> bool:
+    """Whether A.mp4 and a.mp4 are one file there, as they usually are on Windows and macOS."""
+    with tempfile.NamedTemporaryFile(dir=_nearest_existing(folder), prefix=PARTIAL_PREFIX) as file:
+        return Path(file.name).with_name(Path(file.name).name.upper()).exists()
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(parent for parent in (folder, *folder.absolute().parents) if os.path.lexists(parent))
+
+
 def check_free_space(folder: Path, needed: int, purpose: str, fix: str) -> None:
-    existing = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
-    free = shutil.disk_usage(existing).free
+    free = shutil.disk_usage(_nearest_existing(folder)).free
     if free < needed:
         raise UserError(
             f"{folder} has {free / 1e6:,.0f} MB free, and {purpose} {needed / 1e6:,.0f} MB. {fix}"

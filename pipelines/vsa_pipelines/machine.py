@@ -11,7 +11,10 @@ from importlib import metadata
 import torch
 
 from vsa_backend._internal import WINDOWS_TRITON, describe_gpu
+from vsa_pipelines.console import UserError
 
+GIB = 2**30
+FULL_SIZE = 500_000_000  # parameters in a transformer; the smallest released one has 1.3 billion
 TORCH_INSTALL = "https://pytorch.org/get-started/locally/"
 _PACKAGES = ("torch", "triton", "diffusers", "transformers", "fastvideo-kernel", "comfy-kitchen")
 
@@ -24,6 +27,25 @@ def versions() -> dict[str, str | None]:
             return None
 
     return {"python": platform.python_version()} | {package: version(package) for package in _PACKAGES}
+
+
+def choose_device(wanted: str | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if wanted is None:
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(wanted)
+    except RuntimeError as error:
+        raise UserError(f"{wanted!r} is not a device. Use cpu, cuda, cuda:1 or mps.") from error
+    if device.type == "cpu":
+        return device
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if (device.index or 0) >= count:
+        raise UserError(
+            f"there is no device {device}: torch {torch.__version__} finds {count} of type {device.type}. "
+            "`vsa info` says what this machine has."
+        )
+    return device
 
 
 def release_memory() -> None:

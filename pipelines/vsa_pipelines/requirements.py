@@ -17,5 +17,5 @@ def check_requirements() -> None:
         have = " and ".join(f"{name} {installed[name]}" for name in old)
         wanted = " ".join(f'"{name}>={OLDEST[name]}"' for name in old)
         raise UserError(
-            f"apply_vsa works with {have}, but the commands and load_pipeline need: pip install {wanted}"
+            f"apply_vsa works with {have}, but the commands, apply_preset and load_pipeline need: pip install {wanted}"
         )

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,10 @@ from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
 from vsa_backend.ops import topk_mask
 from vsa_backend.ops.scores import select_tiles
 from vsa_backend.selection import kept_tiles
+from vsa_pipelines import apply_preset
 from vsa_pipelines.demo.prompts import PROMPTS
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.kinds import KINDS
-from vsa_pipelines.model.presets import FAST
-from vsa_pipelines.model.speedups import Speedups
+from vsa_pipelines.presets import FAST
+from vsa_pipelines.request import Video
 
 SPARSITY = 0.875
 # The demo's video has 48 cubes and 36 grouped tiles. All keep 6 but "as timed", the video benchmark's setting.
@@ -54,7 +52,7 @@ def load_model(model: Path, device: torch.device) -> WanPipeline:
     return pipe
 
 
-def sample(pipe: WanPipeline, settings: Defaults, labels: Sequence[int] = range(len(PROMPTS))) -> Tensor:
+def sample(pipe: WanPipeline, settings: Video, labels: Sequence[int] = range(len(PROMPTS))) -> Tensor:
     """A clip for each prompt, from -1 to 1. A prompt's seed is its index, on the CPU's generator."""
     frames = pipe(
         [PROMPTS[label].caption for label in labels],
@@ -71,7 +69,7 @@ def sample(pipe: WanPipeline, settings: Defaults, labels: Sequence[int] = range(
 
 
 def sample_variants(
-    model: Path, adapter: Path | None, settings: Defaults, device: torch.device
+    model: Path, adapter: Path | None, settings: Video, device: torch.device
 ) -> dict[str, Tensor]:
     """Dense attention, each mode on the stock weights, and the adapter if there is one."""
     clips = {"dense": sample(load_model(model, device), settings)}
@@ -86,13 +84,11 @@ def sample_variants(
     return clips
 
 
-def sample_fast(model: Path, settings: Defaults, device: torch.device) -> dict[str, Tensor]:
+def sample_fast(model: Path, settings: Video, device: torch.device) -> dict[str, Tensor]:
     """All of the preset that changes the video, whether or not it saves time at this size or on this device."""
-    settings, pipe = settings.overridden_by(Defaults(steps=FAST_STEPS)), load_model(model, device)
+    settings, pipe = settings.overridden_by(Video(steps=FAST_STEPS)), load_model(model, device)
     dense = sample(pipe, settings)
-    apply_vsa(pipe, **FAST.attention, **FAST.without_gates)
-    speedups = replace(Speedups.of(FAST.speedups), compiles=False)
-    speedups.apply(pipe, KINDS["WanPipeline"], device, pipe.transformer.dtype)
+    apply_preset(pipe, None, **FAST.request.without("compile").stated(), device=device)
     return {REFERENCES["fast"]: dense, "fast": sample(pipe, settings)}
 
 
@@ -118,7 +114,7 @@ HELD_OUT = tuple(label for label in range(len(PROMPTS)) if label % 4 == (label /
 TRAINING = tuple(label for label in range(len(PROMPTS)) if label not in HELD_OUT)
 
 
-def measure_indexers(pipe: Any, settings: Defaults) -> dict[str, Any]:
+def measure_indexers(pipe: Any, settings: Video) -> dict[str, Any]:
     """With every step and layer sparse. The pipeline is left without its indexers."""
     with dense_baseline(pipe):
         dense = sample(pipe, settings, HELD_OUT)
@@ -131,7 +127,7 @@ def measure_indexers(pipe: Any, settings: Defaults) -> dict[str, Any]:
     return report
 
 
-def _mass_kept(pipe: Any, settings: Defaults) -> dict[str, Any]:
+def _mass_kept(pipe: Any, settings: Video) -> dict[str, Any]:
     """Every selection is scored on the same q and k, those of a run that keeps all tiles."""
     shares: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -156,8 +152,8 @@ def _selections(view: LayerView) -> dict[str, Tensor]:
     }
 
 
-def _quality_and_time(pipe: Any, settings: Defaults, dense: Tensor) -> dict[str, float]:
-    sample(pipe, settings.overridden_by(Defaults(steps=1)), HELD_OUT)  # compiles the kernels
+def _quality_and_time(pipe: Any, settings: Video, dense: Tensor) -> dict[str, float]:
+    sample(pipe, settings.overridden_by(Video(steps=1)), HELD_OUT)  # compiles the kernels
     if dense.is_cuda:
         torch.cuda.synchronize()
     start = time.perf_counter()

@@ -17,7 +17,8 @@ from demo.vae import build_vae
 from vsa_backend._internal import DEFAULT_SPARSITY
 from vsa_pipelines.demo.prompts import COLOURS, DIRECTIONS, SHAPES
 from vsa_pipelines.files import atomic_path
-from vsa_pipelines.model.defaults import Defaults, write_defaults
+from vsa_pipelines.presets import write_defaults
+from vsa_pipelines.request import Request
 
 TEXT_LENGTH = 8
 
@@ -176,7 +177,7 @@ def save_weights(pipe: WanPipeline, trained: Collection[str], painter: Painter, 
             vae.save_pretrained(partial / "vae")
             return
         WanPipeline(**{**pipe.components, "vae": vae, "transformer": transformer}).save_pretrained(partial)
-        defaults = Defaults(
+        defaults = Request.of(
             height=painter.size,
             width=painter.size,
             num_frames=painter.num_frames,

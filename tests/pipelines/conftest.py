@@ -8,7 +8,7 @@ from tests.pipelines.helpers import save, save_undrawn, without_weights
 from tests.shortcuts import each_grouping_once
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.cli import main
-from vsa_pipelines.model.source import ModelConfigs
+from vsa_pipelines.model.source import ModelSource
 
 
 @dataclass
@@ -32,7 +32,7 @@ def smaller_pipelines():
 @pytest.fixture(scope="session", autouse=True)
 def shared_skeletons():
     """Every command builds the VAE and the encoders on the meta device, only to read their sizes."""
-    built, build = {}, ModelConfigs.skeleton
+    built, build = {}, ModelSource.skeleton
 
     def skeleton(model, part):
         config = model.folder / part / "config.json"
@@ -44,7 +44,7 @@ def shared_skeletons():
         return built[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ModelConfigs, "skeleton", skeleton)
+        patch.setattr(ModelSource, "skeleton", skeleton)
         yield
 
 

@@ -1,18 +1,19 @@
 import json
 import shutil
-from argparse import Namespace
 
 import av
 import numpy as np
 from matplotlib.image import imsave
 
 from vsa_pipelines.cli import build_parser
-from vsa_pipelines.generation.job import prepare_job
+from vsa_pipelines.commands._options import request_of
 from vsa_pipelines.generation.prompts import given_prompts
-from vsa_pipelines.model.defaults import Defaults, write_defaults
+from vsa_pipelines.model.resolve import resolve
+from vsa_pipelines.presets import read_preset, write_defaults
+from vsa_pipelines.request import Request, Video
 
 # The grid 5x5x6: 8 tiles, all but one partial.
-TINY = Defaults(height=80, width=96, num_frames=17, fps=8, steps=2, guidance=2.0, text_length=16)
+TINY = Video(height=80, width=96, num_frames=17, fps=8, steps=2, guidance=2.0, text_length=16)
 
 WAN_VAE = {"base_dim": 96, "z_dim": 16, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
 UMT5_XXL = {
@@ -32,7 +33,7 @@ WAN_SHAPES = {
 
 def save(pipe, folder, defaults=TINY):
     pipe.save_pretrained(str(folder))
-    write_defaults(folder, defaults)
+    write_defaults(folder, Request(video=defaults) if isinstance(defaults, Video) else defaults)
     return folder
 
 
@@ -43,11 +44,11 @@ def save_undrawn(figure, path, metadata=None, **_):
 
 def planned(*options):
     args = build_parser().parse_args(["generate", "a cat", *map(str, options)])
-    return prepare_job(args, args.sparsity, "cpu", 1, args.tolerance)
+    return resolve(request_of(args, device="cpu"), read_preset(args.preset))
 
 
 def read_prompts(path):
-    return given_prompts(Namespace(prompt_file=path, encoding=None))
+    return given_prompts(None, path, None)
 
 
 def edit_json(path, **changes):

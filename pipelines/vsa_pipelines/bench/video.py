@@ -3,8 +3,8 @@
 `fast` differs from step to step, so all its passes are timed. The other rows time five passes and multiply.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,32 +12,40 @@ import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline
 from torch import Tensor
 
-from vsa_backend import apply_vsa
+from vsa_backend import remove_vsa
 from vsa_backend.config import Step
-from vsa_backend.models.patch import patch_of
 from vsa_pipelines.bench import blocks
 from vsa_pipelines.bench.blocks import Arguments, BlockBenchmark
 from vsa_pipelines.bench.measure import Case, check, relative_error
 from vsa_pipelines.console import say
-from vsa_pipelines.model.caching import taylor_runs
-from vsa_pipelines.model.compiling import room_for_graphs
-from vsa_pipelines.model.decoding import decode_in_bf16
-from vsa_pipelines.model.fp8 import multiplying_obstacle
-from vsa_pipelines.model.kinds import KINDS
-from vsa_pipelines.model.presets import FAST
-from vsa_pipelines.model.speedups import Speedups
+from vsa_pipelines.presets import FAST
+from vsa_pipelines.speedups.applying import apply_preset
+from vsa_pipelines.speedups.cache import Cache, taylor_runs
+from vsa_pipelines.speedups.decode import decode_in_bf16
+from vsa_pipelines.speedups.quantize import multiplying_obstacle
 
-_STEPS = [Step(number, 50) for number in range(50)]
-_BRANCHES = 2  # passes a step, with guidance
-_SAMPLE = [Step(number, 5) for number in range(5)]  # one dense pass and four sparse ones, as in a video
+_STEPS, _BRANCHES = 50, 2  # passes a step, with guidance
+_SAMPLE = 5  # one dense pass and four sparse ones, as in a video
 _ALLOWED, _ALLOWED_IN_FAST = 0.05, 0.1  # relative errors; one product in FP8 has about 0.04
 
 
 class _Pipeline(DiffusionPipeline):
-    """A bare transformer would get no steps."""
+    """A denoising loop with nothing in it but the transformer."""
+
+    scheduler = None
 
     def __init__(self, transformer: Any) -> None:
         self.register_modules(transformer=transformer)
+        self.set_progress_bar_config(disable=True)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Arguments, steps: int, branches: int = 1, stop: int | None = None) -> Tensor:
+        """The last pass's video, after all the steps or the first `stop`."""
+        with self.progress_bar(total=steps) as bar:
+            for _ in range(stop or steps):
+                videos = [self.transformer(**inputs, return_dict=False)[0] for _ in range(branches)]
+                bar.update()
+        return videos[-1]
 
 
 @dataclass(frozen=True)
@@ -51,57 +59,55 @@ class VideoBenchmark:
 
     def cases(self, device: torch.device) -> Iterator[Case]:
         stock, inputs = self.block.build(self.layers, device)
-        want = _denoise(stock, inputs, _SAMPLE[:1])
+        want = _Pipeline(stock)(inputs, 1)
         del stock
         row = partial(self._case, device, want)
-        yield row("stock", None, Speedups())
-        yield row("grouped", {}, Speedups())
-        yield row("grouped, int8", {"precision": "int8"}, Speedups())
+        yield row("stock", is_sparse=False)
+        yield row("grouped")
+        yield row("grouped, int8", precision="int8")
         if obstacle := multiplying_obstacle(device):
             say(f"The rows in FP8 are left out: {obstacle}.")
         else:
-            fast = replace(Speedups.of(FAST.speedups), decodes_fast=False)
-            yield row("stock, cache, FP8, compiled", None, fast)
-            yield row("fast", {**FAST.attention, **FAST.without_gates}, fast)
+            cache = FAST.request.speedups.cache
+            yield row(
+                "stock, cache, FP8, compiled", is_sparse=False, cache=cache, quantize="fp8", compile=True
+            )
+            yield row("fast", preset="fast", decode="native")
         if self.is_whole:
             yield from _decoding_cases(inputs["hidden_states"].float())
-            yield row("stock, compiled", None, Speedups(compiles=True))
-            yield row("grouped, compiled", {}, Speedups(compiles=True))
+            yield row("stock, compiled", is_sparse=False, compile=True)
+            yield row("grouped, compiled", compile=True)
 
     def _case(
-        self, device: torch.device, want: Tensor, name: str, attention: Arguments | None, speedups: Speedups
+        self,
+        device: torch.device,
+        want: Tensor,
+        name: str,
+        is_sparse: bool = True,
+        preset: str | None = None,
+        **options: Any,
     ) -> Case:
-        """Its first pass is checked against `want`, that of the stock model run eagerly."""
+        """`options` are `apply_preset`'s. The first pass is checked against `want`, that of the stock model."""
         torch.compiler.reset()
         model, inputs = self.block.build(self.layers, device)
-        pipe, denoise = _Pipeline(model), partial(_denoise, model, inputs)
-        if attention is not None:
-            apply_vsa(pipe, **attention if self.is_whole else attention | {"dense_layers": 0})
-        speedups.apply(pipe, KINDS["WanPipeline"], device, torch.bfloat16)
-
-        cache = speedups.cache
-        passes = _BRANCHES * sum(cache is None or taylor_runs(step, cache.value) for step in _STEPS)
-        if attention is not None and cache is not None:  # each step's budget is warmed up
-            timed, warm_up, scale = [step for step in _STEPS for _ in range(_BRANCHES)], _STEPS, 1.0
-        else:  # a stock model is told no steps, so its cache skips none of these. Skipped passes count as free
-            timed, warm_up, scale = _SAMPLE, _SAMPLE[:2], passes / len(_SAMPLE)
-        error = relative_error(denoise([Step(*timed[0])]), want)
-        notes = check(name, [error], _ALLOWED_IN_FAST if speedups.quantizes else _ALLOWED)
-        notes |= {"layers": self.layers, "steps": len(_STEPS), "passes": passes}
-        return Case(
-            name, partial(denoise, timed), warm_up=partial(denoise, warm_up), scale=scale, notes=notes
+        pipe, dense_layers = _Pipeline(model), None if self.is_whole else 0
+        chosen = apply_preset(pipe, preset, **options, dense_layers=dense_layers, device=device).chosen
+        if not is_sparse:
+            remove_vsa(pipe)
+        cache, steps = chosen.get("cache"), [Step(number, _STEPS) for number in range(_STEPS)]
+        passes = _BRANCHES * sum(
+            not isinstance(cache, Cache) or taylor_runs(step, cache.limit) for step in steps
         )
-
-
-@torch.no_grad()
-def _denoise(model: Any, inputs: Arguments, steps: Sequence[Step]) -> Tensor:
-    """A pass for each entry, told what a pipeline would tell it. Returns the last one's video."""
-    with room_for_graphs():
-        for step in steps:
-            if patch := patch_of(model):
-                patch.announce(step)
-            video = model(**inputs, return_dict=False)[0]
-    return video
+        if is_sparse and cache is not None:  # each step's budget is warmed up
+            total, scale = _STEPS, 1.0
+            timed, warm_up = partial(pipe, inputs, total, _BRANCHES), partial(pipe, inputs, total)
+        else:  # a stock model is told no steps, so its cache skips none of these. Skipped passes count as free
+            total, scale = _SAMPLE, passes / _SAMPLE
+            timed, warm_up = partial(pipe, inputs, total), partial(pipe, inputs, total, stop=2)
+        error = relative_error(pipe(inputs, total, stop=1), want)
+        notes = check(name, [error], _ALLOWED_IN_FAST if "quantize" in chosen else _ALLOWED)
+        notes |= {"layers": self.layers, "steps": _STEPS, "passes": passes}
+        return Case(name, timed, warm_up=warm_up, scale=scale, notes=notes)
 
 
 def _decoding_cases(latents: Tensor) -> Iterator[Case]:

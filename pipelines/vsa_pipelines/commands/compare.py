@@ -2,9 +2,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vsa_pipelines.commands import _options as options
 from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import check_writable, write_json
-from vsa_pipelines.generation import options
 from vsa_pipelines.generation.prompts import given_prompts
 
 HELP = "Generate prompts densely and sparsely from one seed, and show what sparsity costs."
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = options.add_attention_options(parser, repeatable=True).add_argument
     add(
         "--sparsity",
-        type=options.parse_sparsity,
+        type=options.budget("sparsity"),
         nargs="+",
         action="extend",
         default=[],
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--tolerance",
-        type=options.parse_tolerance,
+        type=options.budget("tolerance"),
         nargs="+",
         action="extend",
         default=[],
@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    prompts, folder = given_prompts(args), args.output.expanduser()
+    prompts, folder = given_prompts(args.prompt, args.prompt_file, args.encoding), args.output.expanduser()
     check_writable(folder)
     options.check_min_psnr(args.min_psnr)
     modes, precisions = (list(dict.fromkeys(given or ())) for given in (args.mode, args.precision))
@@ -85,19 +85,24 @@ def run(args: argparse.Namespace) -> None:
     )
     from vsa_pipelines.comparison.report import build_report, summary
     from vsa_pipelines.comparison.runs import compare
-    from vsa_pipelines.generation.job import check_layer_count, prepare_job
-    from vsa_pipelines.generation.records import as_metadata, described_inputs, record_of
+    from vsa_pipelines.generation.inputs import Fingerprints
+    from vsa_pipelines.generation.records import as_metadata, record_of
+    from vsa_pipelines.generation.running import announce
+    from vsa_pipelines.model.resolve import check_layer_count, resolve
+    from vsa_pipelines.presets import read_preset
     from vsa_pipelines.video import write_video
 
     # Gates must be added while the model loads, so it is loaded in `vsa` mode if that is among them.
-    args.mode = "vsa" if "vsa" in modes else next(iter(modes), None)
-    args.precision = None
-    job = prepare_job(args, None, args.device, len(prompts))
+    mode = "vsa" if "vsa" in modes else next(iter(modes), None)
+    request = options.request_of(args, mode=mode, precision=None, sparsity=None, tolerance=None)
+    if args.tolerance and not (args.model or args.adapter or mode):  # the demo model, without its gates
+        request = request.with_values(model="demo")
+    job = resolve(request, read_preset(args.preset)).compiled_if_faster(len(prompts))
     for sparsity in args.sparsity:
         check_layer_count(job.model, sparsity)
     check_outputs(job, args.prompt_file, named=[], derived=[folder / name for name in FILES])
-    inputs = described_inputs(job)  # now, since a file may be moved during the run
-    job.announce()
+    inputs = Fingerprints().described(job)  # now, since a file may be moved during the run
+    announce(job)
     results = compare(job, prompts, modes, args.sparsity, precisions, args.tolerance)
 
     labels = [run.label for run in results.runs]
@@ -105,12 +110,13 @@ def run(args: argparse.Namespace) -> None:
     sounds = [sound for video in results.shown for sound in video.sounds]
     figures = build_report(job, inputs, prompts, results, args.min_psnr)
     record = record_of(job, [run.settings for run in results.runs], figures["prompt"], inputs)
-    write_video(frames, folder / VIDEO, job.model.fps, sounds, as_metadata(record) | VIDEO_MARK)
+    write_video(frames, folder / VIDEO, job.video.rate, sounds, as_metadata(record) | VIDEO_MARK)
     write_json(folder / REPORT, figures)
     save_figure(plot_error(results.runs), folder / ERROR)
     save_figure(plot_mass(results.runs), folder / MASS)
     save_figure(plot_quality(results), folder / QUALITY)
     save_figure(
-        plot_tiles(results.snapshot_frames, job.model.grid, results.snapshot, labels[0]), folder / TILES
+        plot_tiles(results.snapshot_frames, job.model.grid(job.video), results.snapshot, labels[0]),
+        folder / TILES,
     )
     report("\n".join([*summary(results, args.min_psnr), f"Wrote {', '.join(FILES)} in {folder}"]))

@@ -6,19 +6,29 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from vsa_pipelines.commands._options import request_of
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import clean_captions
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.record import recorded_arguments
-from vsa_pipelines.model.defaults import given_as_options
 from vsa_pipelines.text import encoding_name
 
 HELP = "Fine-tune Wan or HunyuanVideo 1.5 with sparse attention on your own clips."
 
-_SETTINGS = ("height", "width", "num_frames", "fps", "text_length", "sparsity", "negative_prompt")
+_REQUESTED = (
+    "model",
+    "adapter",
+    "height",
+    "width",
+    "num_frames",
+    "fps",
+    "text_length",
+    "sparsity",
+    "negative_prompt",
+)
 _NOT_RECORDED = ("output", "dry_run", "resume", "overwrite", "command", "run", "parser", "argv")
-_FIELDS = [field for field in fields(Options) if field.name not in ("settings", "arguments")]
+_FIELDS = [field for field in fields(Options) if field.name not in ("request", "arguments")]
 
 
 def _number(kind: type, expected: str, low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -186,7 +196,7 @@ def run(args: argparse.Namespace) -> None:
         )
     if not args.dry_run and not ((args.model or args.adapter) and args.output):
         raise UserError("training needs --model and --output. Only --dry-run does without.")
-    arguments, settings = _to_record(args), given_as_options(args, _SETTINGS)
+    arguments, request = _to_record(args), request_of(args, _REQUESTED)
     args.sample_prompts = clean_captions(*args.sample_prompts)
     args.loss = _choose_loss(args)
     report = say if os.environ.get("RANK", "0") == "0" else lambda _: None  # every process reads the list
@@ -197,7 +207,7 @@ def run(args: argparse.Namespace) -> None:
     if args.dry_run:
         from vsa_pipelines.finetune.dry_run import dry_run
 
-        dry_run(clips, args.model, settings, args.buckets)
+        dry_run(clips, request, args.buckets)
     elif clips[0].video is None and args.loss == "flow":
         raise UserError(
             f"{args.prompt_file or args.data} has prompts but no clips, so it needs --loss distill."
@@ -207,4 +217,4 @@ def run(args: argparse.Namespace) -> None:
 
         validation = find_clips(args.validation_data, report, args.encoding) if args.validation_data else []
         options = {field.name: getattr(args, field.name) for field in _FIELDS}
-        finetune(clips, validation, Options(**options, settings=settings, arguments=arguments))
+        finetune(clips, validation, Options(**options, request=request, arguments=arguments))

@@ -1,6 +1,6 @@
 import argparse
 
-from vsa_pipelines.generation import options
+from vsa_pipelines.commands import _options as options
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.prompts import Faults, given_rows
 
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = options.add_attention_options(parser).add_mutually_exclusive_group().add_argument
     add(
         "--sparsity",
-        type=options.parse_sparsity,
+        type=options.budget("sparsity"),
         metavar="SHARE",
         help="share of tiles dropped; one a layer: 0,0.8,0.9; a ramp: 0.6:0.95 (default: the model's, else 0.875)",
     )
     add(
         "--tolerance",
-        type=options.parse_tolerance,
+        type=options.budget("tolerance"),
         metavar="ERROR",
         help="relative error that each head may have, in place of a sparsity: 0.05; a ramp: 0.02:0.1",
     )
@@ -49,13 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     faults = Faults()
-    rows = given_rows(args, faults)
+    rows = given_rows(args.prompt, args.prompt_file, args.encoding, faults)
     folder = OutputFolder(args.output)
+    request = options.request_of(args)
     takes = folder.takes(rows, args.seed, args.num_videos, faults)
 
     from vsa_pipelines.generation.batch import make_videos
     from vsa_pipelines.generation.planning import plan
     from vsa_pipelines.generation.ranks import Ranks
+    from vsa_pipelines.presets import read_preset
 
     ranks = Ranks.from_environment(args.gpus_per_video)
-    make_videos(args, plan(args, takes, ranks, faults), folder, ranks)
+    planned = plan(request, read_preset(args.preset), takes, ranks, faults)
+    make_videos(planned, folder, ranks, args.prompt_file, args.resume)

@@ -1,10 +1,11 @@
 import argparse
 from pathlib import Path
 
+from vsa_pipelines.commands import _options as options
 from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import check_writable
-from vsa_pipelines.generation import options
 from vsa_pipelines.generation.prompts import given_prompts
+from vsa_pipelines.request import Request
 
 HELP = "Find the fastest preset whose videos stay close to the dense ones, on your model and prompts."
 
@@ -26,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_video_options(parser)
     group = options.add_attention_options(parser).add_mutually_exclusive_group()
     for name, parse, metavar in (
-        ("--sparsity", options.parse_sparsity, "SHARE"),
-        ("--tolerance", options.parse_tolerance, "ERROR"),
+        ("--sparsity", options.budget("sparsity"), "SHARE"),
+        ("--tolerance", options.budget("tolerance"), "ERROR"),
     ):
         group.add_argument(
             name, type=parse, nargs="+", action="extend", default=[], metavar=metavar,
@@ -36,12 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    prompts, output = given_prompts(args), args.output.expanduser()
+    prompts, output = given_prompts(args.prompt, args.prompt_file, args.encoding), args.output.expanduser()
     if output.is_dir() or output.suffix.lower() == ".png":
         raise UserError(f"--output names the preset's file, such as preset.json, got {output}.")
     check_writable(output.parent)
     options.check_min_psnr(args.min_psnr)
 
+    budgets = [Request.of(**{name: x}) for name in ("sparsity", "tolerance") for x in getattr(args, name)]
+    mode = "grouped" if args.tolerance and args.mode in (None, "auto") else args.mode
+    request = options.request_of(args, mode=mode, sparsity=None, tolerance=next(iter(args.tolerance), None))
+
+    from vsa_pipelines.presets import read_preset
     from vsa_pipelines.tuning.tune import tune
 
-    report("\n".join(tune(args, prompts, output)))
+    preset = read_preset(None if args.preset == "fast" else args.preset)  # the search starts at fast anyway
+    report("\n".join(tune(request, preset, budgets, prompts, args.prompt_file, args.min_psnr, output)))

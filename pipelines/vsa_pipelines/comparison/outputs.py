@@ -9,8 +9,7 @@ from vsa_pipelines.console import UserError, say
 from vsa_pipelines.containers import read_metadata
 from vsa_pipelines.files import check_not_inputs
 from vsa_pipelines.generation.inputs import files_read
-from vsa_pipelines.generation.job import Job
-from vsa_pipelines.model.defaults import DEFAULTS_FILE
+from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.text import read_json_object
 
 # The metadata by which a later run knows its own plots and video.
@@ -20,9 +19,7 @@ VIDEO_MARK = {"title": "vsa compare"}
 
 def check_outputs(job: Job, prompt_file: Path | None, named: Sequence[Path], derived: Sequence[Path]) -> None:
     """Before any work. The user chose the `named` files, and the command chose the `derived` ones."""
-    inputs = files_read(job)
-    inputs += [folder / DEFAULTS_FILE for folder in (job.model.source.folder, job.model.adapter) if folder]
-    inputs += [prompt_file.expanduser()] if prompt_file else []
+    inputs = files_read(job) + ([prompt_file.expanduser()] if prompt_file else [])
     check_not_inputs([*named, *derived], inputs)
     for path in derived:
         if path.exists() and not _is_ours(path):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vsa_backend._internal import Settings, Step, budget_for
 from vsa_backend.models._internal import LayerView, patch_of, transformers_of, watch_layers
-from vsa_pipelines.generation.job import Job
+from vsa_pipelines.model.resolve import Job
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Recorder:
 
     def __init__(self, job: Job, settings: Sequence[Settings]) -> None:
         self._settings = [replace(each, dense_fraction=0, dense_layers=0) for each in settings]
-        layers, steps = job.model.source.layers, job.steps
+        layers, steps = job.model.layers, job.steps
         self._figures = np.full((len(settings), len(Figures._fields), layers, steps), np.nan)
         self.snapshot: Snapshot | None = None
         sparsity = settings[0].sparsity

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from vsa_backend._internal import Tiling, stored_settings
 from vsa_pipelines.comparison.runs import Results, SparseRun, budget_option
 from vsa_pipelines.generation.inputs import as_option
-from vsa_pipelines.generation.job import Job
+from vsa_pipelines.model.resolve import Job
 
 FORMAT_VERSION = 1
 
@@ -37,7 +37,7 @@ def build_report(
     job: Job, inputs: dict[str, Any], prompts: Sequence[str], results: Results, min_psnr: float | None
 ) -> dict[str, Any]:
     runs = [_describe_run(results, run) for run in results.runs]
-    device, model = job.placement.device, job.model
+    device, grid = job.device, job.model.grid(job.video)
     fastest = None if min_psnr is None else fastest_holding(results, min_psnr)
     names = {option: as_option(described) for option, described in inputs.items()}
     return {
@@ -52,13 +52,13 @@ def build_report(
         "adapter": names.get("adapter"),
         "inputs": inputs,
         "seed": job.seed,
-        "video": {name: value for name, value in model.settings.stated().items() if name != "sparsity"},
+        "video": job.video.stated(),
         "preset": names.get("preset", job.preset.name),
-        **job.speedups.approximations,
-        "grid": model.grid,
-        "tiles": Tiling(model.grid).in_mode(runs[0]["mode"]).video_tiles,
+        **job.approximations,
+        "grid": grid,
+        "tiles": Tiling(grid).in_mode(runs[0]["mode"]).video_tiles,
         "machine": {
-            "placement": str(job.placement),
+            "placement": job.placement,
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "backend": job.backend,
             "compiled": job.compiles,

@@ -4,6 +4,7 @@ import math
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -14,15 +15,15 @@ import torch
 from numpy.typing import NDArray
 
 from vsa_backend import Ramp, apply_vsa
-from vsa_backend._internal import Settings, merged_settings
+from vsa_backend._internal import Settings, dense_warning
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import configure_progress_bar, transformers_of, without_vsa
 from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr, ssim
 from vsa_pipelines.comparison.recording import Figures, Recorder, Snapshot
 from vsa_pipelines.console import as_user_error, say
-from vsa_pipelines.generation.job import Job, show_progress
-from vsa_pipelines.generation.options import Sparsity
-from vsa_pipelines.machine import release_memory
+from vsa_pipelines.generation import running
+from vsa_pipelines.model.load import apply_job
+from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.video import Frames, Sound
 
 
@@ -44,8 +45,8 @@ def _stamping(job: Job, pipe: Any) -> Iterator[list[float]]:
     stamps: list[float] = []
 
     def stamp(*_: object) -> None:
-        if job.placement.device.type != "cpu":
-            torch.accelerator.synchronize(job.placement.device)
+        if job.device.type != "cpu":
+            torch.accelerator.synchronize(job.device)
         stamps.append(time.perf_counter())
 
     with _around_passes(pipe, stamp, stamp):
@@ -62,7 +63,7 @@ def seconds_a_pass(job: Job, pipe: Any, prompt: str) -> float:
 def timed_run(job: Job, pipe: Any, prompt: str) -> Timed:
     with _stamping(job, pipe) as stamps:
         start = time.perf_counter()
-        frames, sounds = job.video(pipe, prompt)
+        frames, sounds = running.make_video(job, pipe, prompt)
         seconds = time.perf_counter() - start
     return Timed(frames, seconds, sum(stamps[1::2]) - sum(stamps[::2]), sounds)
 
@@ -78,7 +79,7 @@ def _warm_up(job: Job, pipe: Any, prompt: str) -> None:
     for share in (1, 0) if dense_fraction else (0,):
         apply_vsa(pipe, dense_fraction=share)
         with _around_passes(pipe, lambda *_: None, stop), suppress(_WarmedUp):
-            job.run(pipe, prompt, "latent")
+            running.run(job, pipe, prompt, "latent")
         if hasattr(pipe, "maybe_free_model_hooks"):  # not modular
             pipe.maybe_free_model_hooks()
     apply_vsa(pipe, dense_fraction=dense_fraction)
@@ -170,20 +171,22 @@ def compare(
     job: Job,
     prompts: Sequence[str],
     modes: Sequence[str],
-    sparsities: Sequence[Sparsity],
+    sparsities: Sequence[Any],
     precisions: Sequence[str],
-    tolerances: Sequence[float | str] = (),
+    tolerances: Sequence[Any] = (),
 ) -> Results:
     """With no `modes`, no `precisions`, or neither `sparsities` nor `tolerances`, the job's own is compared.
 
-    A cache, FP8 and fast decoding apply to every run but the dense one. The model is then loaded twice.
+    A cache, FP8 and fast decoding apply to every run but the dense one. So all the dense videos come first.
     """
-    exact = without_approximations(job)
-    pipe = exact.load()
-    own = settings_of(pipe)
+    exact = _without_approximations(job)
+    pipe = running.load_aloud(exact)
+    own = running.attention_of(job, pipe)
     budgets: list[dict[str, Any]] = [{"sparsity": each} for each in sparsities]
     budgets += [{"tolerance": each} for each in tolerances]
     budgets = budgets or [{"sparsity": own.sparsity, "tolerance": own.tolerance}]
+    if reason := job.why_dense(own.mode):
+        warnings.warn(dense_warning(reason), stacklevel=1)
     with as_user_error():
         by_mode = [
             _settings_in(job, pipe, mode, budgets, precisions or [own.precision], alone=len(modes) < 2)
@@ -194,9 +197,7 @@ def compare(
     dense_videos: Iterable[Timed] = _dense_videos(exact, pipe, prompts)
     if exact is not job:
         dense_videos = [replace(video, frames=_on_disk(video.frames)) for video in dense_videos]
-        del pipe
-        release_memory()
-        pipe = job.load()
+        apply_job(pipe, job)
     dense_in_turn = iter(dense_videos)
     lowest = math.inf
     for number, prompt in enumerate(prompts):
@@ -216,12 +217,11 @@ def compare(
     return results
 
 
-def without_approximations(job: Job) -> Job:
-    if not job.speedups.approximations:
+def _without_approximations(job: Job) -> Job:
+    if not (names := [name for name, each in job.speedups.chosen.items() if each.changes_video]):
         return job
-    return replace(
-        job, preset=replace(job.preset, name=None, speedups={"compile": job.preset.speedups["compile"]})
-    )
+    preset = replace(job.preset, request=job.preset.request.without(*names, *job.speedups.left_out))
+    return replace(job, preset=preset, options=job.options.without(*names))
 
 
 def _dense_videos(job: Job, pipe: Any, prompts: Sequence[str]) -> Iterator[Timed]:
@@ -240,10 +240,12 @@ def _on_disk(frames: Frames) -> Frames:
 
 
 def timed_video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
-    if not warm:
-        _warm_up(job, pipe, prompt)
-    show_progress(pipe, title)
-    return timed_run(job, pipe, prompt)
+    # Each setting may take graphs of its own, and past the limit PyTorch would run the blocks eagerly.
+    with torch.compiler.config.patch(recompile_limit=128):  # type: ignore[attr-defined]
+        if not warm:
+            _warm_up(job, pipe, prompt)
+        running.show_progress(pipe, title)
+        return timed_run(job, pipe, prompt)
 
 
 def _settings_in(
@@ -255,22 +257,17 @@ def _settings_in(
     alone: bool,
 ) -> dict[str, Settings]:
     """One mode's runs by label, with the defaults filled in. Among several modes, tolerances are for `grouped`."""
-    runs, forced = {}, job.forced_attention(mode)
+    runs = {}
     for number, budget in enumerate(budgets, start=1):
         if "sparsity" not in budget and mode != "grouped" and not alone:
             continue
-        apply_vsa(pipe, mode=mode, **merged_settings(budget, forced))
-        settings = settings_of(pipe)
-        label = (
-            f"per layer (run {number})"
-            if isinstance(settings.sparsity, tuple)
-            else " ".join(budget_option(settings))
-        )
-        label = label if alone else f"{settings.mode}, {label}"
-        for precision in [forced["precision"]] if forced else precisions:
-            runs[label if precision == "native" else f"{label}, {precision}"] = replace(
-                settings, precision=precision
-            )
+        for precision in precisions:
+            apply_vsa(pipe, mode=mode, precision=precision, **budget)
+            settings = running.attention_of(job, pipe)
+            is_per_layer = isinstance(settings.sparsity, tuple)
+            label = f"per layer (run {number})" if is_per_layer else " ".join(budget_option(settings))
+            label = label if alone else f"{settings.mode}, {label}"
+            runs[label if settings.precision == "native" else f"{label}, {precision}"] = settings
     return runs
 
 
@@ -291,9 +288,9 @@ def _observe(job: Job, pipe: Any, prompt: str, by_mode: Sequence[Mapping[str, Se
         settings = list(labelled.values())
         recorder = Recorder(job, settings)
         apply_vsa(pipe, **vars(settings[0]))
-        show_progress(pipe, "Measuring attention")
+        running.show_progress(pipe, "Measuring attention")
         with recorder.watching(pipe):
-            frames, _ = job.video(pipe, prompt)
+            frames, _ = running.make_video(job, pipe, prompt)
         assert recorder.snapshot is not None
         snapshots.append((recorder.snapshot, frames))
         runs += map(SparseRun, labelled, settings, recorder.figures)

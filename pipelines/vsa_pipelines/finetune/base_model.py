@@ -16,42 +16,41 @@ from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
-from vsa_pipelines.finetune.families import training_family
 from vsa_pipelines.finetune.options import NoiseRange
-from vsa_pipelines.model.adapters import contents_of, holds_whole_weights
 from vsa_pipelines.model.calling import with_defaults
-from vsa_pipelines.model.choosing import choose_model
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.loading import load_part
-from vsa_pipelines.model.placement import part_dtypes
-from vsa_pipelines.model.provenance import shareable
-from vsa_pipelines.model.schedulers import scheduler_config
+from vsa_pipelines.model.load import load_part
+from vsa_pipelines.model.resolve import find_model
 from vsa_pipelines.model.source import EXPERTS
+from vsa_pipelines.model.weights.adapters import contents_of, holds_whole_weights
+from vsa_pipelines.model.weights.provenance import shareable
+from vsa_pipelines.presets import Preset
+from vsa_pipelines.request import Request, Video
 
 
 class BaseModel:
-    def __init__(
-        self, model: str | None, wanted: Defaults, buckets: bool, adapter: str | None = None
-    ) -> None:
-        """Reads no weights but the adapter's. `wanted` overrides the settings that `vsa generate` would use."""
-        chosen = choose_model(model, adapter, wanted, mode=None, from_image=False)
-        self.source, self.adapter, self.wanted = chosen.source, chosen.adapter, wanted
-        if adapter is not None and (self.adapter is None or holds_whole_weights(self.adapter)):
+    def __init__(self, request: Request, buckets: bool) -> None:
+        """Reads no weights but the adapter's. `request` overrides the settings that `vsa generate` would use."""
+        draft = find_model(request, Preset())
+        self.model, self.adapter, self.wanted = draft.model, draft.adapter, request.video
+        if request.weights.adapter and (self.adapter is None or holds_whole_weights(self.adapter)):
             raise UserError(
-                f"--adapter {adapter} holds a whole model. Give a pipeline as --model; `vsa export` makes one from "
-                "a checkpoint."
+                f"--adapter {request.weights.adapter} holds a whole model. Give a pipeline as --model; `vsa export` "
+                "makes one from a checkpoint."
             )
-        self.family = training_family(self.source)
-        self.family.check(self.source.transformer.config, chosen.settings)
+        self.family = self.model.training()
+        self.family.check(self.model.transformer.config, draft.video)
         self.adapter_parts: dict[str, adapters.Fitted] = (
-            contents_of(self.adapter, self.source) if self.adapter else {}
+            contents_of(self.adapter, self.model) if self.adapter else {}
         )
-        self.settings: Any = Defaults(sparsity=self._sparsity_of_adapter()).overridden_by(chosen.settings)
-        self.geometry = self.source.geometry()
-        self.geometry.check(*chosen.size)
-        height, width, num_frames = chosen.size
-        sizes = make_buckets((height, width), self.geometry.multiples[1:]) if buckets else ((height, width),)
-        self.clip_format = ClipFormat(sizes, num_frames, float(chosen.fps), wanted.fps is not None)
+        self.video: Any = draft.video
+        stated = draft.attention.sparsity
+        self.sparsity = stated if isinstance(stated, float) else self._sparsity_of_adapter()
+
+        height, width, num_frames = draft.video.size
+        self.model.geometry.check(height, width, num_frames)
+        multiples = self.model.geometry.multiples[1:]
+        sizes = make_buckets((height, width), multiples) if buckets else ((height, width),)
+        self.clip_format = ClipFormat(sizes, num_frames, float(draft.video.rate), self.wanted.fps is not None)
 
     def _sparsity_of_adapter(self) -> float:
         stored = (fitted.settings.get("sparsity") for fitted in self.adapter_parts.values())
@@ -64,25 +63,25 @@ class BaseModel:
 
     @cached_property
     def folder(self) -> Path:
-        return self.source.weights_folder()
+        return self.model.weights_folder()
 
     @cached_property
     def shareable_name(self) -> dict[str, str]:
-        return shareable(self.source)
+        return shareable(self.model)
 
     @property
     def schedulers_shift(self) -> float:
         """That in the model's folder, which its settings may replace for sampling."""
-        config = scheduler_config(self.source)
+        config = self.model.scheduler_config
         return float(config.get("flow_shift") or config.get("shift") or 1)
 
     def noise_ranges(self, shift: float, expert: str) -> dict[str, NoiseRange]:
         """Of each transformer that is trained."""
-        boundary, parts = self.source.index.get("boundary_ratio"), self.source.transformer_parts
+        boundary, parts = self.model.index.get("boundary_ratio"), self.model.transformer_parts
         if boundary is None or len(parts) == 1:
             if expert != "both":
                 raise UserError(
-                    f"--expert names one of Wan 2.2's two, and {self.source.name} has one transformer."
+                    f"--expert names one of Wan 2.2's two, and {self.model.name} has one transformer."
                 )
             return {parts[0]: NoiseRange(shift)}
         ranges = {"high": NoiseRange(shift, low=boundary), "low": NoiseRange(shift, high=boundary)}
@@ -91,53 +90,53 @@ class BaseModel:
     @property
     def latent_shape(self) -> tuple[int, int, int, int]:
         """Of the largest bucket."""
-        frames, rows, columns = self.geometry.compression
+        frames, rows, columns = self.model.geometry.compression
         return (
-            self.source.transformer.config.out_channels,
-            (self.settings.num_frames - 1) // frames + 1,
-            self.settings.height // rows,
-            self.settings.width // columns,
+            self.model.transformer.config.out_channels,
+            (self.video.num_frames - 1) // frames + 1,
+            self.video.height // rows,
+            self.video.width // columns,
         )
 
     def size_of(self, example: Example) -> Size:
-        _, rows, columns = self.geometry.compression
+        _, rows, columns = self.model.geometry.compression
         return example.shape[2] * rows, example.shape[3] * columns
 
     def sizes(self, dataset: Dataset) -> Counter[Size]:
         """How many clips there are of each size in pixels."""
         return Counter(map(self.size_of, dataset.examples))
 
-    def settings_as_trained(self, dataset: Dataset) -> Any:
+    def video_as_trained(self, dataset: Dataset) -> Any:
         """The size is the one asked for, else that of most clips."""
         if self.wanted.height or self.wanted.width:
-            return self.settings
+            return self.video
         (height, width), _ = self.sizes(dataset).most_common(1)[0]
-        return replace(self.settings, height=height, width=width)
+        return replace(self.video, height=height, width=width)
 
     def parts_named(self, *prefixes: str) -> list[str]:
         """In the order of the prefixes."""
-        return [part for prefix in prefixes for part in sorted(self.source.parts) if part.startswith(prefix)]
+        return [part for prefix in prefixes for part in sorted(self.model.parts) if part.startswith(prefix)]
 
     def load(self, part: str, dtype: torch.dtype = torch.float32) -> Any:
         """On the CPU. A part that the family keeps in float32 stays so."""
-        return load_part(self.source, self.folder, part, part_dtypes(self.source, dtype).get(part, dtype))
+        return load_part(self.model, self.folder, part, self.model.dtype_of(part, dtype))
 
     def load_onto(self, device: torch.device, dtype: torch.dtype, *prefixes: str) -> dict[str, Any]:
         parts = {part: self.load(part, dtype) for part in self.parts_named(*prefixes)}
         return {
-            name: part.to(device) if name in self.source.skeletons else part for name, part in parts.items()
+            name: part.to(device) if name in self.model.skeletons else part for name, part in parts.items()
         }
 
-    def pipeline(self, parts: dict[str, Any], settings: Defaults | None = None) -> Any:
+    def pipeline(self, parts: dict[str, Any], video: Video | None = None) -> Any:
         """Of only these parts. Pipelines read their VAE's config, so its skeleton may stand in."""
-        stock = getattr(diffusers, self.source.kind.class_name)
+        stock = getattr(diffusers, self.model.pipeline)
         arguments = {
             name: None if isinstance(value, list) else value
-            for name, value in self.source.index.items()
+            for name, value in self.model.index.items()
             if name in inspect.signature(stock).parameters
         }
-        pipe = with_defaults(stock, settings or self.settings)(
-            **arguments | {"vae": self.source.skeletons["vae"]} | parts
+        pipe = with_defaults(self.model, video or self.video)(
+            **arguments | {"vae": self.model.skeletons["vae"]} | parts
         )
         pipe.set_progress_bar_config(disable=True)
         return pipe

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from vsa_pipelines.data.dataset import Dataset, Entry, Example, example_order
-from vsa_pipelines.finetune.families import TrainingFamily
 from vsa_pipelines.finetune.options import NoiseRange, Options
+from vsa_pipelines.model.families.training import Training
 
 NO_PROMPT = ""
 _VALIDATION_SHARES = (0.125, 0.375, 0.625, 0.875)  # of the range of noise
@@ -52,7 +52,7 @@ class _Draw:
 @dataclass(frozen=True)
 class Batches:
     dataset: Dataset
-    family: TrainingFamily
+    family: Training
     text_length: int | None
     ranges: Mapping[str, NoiseRange]
     device: torch.device

@@ -24,7 +24,7 @@ from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype
 from vsa_pipelines.finetune.sampling import Sampler
 from vsa_pipelines.machine import release_memory
-from vsa_pipelines.model.provenance import parts_fingerprint
+from vsa_pipelines.model.weights.provenance import parts_fingerprint
 
 _PIXELS_AT_ONCE = 1 << 25  # one clip of 480x832x81, or many small ones
 _MOST_CLIPS_AT_ONCE = 32
@@ -47,7 +47,7 @@ class Caching:
         self._dtype = activation_dtype(accelerator)
         self._cache = Cache(options.cache_dir or options.output / "cache")
         self._earlier = EarlierEntries(self._cache)
-        pixels = base.settings.height * base.settings.width * base.settings.num_frames
+        pixels = base.video.height * base.video.width * base.video.num_frames
         self._clips_at_once = max(1, min(_PIXELS_AT_ONCE // pixels, _MOST_CLIPS_AT_ONCE))
 
     def dataset(self, clips: list[Clip], validation: list[Clip]) -> Dataset:
@@ -109,13 +109,13 @@ class Caching:
         return keys
 
     def _texts(self, captions: Iterable[str]) -> Texts:
-        settings = self._base.settings
-        others = (NO_PROMPT, settings.negative_prompt or "", *self._options.sample_prompts)
+        video = self._base.video
+        others = (NO_PROMPT, video.negative_prompt or "", *self._options.sample_prompts)
         keys = {text: self._find(*self._text_keys(text)) for text in (*captions, *others)}
-        width = self._base.source.transformer.config[self._base.family.text_width]
+        width = self._base.model.transformer.config[self._base.family.text_width]
         size = self._dtype.itemsize * width  # of one token
         # A token takes at least one character, and a caption ends with one more.
-        tokens = sum(min(len(text) + 2, settings.text_length or len(text) + 2) for text in keys)
+        tokens = sum(min(len(text) + 2, video.text_length or len(text) + 2) for text in keys)
         tasks = {key: text for text, key in keys.items()}
         self._fill("captions", tasks, size * tokens // len(keys), self._encode_captions)
         if not all(map(self._cache.shape, tasks)):
@@ -131,13 +131,13 @@ class Caching:
     def _text_keys(self, text: str) -> list[str]:
         """Today's, and that of earlier releases."""
         text = text if self._base.family.reads_spacing else on_one_line(text)
-        return [digest(recipe, self._base.settings.text_length, text) for recipe in self._text_recipes]
+        return [digest(recipe, self._base.video.text_length, text) for recipe in self._text_recipes]
 
     def _samples(self, prompts: list[str], texts: Texts) -> list[Example]:
-        settings = self._base.settings.stated() | {"sparsity": None}  # the samples are dense
-        if not settings.get("negative_prompt", True):
-            del settings["negative_prompt"]  # an empty one is none
-        recipes = [digest("sample", parts, settings) for parts in self._identify(*_SAMPLE_PARTS)]
+        video = self._base.video.stated() | {"sparsity": None}  # the samples are dense
+        if not video.get("negative_prompt", True):
+            del video["negative_prompt"]  # an empty one is none
+        recipes = [digest("sample", parts, video) for parts in self._identify(*_SAMPLE_PARTS)]
         drawn = [prompt for _ in range(self._options.samples_per_prompt) for prompt in prompts]
         tasks = {}
         for seed, prompt in enumerate(drawn, self._options.seed):
@@ -186,7 +186,7 @@ class Caching:
 
     @torch.no_grad()
     def _encode_captions(self, tasks: dict[str, str]) -> Entries:
-        pipe, length, cut = self._encoders(_TEXT_PARTS), self._base.settings.text_length, 0
+        pipe, length, cut = self._encoders(_TEXT_PARTS), self._base.video.text_length, 0
         for keys in _groups(tasks, _CAPTIONS_AT_ONCE):
             entries = self._base.family.encode_captions(pipe, [tasks[key] for key in keys], length)
             cut += sum(len(entry["value"]) == length for entry in entries)
@@ -203,7 +203,7 @@ class Caching:
     def _generate(self, texts: Texts, tasks: dict[str, tuple[str, int]]) -> Entries:
         base, device = self._base, self._accelerator.device
         transformers = base.load_onto(device, self._dtype, "transformer")
-        sampler = Sampler(base, transformers, texts, base.settings, device, self._dtype)
+        sampler = Sampler(base, transformers, texts, base.video, device, self._dtype)
         # One at a time: the noise that a scheduler adds would depend on the other seeds of a batch.
         for key, (prompt, seed) in tasks.items():
             yield key, {"value": sampler([prompt], [seed], "latent")[0].float()}

@@ -15,7 +15,8 @@ from vsa_pipelines.files import PARTIAL_PREFIX, checksum, write_json
 from vsa_pipelines.finetune.parallel import is_sharded, local_part, placed_like
 from vsa_pipelines.finetune.record import list_checkpoints
 from vsa_pipelines.finetune.trainer import Trainer
-from vsa_pipelines.model.checkpoint import (
+from vsa_pipelines.model.saving import writing_weights
+from vsa_pipelines.model.weights.checkpoint import (
     FORMAT_VERSION,
     STATE_FILE,
     Shards,
@@ -23,7 +24,6 @@ from vsa_pipelines.model.checkpoint import (
     reading_state,
     shard_file,
 )
-from vsa_pipelines.model.saving import writing_weights
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

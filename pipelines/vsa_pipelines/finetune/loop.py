@@ -24,9 +24,7 @@ class Loop:
     ) -> None:
         self._trainer, self._base, self._batches = trainer, base, batches
         self._options, self._start = options, start
-        self._ramp = TrainingRamp(
-            base.settings.sparsity, start.ramp_steps, base.trained_sparsity(trainer.experts)
-        )
+        self._ramp = TrainingRamp(base.sparsity, start.ramp_steps, base.trained_sparsity(trainer.experts))
         self._progress = Progress(trainer.accelerator, options.output, start.step, options.steps)
 
     def run(self, stop: StopRequest) -> None:

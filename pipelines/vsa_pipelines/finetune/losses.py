@@ -13,14 +13,14 @@ from torch.nn.functional import mse_loss
 from vsa_backend.models import dense_baseline
 from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
 from vsa_pipelines.finetune.batches import Batch
-from vsa_pipelines.finetune.families import TrainingFamily
+from vsa_pipelines.model.families.training import Training
 
 TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
 class Models:
-    family: TrainingFamily
+    family: Training
     transformer: Any  # the diffusers model
     student: torch.nn.Module  # the same, as it is called for gradients: it may be wrapped in DDP
     frozen_copy: torch.nn.Module | None  # the original weights, where training changes them

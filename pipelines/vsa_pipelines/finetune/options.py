@@ -10,23 +10,22 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.request import Request
 
 _LEARNING_RATES = {"full": 1e-6, "indexer": 3e-3}
 
 
 @dataclass(frozen=True)
 class Options:
-    model: str | None  # None is the one that the adapter records
     output: Path
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the command line, recorded for --resume
-    settings: Defaults = field(default_factory=Defaults)  # size, fps, sparsity...: over the model's own
+    request: Request = field(default_factory=Request)  # the weights, the video and the sparsity
+
     steps: int = 1000
     train: str = "lora"
     loss: str = "flow"
     mode: str | None = None  # None is the adapter's, else "vsa"
     expert: str = "both"
-    adapter: str | None = None
     flow_shift: float | None = None  # None is a resumed run's own, else that of sampling
     lora_rank: int = 32
     lora_alpha: int | None = None

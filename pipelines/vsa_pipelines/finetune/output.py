@@ -31,9 +31,6 @@ from vsa_pipelines.finetune.parallel import activation_dtype, gather_weights, is
 from vsa_pipelines.finetune.record import CHECKPOINTS, list_checkpoints, read_record, write_record
 from vsa_pipelines.finetune.sampling import Sampler, conditions_of, shown_example
 from vsa_pipelines.finetune.trainer import Trainer, trained_weights, use_mode
-from vsa_pipelines.model.checkpoint import shard_file
-from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
-from vsa_pipelines.model.provenance import BASE_FINGERPRINT
 from vsa_pipelines.model.saving import (
     CARD_FILE,
     is_unedited_card,
@@ -42,6 +39,10 @@ from vsa_pipelines.model.saving import (
     writing_weights,
 )
 from vsa_pipelines.model.source import INDEX_FILE
+from vsa_pipelines.model.weights.checkpoint import shard_file
+from vsa_pipelines.model.weights.provenance import BASE_FINGERPRINT
+from vsa_pipelines.presets import DEFAULTS_FILE, read_defaults, write_defaults
+from vsa_pipelines.request import Request
 from vsa_pipelines.text import read_json_object
 from vsa_pipelines.video import write_video
 
@@ -76,7 +77,7 @@ class Output:
                 f"{self.folder} holds {'a whole model' if is_model else 'an adapter'}, which --train "
                 f"{options.train} does not replace. Choose another --output."
             )
-        parts = [self.folder / part for part in base.source.parts if (self.folder / part).exists()]
+        parts = [self.folder / part for part in base.model.parts if (self.folder / part).exists()]
         if options.train == "full" and parts and not is_model:
             raise UserError(f"the result would replace {parts[0]}. Move it, or choose another --output.")
         names = (DEFAULTS_FILE, INDEX_FILE, adapters.MANIFEST, adapters.WEIGHTS_PATTERN)
@@ -90,8 +91,8 @@ class Output:
         return None
 
     def _check_inputs_are_spared(self, base: BaseModel, videos: list[Path]) -> None:
-        folder, model = self.folder.resolve(), base.source.folder.resolve()
-        parts = [(model / part).resolve() for part in base.source.parts]  # any may be a link into the output
+        folder, model = self.folder.resolve(), base.model.folder.resolve()
+        parts = [(model / part).resolve() for part in base.model.parts]  # any may be a link into the output
         if folder == model or any(folder.is_relative_to(part) for part in parts):
             raise UserError(f"--output {self.folder} is the model itself. Choose another folder.")
         if base.adapter is not None and base.adapter.resolve().parent == self.checkpoints.resolve():
@@ -100,7 +101,7 @@ class Output:
             )
         replaced = self._sample_files()
         if self._options.train == "full":
-            replaced += [file for part in base.source.parts for file in (folder / part).glob("*")]
+            replaced += [file for part in base.model.parts for file in (folder / part).glob("*")]
         check_not_inputs(replaced, [*videos, *(file for part in parts for file in part.glob("*"))])
 
     def _not_ours(self, checkpoints: list[Path]) -> list[Path]:
@@ -118,7 +119,7 @@ class Output:
     def record(self, base: BaseModel) -> None:
         """The command's options for `--resume`, and where a local model lies for `--adapter`."""
         fingerprint = base.shareable_name.get(BASE_FINGERPRINT)
-        folders = {fingerprint: base.source.absolute_name} if fingerprint else {}
+        folders = {fingerprint: base.model.absolute_name} if fingerprint else {}
         write_record(self.folder, self._options.arguments, folders)
 
     def holds_a_run(self) -> bool:
@@ -186,7 +187,7 @@ def check_room(trainer: Trainer, base: BaseModel, options: Options, done: int) -
     copies = 1 + (3 if full else 4) * checkpoints
     needed = copies * sum(4 * weight.numel() for weight in trainer.weights.values())
     if full:
-        needed += base.source.bytes_without(base.folder, trainer.experts)
+        needed += base.model.bytes_without(base.folder, trainer.experts)
     fix = "Free some space, or lower --keep-checkpoints."
     check_free_space(options.output, needed, "the checkpoints and the result need", fix)
 
@@ -205,17 +206,15 @@ def save_adapter_files(
             write_json(manifest, read_json_object(manifest) | base.shareable_name)
 
 
-def _trained_with(trainer: Trainer, base: BaseModel, dataset: Dataset) -> Defaults:
+def _trained_with(trainer: Trainer, base: BaseModel, dataset: Dataset) -> Request:
     """What differs from the model's own settings, or may."""
-    settings = base.settings_as_trained(dataset)
-    stated = {
-        name: getattr(settings, name) for name in ("height", "width", "num_frames", "fps", "text_length")
-    }
+    video = base.video_as_trained(dataset)
+    stated = {name: getattr(video, name) for name in ("height", "width", "num_frames", "fps", "text_length")}
     stated |= {
         "sparsity": settings_of(trainer.transformers).sparsity,
         "negative_prompt": base.wanted.negative_prompt,
     }
-    return (read_defaults(base.adapter) if base.adapter else Defaults()).overridden_by(Defaults(**stated))
+    return (read_defaults(base.adapter) if base.adapter else Request()).with_values(**stated)
 
 
 def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
@@ -226,9 +225,8 @@ def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Op
         if full:
             transformers = {part: _unsharded(trainer, base, part, options) for part in trainer.experts}
             if is_main:
-                write_pipeline(
-                    output.staged, base.source, base.folder, transformers, base.settings_as_trained(dataset)
-                )
+                defaults = Request.of(**base.video_as_trained(dataset).stated(), sparsity=base.sparsity)
+                write_pipeline(output.staged, base.model, base.folder, transformers, defaults)
         else:
             save_adapter_files(trainer, base, dataset, options, output.staged)
         if is_main:
@@ -240,15 +238,15 @@ def save_result(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Op
 
 
 def _write_card(folder: Path, trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options) -> None:
-    settings = base.settings_as_trained(dataset)
+    video = base.video_as_trained(dataset)
     facts = {
         "mode": trainer.mode,
-        "sparsity": settings.sparsity,
+        "sparsity": base.sparsity,
         "trained": f"{options.train}, for {options.steps} steps with the {options.loss} loss",
         "data": f"{len(dataset.examples)} clips",
-        "size": f"{settings.height}x{settings.width}, {settings.num_frames} frames at {settings.fps:g} fps",
+        "size": f"{video.height}x{video.width}, {video.num_frames} frames at {video.fps:g} fps",
     }
-    write_card(folder, base.source, facts, is_adapter=options.train != "full")
+    write_card(folder, base.model, facts, is_adapter=options.train != "full")
 
 
 def _unsharded(trainer: Trainer, base: BaseModel, part: str, options: Options) -> Any:
@@ -271,9 +269,9 @@ def save_samples(trainer: Trainer, base: BaseModel, dataset: Dataset, options: O
     accelerator = trainer.accelerator
     if not (accelerator.is_main_process or is_sharded(accelerator)):
         return
-    settings = base.settings_as_trained(dataset)
-    example = shown_example(base, dataset, settings)
-    conditions = conditions_of(base, dataset, example, settings)
+    video = base.video_as_trained(dataset)
+    example = shown_example(base, dataset, video)
+    conditions = conditions_of(base, dataset, example, video)
     idle = [transformer for part, transformer in trainer.transformers.items() if part not in trainer.experts]
     try:
         for transformer in idle:
@@ -282,15 +280,15 @@ def save_samples(trainer: Trainer, base: BaseModel, dataset: Dataset, options: O
             base,
             trainer.transformers,
             dataset.texts,
-            settings,
+            video,
             accelerator.device,
             activation_dtype(accelerator),
         )
         for number, prompt in enumerate(options.sample_prompts or example.captions[:1], 1):
             form = "np" if accelerator.is_main_process else "latent"
-            (video,) = sampler([prompt], [options.seed], form, **conditions)
+            (frames,) = sampler([prompt], [options.seed], form, **conditions)
             if accelerator.is_main_process:
-                write_video(video, Output(options).samples / f"step-{step:06d}-{number}.mp4", settings.fps)
+                write_video(frames, Output(options).samples / f"step-{step:06d}-{number}.mp4", video.fps)
     finally:
         for transformer in idle:
             transformer.to("cpu")

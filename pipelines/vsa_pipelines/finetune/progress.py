@@ -20,8 +20,7 @@ from vsa_pipelines.finetune.checkpoints import State
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype, is_sharded
 from vsa_pipelines.finetune.trainer import StepResult, Trainer
-from vsa_pipelines.machine import installation_advice
-from vsa_pipelines.model.placement import FULL_SIZE
+from vsa_pipelines.machine import FULL_SIZE, installation_advice
 
 
 def tell(accelerator: Accelerator, message: str | None) -> None:
@@ -31,7 +30,7 @@ def tell(accelerator: Accelerator, message: str | None) -> None:
 
 def why_no_kernels(accelerator: Accelerator, base: BaseModel, options: Options) -> str | None:
     """None where the kernels run, and on a CPU."""
-    head_dim = base.source.transformer.config.attention_head_dim
+    head_dim = base.model.transformer.config.attention_head_dim
     return slow_reason("auto", str(options.mode), accelerator.device, activation_dtype(accelerator), head_dim)
 
 
@@ -45,36 +44,36 @@ def announce_machine(accelerator: Accelerator, base: BaseModel, options: Options
             "warning: training needs sparse attention, so it runs on the torch backend, which on a GPU is tens of "
             f"times slower than dense attention. The Triton kernels cannot run: {reason}.{fix}",
         )
-    parameters = base.source.transformer.num_parameters()
+    parameters = base.model.transformer.num_parameters()
     if accelerator.device.type == "cpu" and parameters > FULL_SIZE:
-        settings = base.settings
-        tokens = math.prod(base.geometry.grid(settings.height, settings.width, settings.num_frames))
+        video = base.video
+        tokens = math.prod(base.model.geometry.grid(video.height, video.width, video.num_frames))
         tell(
             accelerator,
             f"warning: a {parameters / 1e9:.1f}B model takes {4e-12 * parameters * tokens:.0f} TFLOP for "
             "each clip in each step: minutes on a CPU. Use an NVIDIA GPU and a CUDA build of torch.",
         )
-    if base.settings.sampler == "fastwan" and options.loss == "flow":
+    if base.video.sampler == "fastwan" and options.loss == "flow":
         tell(accelerator, "warning: --loss flow wears away this model's few-step distillation.")
 
 
 def announce_start(
     trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options, start: State
 ) -> None:
-    accelerator, settings = trainer.accelerator, base.settings
+    accelerator, video = trainer.accelerator, base.video
     buckets = ", ".join(
         f"{count} at {height}x{width}" for (height, width), count in base.sizes(dataset).items()
     )
     processes, method = accelerator.num_processes, "FSDP2" if is_sharded(accelerator) else "DDP"
     sharing = f", {method} over {processes} processes" if processes > 1 else ""
     weights = sum(weight.numel() for weight in trainer.weights.values())
-    text = f", text length {settings.text_length}" if settings.text_length else ""
+    text = f", text length {video.text_length}" if video.text_length else ""
     lines = [
-        f"Data: {len(dataset.examples)} clips of {settings.num_frames} frames at {settings.fps:g} fps "
+        f"Data: {len(dataset.examples)} clips of {video.num_frames} frames at {video.fps:g} fps "
         f"({buckets}){text}, and {len(dataset.validation) or 'none'} for validation",
         f"Training: {options.train} ({weights:,} weights), {options.loss} loss, learning rate "
         f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, shift {options.flow_shift:g}, "
-        f"{trainer.mode} mode at sparsity {settings.sparsity:g} from step {start.ramp_steps + 1}",
+        f"{trainer.mode} mode at sparsity {base.sparsity:g} from step {start.ramp_steps + 1}",
         f"Device: {accelerator.device}, {str(activation_dtype(accelerator)).removeprefix('torch.')}{sharing}",
     ]
     if options.resume:
@@ -86,7 +85,7 @@ def announce_start(
 
 def announce_result(accelerator: Accelerator, base: BaseModel, options: Options) -> None:
     output = str(options.output)
-    model = [output] if options.train == "full" else [base.source.name, "--adapter", output]
+    model = [output] if options.train == "full" else [base.model.name, "--adapter", output]
     model += ["--image", "IMAGE"] if base.family.starts_from_image else []
     tell(accelerator, f'Saved {output}. To use it: vsa generate "PROMPT" --model {shlex.join(model)}')
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import write_json
-from vsa_pipelines.model.provenance import MODEL_FOLDERS, RUN_FILE
+from vsa_pipelines.model.weights.provenance import MODEL_FOLDERS, RUN_FILE
 from vsa_pipelines.text import read_json_object
 
 CHECKPOINTS = "checkpoints"

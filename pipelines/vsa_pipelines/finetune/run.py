@@ -31,7 +31,7 @@ from vsa_pipelines.finetune.progress import (
 from vsa_pipelines.finetune.recipe import check_data, check_run, data_recipe, run_recipe, trained_shift
 from vsa_pipelines.finetune.stopping import StopRequest
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable
-from vsa_pipelines.model.adapters import load_adapter
+from vsa_pipelines.model.weights.adapters import load_adapter
 
 _CLIPS_FOR_EACH_HELD_OUT, _MOST_HELD_OUT = 20, 4
 
@@ -48,10 +48,10 @@ def finetune(clips: list[Clip], validation: list[Clip], options: Options) -> Non
 
 def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
     """Checks what it can, then fills the cache, and only then loads the transformers."""
-    base = BaseModel(options.model, options.settings, options.buckets, options.adapter)
+    base = BaseModel(options.request, options.buckets)
     if base.family.starts_from_image and not all(clip.video for clip in clips + validation):
         raise UserError(
-            f"{base.source.name} starts from a clip's first frame, so prompts alone cannot train it."
+            f"{base.model.name} starts from a clip's first frame, so prompts alone cannot train it."
         )
     output = Output(options)
     checkpoint = output.check(base, [clip.video for clip in clips + validation if clip.video])
@@ -85,7 +85,7 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
         announce_start(trainer, base, dataset, options, start)
 
         accelerator.init_trackers("vsa-finetune", start.recipe)
-        batches = Batches(dataset, base.family, base.settings.text_length, ranges, accelerator.device)
+        batches = Batches(dataset, base.family, base.video.text_length, ranges, accelerator.device)
         stop = StopRequest(accelerator)
         with stop.listening():
             Loop(trainer, base, batches, options, start).run(stop)
@@ -106,7 +106,7 @@ def _check_against_adapter(options: Options, base: BaseModel, parts: list[str]) 
         )
     if options.mode == "grouped" and any(fitted.uses_gates for fitted in trained):
         raise UserError(
-            f"{options.adapter} was trained with gates, which --mode grouped does not use. Leave out --mode."
+            f"{base.adapter} was trained with gates, which --mode grouped does not use. Leave out --mode."
         )
     lora = next((fitted.lora for fitted in trained if fitted.lora), None)
     if lora is None or options.train != "lora":
@@ -114,7 +114,7 @@ def _check_against_adapter(options: Options, base: BaseModel, parts: list[str]) 
     same_rank = options.lora_rank in (Options.lora_rank, lora.rank)  # the default counts as not given
     if not same_rank or options.lora_alpha not in (None, lora.alpha):
         raise UserError(
-            f"the LoRA of {options.adapter} has rank {lora.rank} and alpha {lora.alpha:g}. Leave out --lora-rank "
+            f"the LoRA of {base.adapter} has rank {lora.rank} and alpha {lora.alpha:g}. Leave out --lora-rank "
             "and --lora-alpha."
         )
 
@@ -127,7 +127,7 @@ def _default_mode(options: Options, base: BaseModel) -> str:
 def _default_shift(base: BaseModel, checkpoint: Path | None) -> float:
     if checkpoint:
         return trained_shift(checkpoints.read_state(checkpoint).recipe, base)
-    return base.settings.flow_shift or base.schedulers_shift
+    return base.video.flow_shift or base.schedulers_shift
 
 
 def _held_out(dataset: Dataset, options: Options, start: State) -> int:
@@ -149,7 +149,7 @@ def _starting_state(
 ) -> State:
     recipe = run_recipe(options, base, accelerator.num_processes)
     if checkpoint is None:
-        climbs = base.trained_sparsity(parts) < base.settings.sparsity
+        climbs = base.trained_sparsity(parts) < base.sparsity
         return State(0, ramp_steps(options) if climbs else 0, recipe)
     state = checkpoints.read_state(checkpoint)
     if state.step > options.steps:
@@ -164,7 +164,7 @@ def _load_trainer(accelerator: Accelerator, base: BaseModel, options: Options, p
     dtype, full = activation_dtype(accelerator), options.train == "full"
     transformers = Components(
         (part, base.load(part, torch.float32 if full and part in parts else dtype))
-        for part in base.source.transformer_parts
+        for part in base.model.transformer_parts
     )
     if base.adapter is not None:
         load_adapter(transformers, base.adapter)

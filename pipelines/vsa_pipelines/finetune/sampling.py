@@ -10,9 +10,9 @@ from vsa_backend import apply_vsa
 from vsa_backend.models._internal import patch_of
 from vsa_pipelines.data.dataset import Dataset, Example, Texts
 from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.model.calling import guided_by
 from vsa_pipelines.model.decoding import guard_decoding
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.schedulers import own_scheduler
+from vsa_pipelines.request import Video
 
 
 class Sampler:
@@ -23,24 +23,24 @@ class Sampler:
         base: BaseModel,
         transformers: Mapping[str, Any],
         texts: Texts,
-        settings: Defaults,
+        video: Video,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         parts = base.load_onto(device, dtype, "vae", "image_", "guider")
-        parts |= own_scheduler(base.source, settings) or {"scheduler": base.load("scheduler")}
-        if "guider" in parts and settings.guidance is not None:
-            parts["guider"] = parts["guider"].new(guidance_scale=settings.guidance)
+        parts["scheduler"] = base.model.scheduler(video)
+        if "guider" in parts:
+            parts["guider"] = guided_by(parts["guider"], video)
         guard_decoding(parts["vae"], base.folder / "vae")
-        self._pipe = base.pipeline(parts | dict(transformers), settings)
+        self._pipe = base.pipeline(parts | dict(transformers), video)
         if any(map(patch_of, transformers.values())):
             apply_vsa(self._pipe)  # so that its first steps are dense
-        self._family, self._texts, self._settings, self._device = base.family, texts, settings, device
+        self._family, self._texts, self._video, self._device = base.family, texts, video, device
 
     def __call__(
         self, prompts: Sequence[str], seeds: Sequence[int], output_type: str, **conditions: Any
     ) -> Any:
-        negative = self._text([self._settings.negative_prompt or ""] * len(prompts))
+        negative = self._text([self._video.negative_prompt or ""] * len(prompts))
         return self._pipe(
             **self._text(prompts),
             **{f"negative_{name}": tensor for name, tensor in negative.items()},
@@ -50,20 +50,20 @@ class Sampler:
         ).frames
 
     def _text(self, prompts: Sequence[str]) -> dict[str, torch.Tensor]:
-        text = self._family.text(self._texts.entries(prompts), self._settings.text_length)
+        text = self._family.text(self._texts.entries(prompts), self._video.text_length)
         return {name: tensor.to(self._device) for name, tensor in text.items()}
 
 
-def shown_example(base: BaseModel, dataset: Dataset, settings: Defaults) -> Example:
+def shown_example(base: BaseModel, dataset: Dataset, video: Video) -> Example:
     """The one whose caption and first frame the samples take: the first of the size trained."""
     fitting = (
-        example for example in dataset.examples if base.size_of(example) == (settings.height, settings.width)
+        example for example in dataset.examples if base.size_of(example) == (video.height, video.width)
     )
     return next(fitting, dataset.examples[0])
 
 
-def conditions_of(base: BaseModel, dataset: Dataset, example: Example, settings: Any) -> dict[str, Any]:
+def conditions_of(base: BaseModel, dataset: Dataset, example: Example, video: Any) -> dict[str, Any]:
     if not base.family.starts_from_image:
         return {}
     image = Image.fromarray(dataset.cache.read(example.latents)["first_frame"].numpy())
-    return {"image": ImageOps.fit(image, (settings.width, settings.height), Image.Resampling.LANCZOS)}
+    return {"image": ImageOps.fit(image, (video.width, video.height), Image.Resampling.LANCZOS)}

@@ -18,14 +18,14 @@ from vsa_backend._internal import DEFAULT_SPARSITY, Step
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of, recorded_settings
 from vsa_pipelines.finetune.batches import BatchByExpert
-from vsa_pipelines.finetune.families import TrainingFamily
 from vsa_pipelines.finetune.losses import LOSSES, Models
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype, distribute, local_part, whole
-from vsa_pipelines.model.checkpoint import stored_name
+from vsa_pipelines.model.families.training import Training
+from vsa_pipelines.model.weights.checkpoint import stored_name
 
 
-def unfreeze_lora(transformer: Any, family: TrainingFamily, options: Options) -> None:
+def unfreeze_lora(transformer: Any, family: Training, options: Options) -> None:
     """An adapter's, or else a new one."""
     if not getattr(transformer, "peft_config", None):
         layers = rf"{family.blocks}\..*\.({'|'.join(map(re.escape, family.lora_layers))})"
@@ -55,23 +55,23 @@ def _in_place_of_a_tolerance(transformer: Any) -> float | None:
     return DEFAULT_SPARSITY if "tolerance" in recorded_settings(transformer) else None
 
 
-def _gates(transformer: Any, family: TrainingFamily, options: Options) -> None:
+def _gates(transformer: Any, family: Training, options: Options) -> None:
     use_mode(transformer, options.mode)
     for gate in GATES.parameters(transformer).values():
         gate.requires_grad_(True)
 
 
-def _lora(transformer: Any, family: TrainingFamily, options: Options) -> None:
+def _lora(transformer: Any, family: Training, options: Options) -> None:
     unfreeze_lora(transformer, family, options)  # first, since a new one freezes everything else
     _gates(transformer, family, options)
 
 
-def _full(transformer: Any, family: TrainingFamily, options: Options) -> None:
+def _full(transformer: Any, family: Training, options: Options) -> None:
     use_mode(transformer, options.mode)
     transformer.requires_grad_(True)
 
 
-def _indexer(transformer: Any, family: TrainingFamily, options: Options) -> None:
+def _indexer(transformer: Any, family: Training, options: Options) -> None:
     """The model runs as it will in generation: in its own mode, and on the tiles that the indexers choose."""
     apply_vsa(transformer, sparsity=_in_place_of_a_tolerance(transformer))
     transformer.requires_grad_(False)
@@ -80,11 +80,11 @@ def _indexer(transformer: Any, family: TrainingFamily, options: Options) -> None
         apply_vsa(transformer, mode="pooled")
 
 
-Unfreeze = Callable[[Any, TrainingFamily, Options], None]
+Unfreeze = Callable[[Any, Training, Options], None]
 TRAINABLE: dict[str, Unfreeze] = {"lora": _lora, "gates": _gates, "full": _full, "indexer": _indexer}
 
 
-def make_trainable(transformer: Any, family: TrainingFamily, options: Options, unfreeze: Unfreeze) -> None:
+def make_trainable(transformer: Any, family: Training, options: Options, unfreeze: Unfreeze) -> None:
     """Trained weights become fp32. The rest keep the dtype they were loaded in."""
     torch.manual_seed(options.seed)  # LoRA starts the same in every process
     transformer.requires_grad_(False).train()
@@ -119,7 +119,7 @@ class Trainer:
     def __init__(
         self,
         accelerator: Accelerator,
-        family: TrainingFamily,
+        family: Training,
         transformers: Mapping[str, Any],
         options: Options,
         frozen_copies: Mapping[str, Any] | None = None,

@@ -1,5 +1,5 @@
 """From prompts and a model's name to video files.
 
-`job` makes one video. `vsa generate` reads rows (`prompts`), names their files (`outputs`), gives each a job
+`running` makes one video. `vsa generate` reads rows (`prompts`), names their files (`outputs`), gives each a job
 (`planning`), and makes those that are missing (`batch`).
 """

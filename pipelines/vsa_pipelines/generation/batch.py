@@ -1,51 +1,56 @@
 """Making a plan's videos: this group's share of those that are missing."""
 
-import argparse
 import os
 import signal
 import threading
 import time
 import traceback
-from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import configure_progress_bar
+from vsa_backend.models._internal import (
+    adapt_to_calls,
+    configure_progress_bar,
+    describe_call,
+    recorded_settings,
+)
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.files import check_not_inputs
-from vsa_pipelines.generation import text_ahead
-from vsa_pipelines.generation.inputs import Inputs, files_read
-from vsa_pipelines.generation.job import Job
+from vsa_pipelines.generation.inputs import Fingerprints, files_read
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
 from vsa_pipelines.generation.progress import Progress
 from vsa_pipelines.generation.ranks import Ranks, World
 from vsa_pipelines.generation.records import Index, read_record, record_of
 from vsa_pipelines.generation.resuming import Survey, survey
-from vsa_pipelines.generation.summary import describe_attention, describe_peak_memory, measured_error
+from vsa_pipelines.generation.running import announce, attention_of, load_aloud, make_video, run
+from vsa_pipelines.generation.summary import describe_peak_memory, measured_error
 from vsa_pipelines.generation.writer import Made, Target, Writer
 from vsa_pipelines.machine import release_memory
+from vsa_pipelines.model.resolve import Job
 
 _NAMES_SHOWN = 10
 
 
-def make_videos(args: argparse.Namespace, plan: Plan, folder: OutputFolder, ranks: Ranks) -> None:
+def make_videos(
+    plan: Plan, folder: OutputFolder, ranks: Ranks, prompt_file: Path | None, resume: bool
+) -> None:
     """Raises at the end, on the first rank, if any video is not there."""
-    index = _index_for(folder, is_batch=bool(args.prompt_file or args.resume or len(plan.tasks) > 1))
-    _check_outputs(plan, folder, index, args.prompt_file)
-    device = next(iter(plan.loads.values())).placement.device
-    found, targets = Survey(plan, Inputs(), list(range(len(plan.tasks)))), []
+    index = _index_for(folder, is_batch=bool(prompt_file or resume or len(plan.tasks) > 1))
+    _check_outputs(plan, folder, index, prompt_file)
+    device = next(iter(plan.loads.values())).device
+    found, targets = Survey(plan, Fingerprints(), list(range(len(plan.tasks)))), []
     with _exiting_on_signals(), ranks.connected(device) as world:
         if ranks.rank == 0:  # one rank looks at the folder, before any writes there
-            found = survey(plan, found.inputs, folder) if args.resume else found
-            targets = _targets(found, folder, index, args.resume)
+            found = survey(plan, found.inputs, folder) if resume else found
+            targets = _targets(found, folder, index, resume)
         targets = [Target(*target) for target in world.from_first_rank(targets)]
         with closing(Writer(folder, index)) as writer:
-            _Batch(args, found, folder, world, writer, targets).run()
+            _Batch(found, folder, world, writer, targets).run()
         failed, started, stuck = world.add("failed"), world.add("videos"), world.add("stuck")
         world.leave()
     if ranks.rank > 0:
@@ -72,7 +77,7 @@ def _index_for(folder: OutputFolder, is_batch: bool) -> Index | None:
 def _check_outputs(plan: Plan, folder: OutputFolder, index: Index | None, prompt_file: Path | None) -> None:
     outputs = [folder.path / task.take.name for task in plan.tasks if task.take.name]
     inputs = {file for job in plan.loads.values() for file in files_read(job)}
-    inputs.update(filter(None, [prompt_file, *(task.image for task in plan.tasks)]))
+    inputs.update(filter(None, [prompt_file, *(task.take.row.request.inputs.image for task in plan.tasks)]))
     check_not_inputs(outputs if index is None else [*outputs, index.path], inputs)
 
 
@@ -120,63 +125,76 @@ def _exiting_on_signals() -> Iterator[None]:
         yield
 
 
+def _keep_short_videos_dense(job: Job, pipe: Any) -> None:
+    """For stock weights whose attention no option, preset, adapter or file has set. On a GPU that is faster."""
+    is_set = (
+        job.attention.stated() or job.preset.name or job.adapter or recorded_settings(job.model.transformer)
+    )
+    if is_set or settings_of(pipe).mode != "grouped":
+        return
+    sparse = attention_of(job, pipe)
+    adapt_to_calls(pipe, ["sparsity"])
+    if attention_of(job, pipe) != sparse:
+        say(
+            f"Attention is dense: on a GPU that is faster for a video of {job.tokens:,} tokens. "
+            "Give --sparsity to make it sparse."
+        )
+
+
 class _Batch:
     def __init__(
         self,
-        args: argparse.Namespace,
         found: Survey,
         folder: OutputFolder,
         world: World,
         writer: Writer,
         missing: Sequence[Target],
     ) -> None:
-        self._args, self._found, self._plan, self._folder = args, found, found.plan, folder
+        self._found, self._plan, self._folder = found, found.plan, folder
         self._world, self._ranks, self._writer, self._missing = world, world.ranks, writer, missing
         work = sum(self._plan.tasks[target.position].work for target in missing)
         self._progress = Progress(world, len(missing), work)
-        self._latest: Job | None = None
 
     def run(self) -> None:
-        shares: dict[Hashable, list[Target]] = {load: [] for load in self._plan.loads}
+        shares: dict[str, list[Target]] = {load: [] for load in self._plan.loads}
         for target in self._missing[self._ranks.group :: self._ranks.groups]:
-            shares[self._plan.tasks[target.position].load].append(target)
+            shares[self._plan.tasks[target.position].pipeline].append(target)
         with closing(self._progress):
             for load, share in shares.items():
                 if share or load in self._found.doubtful:
-                    if self._latest is not None:  # the pipeline before
-                        release_memory()
                     if not self._load_and_make(load, share):
                         break
+                    if len(shares) > 1:
+                        release_memory()
             self._writer.close()
             self._world.add("stuck", int(self._writer.is_stuck))
             self._world.wait_for_all(self._progress.show)
             self._progress.show()
 
-    def _load_and_make(self, load: Hashable, share: Sequence[Target]) -> bool:
+    def _load_and_make(self, load: str, share: Sequence[Target]) -> bool:
         """Returns whether this group can go on."""
         job = self._plan.loads[load]
-        if self._args.compile == "auto" and self._ranks.per_video == 1:  # Ulysses breaks the blocks' graphs
+        if self._ranks.per_video == 1:  # Ulysses breaks the blocks' graphs
             job = job.compiled_if_faster(len(share))
-        self._latest = self._plan.loads[load] = job
+        self._plan.loads[load] = job
         tasks = [self._plan.tasks[target.position] for target in share]
+        first = self._plan.job(tasks[0]) if tasks else job
         if self._ranks.rank == 0:
-            (self._plan.job(tasks[0]) if tasks else job).announce()
+            announce(first)
         if self._ranks.writes:  # now, since a training run may replace a LoRA while the videos are made
             self._found.inputs.described(job)
-        pipe = job.load(dense_if_faster=True)
-        self._found.settle(load, settings_of(pipe))
+        pipe = load_aloud(first)
+        _keep_short_videos_dense(first, pipe)
+        self._found.settle(load, pipe)
         if not share:
             return True
         if len(self._missing) > 1:
             configure_progress_bar(pipe, disable=True)
         self._world.split(pipe, uneven=any(task.tokens % self._ranks.per_video for task in tasks))
-        for target, task, text in zip(share, tasks, self._texts(pipe, job, tasks), strict=True):
-            if self._args.prompt_file and self._ranks.writes:
+        for target, task in zip(share, tasks, strict=True):
+            if task.take.row.place and self._ranks.writes:
                 say(f"Prompt {target.position + 1} of {len(self._plan.tasks)}: {task.take.row.prompt}")
-            with (
-                self._progress.making(pipe, task.work, self._plan.job(task).passes, self._writer.collect),
-                text,
-            ):
+            with self._progress.making(pipe, task.work, self._plan.job(task).passes, self._writer.collect):
                 succeeded = self._attempt(pipe, task, target)
             if not succeeded:
                 getattr(pipe, "maybe_free_model_hooks", lambda: None)()  # a modular pipeline has none
@@ -186,32 +204,13 @@ class _Batch:
                 return False
         return True
 
-    def _texts(self, pipe: Any, job: Job, tasks: Sequence[Task]) -> Iterator[AbstractContextManager[None]]:
-        """For each task, a context to make its video in."""
-        if job.placement.offload != "model" or len(tasks) < 2 or not hasattr(pipe, "encode_prompt"):
-            yield from (nullcontext() for _ in tasks)
-            return
-        runs = (partial(self._denoise, pipe, task) for task in tasks)
-        while batch := deque(text_ahead.encode_ahead(pipe, runs)):
-            while batch:
-                yield text_ahead.using(pipe, batch.popleft())
-
-    def _job(self, pipe: Any, task: Task) -> Job:
-        """With its image or video read, and `pipe` set to its size, steps and guidance."""
-        assert self._latest is not None
-        self._latest = self._plan.job(task).following(self._latest, pipe)
-        return self._latest
-
-    def _denoise(self, pipe: Any, task: Task) -> None:
-        self._job(pipe, task).run(pipe, task.take.row.prompt, "latent")
-
     def _attempt(self, pipe: Any, task: Task, target: Target) -> bool:
         try:
             if self._ranks.writes:
                 self._make(pipe, task, target)
             else:
                 with measured_error(pipe):
-                    self._denoise(pipe, task)
+                    run(self._plan.job(task), pipe, task.take.row.prompt, "latent")
         except Exception as error:
             self._failed(task, target.name, error)
             return False
@@ -222,18 +221,18 @@ class _Batch:
         if has_appeared and self._ranks.per_video == 1:  # the other ranks of a group would wait for this one
             raise UserError(f"{self._folder.path / target.name} appeared meanwhile, and is left as it is.")
         start, prompt = time.perf_counter(), task.take.row.prompt
-        inputs = self._found.inputs.described(self._plan.job(task))
-        job = self._job(pipe, task)
+        job = self._plan.job(task)
+        inputs = self._found.inputs.described(job)
         with measured_error(pipe) as notes:
-            frames, sounds = job.video(pipe, prompt)
+            frames, sounds = make_video(job, pipe, prompt)
         made = Made(
             frames=frames,
             sounds=sounds,
-            fps=job.model.fps,
-            record=record_of(job, [settings_of(pipe)], prompt, inputs),
+            fps=job.video.rate,
+            record=record_of(job, [attention_of(job, pipe)], prompt, inputs),
             seconds=time.perf_counter() - start,
-            attention=describe_attention(job, pipe),
-            memory=describe_peak_memory(job.placement.device),
+            attention=describe_call(pipe),
+            memory=describe_peak_memory(job.device),
             notes=notes,
         )
         self._writer.submit(task.take, target, made, partial(self._failed, task, target.name))

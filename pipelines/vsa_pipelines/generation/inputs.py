@@ -10,21 +10,20 @@ from typing import Any
 
 from vsa_pipelines import demo
 from vsa_pipelines.files import fingerprint
-from vsa_pipelines.generation.job import Job
-from vsa_pipelines.model.choosing import Model
-from vsa_pipelines.model.presets import FAST
+from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
-from vsa_pipelines.model.weights import WeightFile
+from vsa_pipelines.model.weights.finding import WeightFile
+from vsa_pipelines.model.weights.provenance import LOADED_SUFFIXES
+from vsa_pipelines.presets import DEFAULTS_FILE
 
 MEDIA = ("image", "video", "control_video")
 
 _IN_HUB_CACHE = re.compile(r"/models--(?P<id>[^/]+)/snapshots/(?P<commit>[^/]+)(?P<file>/.+)?$")
-# A folder may also hold samples, checkpoints and other formats of its weights, which no video depends on.
-_READ_FROM_A_PART = (".safetensors", ".json", ".txt", ".model", ".jinja")
+# Its folder may also hold samples and checkpoints, which no video depends on.
 _READ_FROM_AN_ADAPTER = ("*.safetensors", "vsa_adapter.json", "state.json")
 
 
-class Inputs:
+class Fingerprints:
     """Of the jobs of one run, which share their weights. Each file is read once."""
 
     def __init__(self) -> None:
@@ -32,28 +31,30 @@ class Inputs:
         self._weights: dict[ModelSource, dict[str, Any]] = {}
 
     def described(self, job: Job) -> dict[str, Any]:
-        if (source := job.model.source) not in self._weights:
-            self._weights[source] = self._described_weights(job.model)
+        """By option: the `name` and `fingerprint` of what the job reads. JSON can hold it.
+
+        `lora` and `transformer` are lists, whose items also have an `expert` and a `scale` where those were given.
+        """
+        if (source := job.model) not in self._weights:
+            self._weights[source] = self._described_weights(job)
         return self._weights[source] | {name: self._file(path) for name, path in _single_files(job).items()}
 
-    def _described_weights(self, model: Model) -> dict[str, Any]:
-        described: dict[str, Any] = {"model": self._model(model)}
-        if model.adapter is not None:
-            described["adapter"] = self._folder(model.adapter, _adapter_files(model))
-        transformers = [file for _, file in sorted(model.transformers.items())]
-        for option, files in ("lora", model.loras), ("transformer", transformers):
+    def _described_weights(self, job: Job) -> dict[str, Any]:
+        described: dict[str, Any] = {"model": self._model(job)}
+        if job.adapter is not None:
+            described["adapter"] = self._folder(job.adapter, _adapter_files(job))
+        transformers = [file for _, file in sorted(job.transformers.items())]
+        for option, files in ("lora", job.loras), ("transformer", transformers):
             if files:
                 described[option] = [self._weight_file(file) for file in files]
         return described
 
-    def _model(self, model: Model) -> dict[str, Any]:
-        source = model.source
-        if source.on_hub or _IN_HUB_CACHE.search(
-            source.folder.as_posix()
-        ):  # the folder is named for its commit
+    def _model(self, job: Job) -> dict[str, Any]:
+        source = job.model
+        if source.on_hub or _IN_HUB_CACHE.search(source.folder.as_posix()):  # named for its commit
             name = source.name if source.on_hub else own_name(source.folder)
             return {"name": name, "fingerprint": source.folder.name}
-        described = self._folder(source.folder, _model_files(model))
+        described = self._folder(source.folder, _model_files(job))
         return described | {"name": DEMO_NAME} if source.folder == demo.MODEL else described
 
     def _weight_file(self, file: WeightFile) -> dict[str, Any]:
@@ -89,28 +90,28 @@ def as_option(described: Any) -> Any:
 
 
 def files_read(job: Job) -> list[Path]:
-    model = job.model
-    weights = [file.path for file in (*model.loras, *model.transformers.values())]
-    return [*_model_files(model), *_adapter_files(model), *weights, *_single_files(job).values()]
+    defaults = [folder / DEFAULTS_FILE for folder in (job.model.folder, job.adapter) if folder]
+    weights = [file.path for file in (*job.loras, *job.transformers.values())]
+    return [*_model_files(job), *_adapter_files(job), *defaults, *weights, *_single_files(job).values()]
 
 
 def _single_files(job: Job) -> dict[str, Path]:
-    files = {name: Path(job.options[name]) for name in MEDIA if job.options[name] is not None}
-    if job.preset.name is not None and job.preset.name != FAST.name:
+    files = {name: Path(path) for name, path in job.options.inputs.stated().items() if name in MEDIA}
+    if job.preset.name is not None and not job.preset.is_fast:
         files["preset"] = Path(job.preset.name).expanduser()
     return files
 
 
-def _model_files(model: Model) -> list[Path]:
-    folder = model.source.folder
+def _model_files(job: Job) -> list[Path]:
+    folder = job.model.folder
     files = [folder / INDEX_FILE, folder / MODULAR_INDEX_FILE]
-    for part in model.source.used_parts:
-        files += (folder / part).glob("config.json" if part in model.transformers else "[!.]*")
-    return [file for file in files if file.suffix in _READ_FROM_A_PART and file.is_file()]
+    for part in job.model.used_parts:
+        files += (folder / part).glob("config.json" if part in job.transformers else "[!.]*")
+    return [file for file in files if file.suffix in LOADED_SUFFIXES and file.is_file()]
 
 
-def _adapter_files(model: Model) -> list[Path]:
-    if model.adapter is None:
+def _adapter_files(job: Job) -> list[Path]:
+    if job.adapter is None:
         return []
-    files = (file for pattern in _READ_FROM_AN_ADAPTER for file in model.adapter.glob(pattern))
+    files = (file for pattern in _READ_FROM_AN_ADAPTER for file in job.adapter.glob(pattern))
     return [file for file in files if not file.name.startswith(".")]

@@ -11,10 +11,9 @@ from pathlib import Path, PureWindowsPath
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.clips import VIDEO_SUFFIXES, folded
-from vsa_pipelines.files import check_writable, claiming
-from vsa_pipelines.generation.prompts import SEEDS, Faults, Row
-
-MOST_VIDEOS = 10**6
+from vsa_pipelines.files import check_writable, claiming, ignores_case
+from vsa_pipelines.generation.prompts import MOST_VIDEOS, Faults, Row
+from vsa_pipelines.request import SEEDS
 
 _LONGEST_NAME = 255  # bytes, on the usual file systems
 _NUMBERED = re.compile(r"video-\d{3,}\.mp4")
@@ -43,7 +42,10 @@ class OutputFolder:
         self.path = path if is_folder else path.parent
         self._file = None if is_folder else path.name
         check_writable(self.path)
-        self._named: dict[str, str] = {}  # the place of each row, by the folded name of its file
+        self._ignores_case = ignores_case(self.path)
+        self._named: dict[
+            str, str
+        ] = {}  # the place of each row, by its file's name as the file system sees it
         self._check_subfolder = cache(self._check_subfolder_once)
 
     def takes(self, rows: Sequence[Row], seed: int, per_row: int, faults: Faults) -> list[Take]:
@@ -56,7 +58,7 @@ class OutputFolder:
         takes = []
         for number, row in enumerate(rows, 1):
             with faults.at(row.place):
-                first = seed if row.seed is None else row.seed
+                first = seed if row.request.inputs.seed is None else row.request.inputs.seed
                 if first < SEEDS < first + per_row:
                     raise UserError(f"{per_row} seeds from {first} go past 2**64 - 1.")
                 is_derived = per_row > 1 or (len(rows) > 1 and not row.output)
@@ -74,9 +76,9 @@ class OutputFolder:
             return
         if max(len(os.fsencode(part)) for part in name.split("/")) > _LONGEST_NAME:
             raise UserError(f"the output's name is over {_LONGEST_NAME} bytes. Shorten it.")
-        if folded(name) in self._named:
-            raise UserError(f"{name} is also the output of {self._named[folded(name)]}. Rename one.")
-        self._named[folded(name)] = take.row.place
+        if (seen := folded(name) if self._ignores_case else name) in self._named:
+            raise UserError(f"{name} is also the output of {self._named[seen]}. Rename one.")
+        self._named[seen] = take.row.place
         self._check_subfolder(name.rpartition("/")[0])
         if os.path.lexists(path := self.path / name):
             if take.row.output:

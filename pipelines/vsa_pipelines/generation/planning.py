@@ -1,93 +1,73 @@
 """Checking every row against the model before it loads, and giving each video its job."""
 
-import argparse
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.generation.conditions import image_size
-from vsa_pipelines.generation.job import Job, fit_model, loading_key, open_model, plan_job
-from vsa_pipelines.generation.options import wanted_settings
 from vsa_pipelines.generation.outputs import Take
 from vsa_pipelines.generation.prompts import Faults
 from vsa_pipelines.generation.ranks import Ranks
-from vsa_pipelines.model.choosing import Model, with_settings
-from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.conditions import image_size
+from vsa_pipelines.model.resolve import Draft, Job, find_model, for_row, on_this_machine
+from vsa_pipelines.presets import Preset
+from vsa_pipelines.request import Request, Video
 
 
 @dataclass(frozen=True)
 class Task:
     take: Take
-    model: Model  # with the row's settings
-    image: Path | None
-    load: Hashable  # tasks with the same one share a loaded pipeline
+    video: Video
     tokens: int
+    pipeline: str  # tasks with the same one share a load
 
     @property
     def work(self) -> int:
-        return self.tokens * self.model.steps
+        return self.tokens * (self.video.steps or 1)
 
 
 @dataclass(frozen=True)
 class Plan:
     tasks: Sequence[Task]
-    loads: dict[Hashable, Job]  # of the largest video of each load, for which the weights are placed
+    loads: dict[str, Job]  # by pipeline: for its largest video, with the command line's options alone
 
     def job(self, task: Task) -> Job:
-        """Its conditions are still those of the load's job: `Job.following` reads its own."""
-        job = self.loads[task.load]
-        model = replace(job.model, settings=task.model.settings)
-        return replace(job, model=model, seed=task.take.seed, options=job.options | {"image": task.image})
+        job = self.loads[task.pipeline]
+        options = job.options.overridden_by(task.take.row.request).with_values(seed=task.take.seed)
+        return replace(job, options=options, video=task.video)
 
 
-def plan(args: argparse.Namespace, takes: Sequence[Take], ranks: Ranks, faults: Faults) -> Plan:
+def plan(options: Request, preset: Preset, takes: Sequence[Take], ranks: Ranks, faults: Faults) -> Plan:
     """Raises all the `faults`, with those found here."""
-    wanted, device = wanted_settings(args), ranks.device(args.device)
+    options, inputs = options.with_values(device=ranks.device(options.machine.device)), options.inputs
     size_of = cache(image_size)
-    from_image = args.image is not None and bool(size_of(args.image))
-    models: dict[bool, Model | UserError] = {from_image: open_model(args, from_image)}
-
-    def model_for(from_image: bool) -> Model:
-        if from_image not in models:
-            try:
-                models[from_image] = open_model(args, from_image)
-            except UserError as error:
-                models[from_image] = error
-        if isinstance(model := models[from_image], UserError):
-            raise UserError(*model.args)
-        return model
+    has_image, has_video = inputs.image is not None and bool(size_of(inputs.image)), inputs.video is not None
+    drafts = {has_image: find_model(options, preset, from_image=has_image, from_video=has_video)}
 
     @cache
-    def fitted(settings: Defaults, size: tuple[int, int] | None) -> tuple[Model, Hashable, int]:
-        if size is not None and args.video:
+    def drafted(video: Video, picture: tuple[int, int] | None) -> Draft:
+        if picture is not None and has_video:
             raise UserError("give an image or --video, not both.")
-        own = wanted.overridden_by(settings)
-        model = fit_model(args, with_settings(model_for(size is not None), own), own, size)
-        ranks.check(model, device)
-        return model, loading_key(args, model), math.prod(model.grid)
+        if picture is not None and True not in drafts:
+            model = drafts[False].model.starting_from(image=True, video=False)
+            model.check_release(from_image=True)
+            drafts[True] = replace(drafts[False], model=model)
+        draft = for_row(drafts[picture is not None], Request(video=video), picture)
+        ranks.check(draft.model, draft.tokens, options.machine.device)
+        return draft
 
-    # If no row sets anything, a fault is the command line's.
-    by_line = any(take.row.image or take.row.settings.stated() for take in takes)
-    tasks = []
+    # If no row sets anything but its seed, a fault is the command line's.
+    by_line = any(take.row.request.stated().keys() - {"seed"} for take in takes)
+    tasks, largest = [], dict[str, Draft]()
     for take in takes:
         with faults.at(take.row.place if by_line else ""):
-            image = take.row.image or args.image
-            model, load, tokens = fitted(take.row.settings, image and size_of(image))
-            tasks.append(Task(take, model, image, load, tokens))
+            image = take.row.request.inputs.image or inputs.image
+            draft = drafted(take.row.request.video, image and size_of(image))
+            tasks.append(task := Task(take, draft.video, draft.tokens, draft.model.pipeline))
+            if task.tokens > largest.setdefault(task.pipeline, draft).tokens:
+                largest[task.pipeline] = draft
     faults.raise_any()
-    return Plan(tasks, _loads(args, tasks, device))
-
-
-def _loads(args: argparse.Namespace, tasks: Sequence[Task], device: str | None) -> dict[Hashable, Job]:
-    """A row's own image is not read until its turn, so that a damaged one fails that row alone."""
-    largest: dict[Hashable, Task] = {}
-    for task in tasks:
-        if task.tokens > largest.setdefault(task.load, task).tokens:
-            largest[task.load] = task
-    return {
-        load: plan_job(args, task.model, args.image, args.sparsity, args.tolerance, device)
-        for load, task in largest.items()
-    }
+    loads = {name: on_this_machine(replace(draft, options=options)) for name, draft in largest.items()}
+    for job in loads.values():
+        _ = job.conditions  # a bad --image or --video is refused now. A row's own image fails that row alone
+    return Plan(tasks, loads)

@@ -1,6 +1,5 @@
 """The prompts to run, each with what its row of a table sets."""
 
-import argparse
 import re
 import reprlib
 import unicodedata
@@ -14,13 +13,12 @@ from typing import Any
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import FileFinder, clean_captions
 from vsa_pipelines.data.tables import COLUMNS, read_table
-from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.request import Request
 
-SEEDS = 2**64
-MOST_PROMPTS = 10**6
+MOST_VIDEOS = 10**6
 
 _ROW_COLUMNS = [column for column in COLUMNS if column != "video"]
-_NOTHING_SET = Defaults()
+_NOTHING = Request()
 _FAULTS_SHOWN = 50
 _WHOLE = re.compile(r"(\+?\d{1,30})(?:[.,]00?)?")  # 7.0 is from a column with gaps, but 7.000 may be 7000
 _DECIMAL = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
@@ -32,14 +30,8 @@ class Row:
 
     place: str  # the file and line, for messages
     prompt: str
-    seed: int | None = None
     output: str | None = None
-    image: Path | None = None
-    settings: Defaults = _NOTHING_SET
-
-    @property
-    def sets_nothing(self) -> bool:
-        return self == Row(self.place, self.prompt)
+    request: Request = _NOTHING
 
 
 class Faults:
@@ -68,21 +60,17 @@ class Faults:
         raise UserError(lines[0] if len(found) == 1 else "\n  ".join([f"{len(found):,} faults:", *lines]))
 
 
-def given_rows(args: argparse.Namespace, faults: Faults) -> list[Row]:
-    if args.prompt_file:
-        return read_rows(args.prompt_file, args.encoding, faults)
-    return [Row("", clean_prompt(args.prompt))]
+def given_rows(prompt: str | None, file: Path | None, encoding: str | None, faults: Faults) -> list[Row]:
+    return read_rows(file, encoding, faults) if file else [Row("", clean_prompt(prompt or ""))]
 
 
-def given_prompts(args: argparse.Namespace) -> list[str]:
+def given_prompts(prompt: str | None, file: Path | None, encoding: str | None) -> list[str]:
     """For a command that runs every prompt with the same settings."""
     faults = Faults()
-    rows = given_rows(args, faults)
+    rows = given_rows(prompt, file, encoding, faults)
     faults.raise_any()
-    if not all(row.sets_nothing for row in rows):
-        warnings.warn(
-            f"only the prompts of {args.prompt_file} are used, not its other columns.", stacklevel=2
-        )
+    if any(row != Row(row.place, row.prompt) for row in rows):
+        warnings.warn(f"only the prompts of {file} are used, not its other columns.", stacklevel=2)
     return [row.prompt for row in rows]
 
 
@@ -99,7 +87,7 @@ def clean_prompt(prompt: str) -> str:
 
 def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
     """A record with a list of prompts gives a row for each. One with a fault gives none."""
-    table = read_table(path, _ROW_COLUMNS, encoding, limit=MOST_PROMPTS)
+    table = read_table(path, _ROW_COLUMNS, encoding, limit=MOST_VIDEOS)
     if unused := [name or "one with no name" for name in table.unused]:
         warnings.warn(
             f"{path} has columns that are not used: {', '.join(unused)}. A row may set {', '.join(_ROW_COLUMNS)}.",
@@ -114,8 +102,8 @@ def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
             prompts = clean_captions(*texts)
             empty += [place] * (len(texts) - len(prompts))
             if prompts:
-                own = _own_values(record, path.parent, finder)
-                rows += [Row(place, prompt, **own) for prompt in prompts]
+                output, request = _own_values(record, path.parent, finder)
+                rows += [Row(place, prompt, output, request) for prompt in prompts]
     if not rows:
         faults.raise_any()
         raise UserError(f"{path} has no prompt." + " Fill in a column called `prompt`." * bool(empty))
@@ -124,21 +112,17 @@ def read_rows(path: Path, encoding: str | None, faults: Faults) -> list[Row]:
     return rows
 
 
-def _own_values(record: dict[str, Any], folder: Path, finder: FileFinder) -> dict[str, Any]:
+def _own_values(record: dict[str, Any], folder: Path, finder: FileFinder) -> tuple[str | None, Request]:
+    """A row's output, and what it asks for."""
     readers = {"output": _name, "image": _name, "negative_prompt": _text, "guidance": _decimal}
-    settings: dict[str, Any] = {name: readers.get(name, _whole)(name, cell) for name, cell in record.items()}
-    own: dict[str, Any] = {
-        name: settings.pop(name) for name in ("seed", "output", "image") if name in settings
-    }
-    if own.get("seed", 0) >= SEEDS:
-        raise UserError(f"seed must be from 0 to 2**64 - 1, got {own['seed']}.")
-    if name := own.get("image"):
-        if (image := finder.find(folder, name)) is None:
+    values: dict[str, Any] = {name: readers.get(name, _whole)(name, cell) for name, cell in record.items()}
+    if name := values.pop("image", None):
+        values["image"] = finder.find(folder, name)
+        if values["image"] is None:
             raise UserError(
                 f"there is no image {name}. A relative path starts at the table's folder, {folder}."
             )
-        own["image"] = image
-    return own | {"settings": Defaults(**settings)} if settings else own
+    return values.pop("output", None), Request.of(**values) if values else _NOTHING
 
 
 def _text(column: str, cell: Any) -> str:

@@ -1,7 +1,6 @@
 """The processes that torchrun starts, in groups. A group splits each of its videos' tokens (Ulysses)."""
 
 import json
-import math
 import os
 import time
 import zlib
@@ -17,7 +16,7 @@ from diffusers import ContextParallelConfig
 
 from vsa_backend.models._internal import allow_parallelism_on_cpu, check_parallelism, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
-from vsa_pipelines.model.choosing import Model
+from vsa_pipelines.model.families.model import Model
 
 _PATIENCE = timedelta(hours=2)  # with no step made anywhere. A first download can take that long
 _PATIENCE_AFTER_A_FAILURE = timedelta(minutes=1)
@@ -69,18 +68,18 @@ class Ranks:
             )
         return f"cuda:{self.local_rank}" if wanted or torch.cuda.is_available() else "cpu"
 
-    def check(self, model: Model, device: str | None) -> None:
+    def check(self, model: Model, tokens: int, device: str | None) -> None:
         if self.per_video == 1:
             return
-        if not model.kind.splits_across_gpus:
+        if model.pipeline not in model.split_across_gpus:
             raise UserError(
-                f"this command cannot split a {model.kind.class_name} across processes, only Wan (not VACE) "
+                f"this command cannot split a {model.pipeline} across processes, only Wan (not VACE) "
                 "and LTX-Video. Run it without torchrun, or with --gpus-per-video 1."
             )
         with as_user_error():
             config = ContextParallelConfig(ulysses_degree=self.per_video)
-            check_parallelism(config, model.source.transformer.config.num_attention_heads)
-        if device == "cpu" and (tokens := math.prod(model.grid)) % self.per_video:  # a limit of Gloo's
+            check_parallelism(config, model.transformer.config.num_attention_heads)
+        if device == "cpu" and tokens % self.per_video:  # a limit of Gloo's
             raise UserError(
                 f"{self.per_video} CPU processes cannot share this video's {tokens} tokens evenly. "
                 "Change its size, or the number of processes."

@@ -4,20 +4,19 @@ import json
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from vsa_backend import __version__
-from vsa_backend._internal import Settings, merged_settings, stored_settings
+from vsa_backend._internal import Settings, stored_settings
 from vsa_pipelines.console import UserError
 from vsa_pipelines.containers import read_metadata
 from vsa_pipelines.data.clips import on_one_line
 from vsa_pipelines.files import atomic_path, exclusive, naming
-from vsa_pipelines.generation.inputs import MEDIA, Inputs, as_option, own_name
-from vsa_pipelines.generation.job import Job
-from vsa_pipelines.generation.options import SETTINGS
+from vsa_pipelines.generation.inputs import MEDIA, as_option, own_name
+from vsa_pipelines.model.resolve import Job
 
 Record = dict[str, Any]  # as `record_of` makes it
 
@@ -28,20 +27,9 @@ INDEX_VERSION = 1
 _LINE_START = '{"format_version": '
 _FROM_THE_RECORD = ("prompt", "options", "inputs")
 _NAMING_INPUTS = ("model", "adapter", "lora", "transformer", *MEDIA)
+_WITHOUT_AN_OPTION = ("text_length", "guidance_2")
 _ONLY_ROUNDING = frozenset({"backend", "compile"})
 _KNOWN_AFTER_LOADING = frozenset(field.name for field in fields(Settings))
-
-
-def described_inputs(job: Job) -> dict[str, Any]:
-    """By option: the `name` and `fingerprint` of what the job reads, with no local folder. JSON can hold it.
-
-    `lora` and `transformer` are lists, whose items also have an `expert` and a `scale` where those were given.
-    """
-    return Inputs().described(job)
-
-
-def video_metadata(job: Job, attention: Sequence[Settings], prompt: str) -> dict[str, str]:
-    return as_metadata(record_of(job, attention, prompt, described_inputs(job)))
 
 
 def as_metadata(record: Record) -> dict[str, str]:
@@ -56,21 +44,22 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
     With no `inputs`, it is as releases without fingerprints wrote it, with local folders and with prompts on one
     line: never store that.
     """
-    settings = job.model.settings.stated()
+    settings = job.video.stated()
     if inputs is None:
         prompt = on_one_line(prompt)
         if "negative_prompt" in settings:
             settings["negative_prompt"] = on_one_line(settings["negative_prompt"])
-    chosen = {name: settings[name] for name in SETTINGS if name in settings}
+    chosen = {name: value for name, value in settings.items() if name not in _WITHOUT_AN_OPTION}
     if "guidance_2" in settings:  # --guidance would set both
         del chosen["guidance"]
-    machine = {"backend": job.backend, "dtype": str(job.placement.dtype).removeprefix("torch.")}
+    machine = {"backend": job.backend, "dtype": str(job.dtype).removeprefix("torch.")}
     machine["compile"] = "on" if job.compiles else "off"
     stored = [stored_settings(vars(each)) for each in attention]
-    named = job.options if inputs is None else _without_folders(job.options, inputs)
+    named = vars(job.options.weights) | vars(job.options.inputs)
+    named = named if inputs is None else _without_folders(named, inputs)
     options = named | chosen | {"seed": job.seed} | next(iter(stored), {})
-    options |= job.speedups.approximations | machine
-    options = {name: value for name, value in options.items() if value not in (None, [])}
+    options |= job.approximations | machine
+    options = {name: value for name, value in options.items() if value not in (None, ())}
     record = {
         "format_version": RECORD_VERSION,
         "vsa_backend": __version__,
@@ -79,19 +68,10 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
     }
     if inputs is not None:
         record["inputs"] = inputs
-    record["defaults"] = {
-        name: value for name, value in settings.items() if name not in (*chosen, "sparsity")
-    }
-    preset = job.preset
-    given = (
-        {"sparsity": job.model.settings.sparsity},
-        preset.without_gates,
-        preset.attention,
-        job.attention | {"backend": None},
-    )
-    record["attention_given"] = stored_settings(merged_settings(*given))
-    if preset.name is not None:  # the options hold all that it chose
-        record["preset"] = own_name(preset.name)
+    record["defaults"] = {name: value for name, value in settings.items() if name not in chosen}
+    record["attention_given"] = stored_settings(replace(job.attention, backend=None).stated())
+    if job.preset.name is not None:  # the options hold all that it chose
+        record["preset"] = own_name(job.preset.name)
     if len(attention) > 1:
         record["compared"] = stored
     return json.loads(json.dumps(record, default=os.fspath))  # as it is read back
@@ -141,6 +121,8 @@ def _compared(record: Record, loaded: bool) -> dict[str, Any]:
     """Inputs go by their content, or by their full path in a record that has no fingerprints."""
     ignored = _ONLY_ROUNDING if loaded else _ONLY_ROUNDING | _KNOWN_AFTER_LOADING
     options = {name: value for name, value in record["options"].items() if name not in ignored}
+    if options.get("sparsity") == 0:  # then every step and layer is dense
+        options |= {"dense_fraction": 0, "dense_layers": 0}
     for name in _NAMING_INPUTS:
         if "inputs" not in record:
             options[name] = _in_full(options.get(name))

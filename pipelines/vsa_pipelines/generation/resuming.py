@@ -6,15 +6,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vsa_backend._internal import Settings
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import on_one_line
 from vsa_pipelines.files import IN_USE, PARTIAL_PREFIX, remove_abandoned
-from vsa_pipelines.generation.inputs import Inputs
+from vsa_pipelines.generation.inputs import Fingerprints
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
 from vsa_pipelines.generation.records import Record, differences, identity, read_record, record_of
+from vsa_pipelines.generation.running import attention_of
 
 Records = dict[Path, Record]
 
@@ -24,12 +26,12 @@ class Survey:
     """A task that is not `missing`, `finished` or `doubtful` has another video in its place, and is `refused`."""
 
     plan: Plan
-    inputs: Inputs
+    inputs: Fingerprints
     missing: list[int] = field(default_factory=list)  # positions in the plan
     finished: Records = field(default_factory=dict)
     # By load: tasks with the videos that differ from them at most in how the attention was asked for. An option
     # may only repeat a default, and the defaults are known once the model has loaded.
-    doubtful: dict[Hashable, list[tuple[Task, Records]]] = field(default_factory=lambda: defaultdict(list))
+    doubtful: dict[str, list[tuple[Task, Records]]] = field(default_factory=lambda: defaultdict(list))
     refused: int = 0
 
     def announce(self) -> None:
@@ -41,11 +43,12 @@ class Survey:
         else:
             say(f"Found {len(self.finished):,} of {len(self.plan.tasks):,} videos, and {making}.")
 
-    def settle(self, load: Hashable, attention: Settings) -> None:
+    def settle(self, load: str, pipe: Any) -> None:
         """Judge the doubtful videos of a model that is now loaded."""
         if load not in self.doubtful:
             return
         for task, candidates in self.doubtful.pop(load):
+            attention = attention_of(self.plan.job(task), pipe)
             changes = {
                 path: differences(record, self.wanted(task, "inputs" in record, [attention]), loaded=True)
                 for path, record in candidates.items()
@@ -71,14 +74,14 @@ class Survey:
         elif record.get("attention_given") == wanted["attention_given"]:
             self.finished[path] = record
         else:
-            self.doubtful[task.load].append((task, alike or {path: record}))
+            self.doubtful[task.pipeline].append((task, alike or {path: record}))
 
     def refuse(self, path: Path, reason: object) -> None:
         self.refused += 1
         say(f"error: {path} {reason}. It is left as it is: move or delete it, or choose another output.")
 
 
-def survey(plan: Plan, inputs: Inputs, folder: OutputFolder) -> Survey:
+def survey(plan: Plan, inputs: Fingerprints, folder: OutputFolder) -> Survey:
     """Also clears up what a killed run was writing."""
     names = (task.take.name or "" for task in plan.tasks)
     for subfolder in {""} | {name.rpartition("/")[0] for name in names}:

@@ -1,49 +1,16 @@
-"""What `vsa generate` says of a finished video: its attention, its memory, and what a tolerance came to."""
+"""What `vsa generate` says of a finished video: its memory, and what a tolerance came to."""
 
 import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 
-from vsa_backend._internal import Settings, Step, Tiling, budget_for
 from vsa_backend.models import measure_error, settings_of
-from vsa_pipelines.generation.job import Job
-from vsa_pipelines.model.caching import describe_passes
-from vsa_pipelines.model.placement import GIB
-
-
-def describe_attention(job: Job, pipe: Any) -> str:
-    settings = settings_of(pipe)
-    dense_steps = settings.dense_steps(job.steps)
-    dense = " and ".join(
-        f"{count} {noun}{'s' * (count > 1)}"
-        for count, noun in ((dense_steps, "step"), (settings.dense_layers, "layer"))
-        if count
-    )
-    exceptions = f" (first {dense} dense)" if dense else ""
-    precision = "" if settings.precision == "native" else f", {settings.precision}"
-    passes = "" if job.speedups.cache is None else f", {describe_passes(pipe)}"
-    budget = _describe_budget(job, settings)
-    return f"mode {settings.mode}, {budget}{exceptions}, backend {job.backend}{precision}{passes}"
-
-
-def _describe_budget(job: Job, settings: Settings) -> str:
-    if settings.tolerance is not None:
-        return f"tolerance {settings.tolerance}"
-    tiles = Tiling(job.model.grid).in_mode(settings.mode).video_tiles
-    all_sparse = replace(settings, dense_fraction=0, dense_layers=0)
-    top_ks = [
-        budget_for(all_sparse, layer, Step(step, job.steps)).top_k(tiles)
-        for step in (0, job.steps - 1)
-        for layer in range(job.model.source.layers)
-    ]
-    ends = (top_ks[0], top_ks[-1]) if settings.has_ramp else (min(top_ks), max(top_ks))
-    return f"{' to '.join(str(int(end)) for end in dict.fromkeys(ends))} of {tiles} tiles kept"
+from vsa_pipelines.machine import GIB
 
 
 def describe_peak_memory(device: torch.device) -> str:

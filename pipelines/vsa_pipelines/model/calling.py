@@ -1,23 +1,21 @@
-"""A pipeline's call: the model's settings as its defaults, and what diffusers leaves undone around it."""
+"""A pipeline's call: a video's settings as its arguments, and what diffusers leaves undone around it."""
 
 import functools
 import hashlib
 import inspect
-import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from diffusers import LTXConditionPipeline, ModularPipeline, WanVideoToVideoPipeline
-from diffusers.pipelines.ltx.pipeline_ltx_condition import linear_quadratic_schedule
 
-from vsa_pipelines.model import ltx2
-from vsa_pipelines.model.caching import reset_cache
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.fastwan import FastWanScheduler
-from vsa_pipelines.model.kinds import PipelineKind
+from vsa_pipelines.model.families.model import Model
+from vsa_pipelines.presets import write_defaults
+from vsa_pipelines.request import Request, Video
 
 # What pipelines call each setting. One that is not listed has the same name; each takes only some.
 _ARGUMENT_NAMES = {
@@ -31,85 +29,64 @@ _ARGUMENT_NAMES = {
 _GIVES_WAY_TO = {"negative_prompt": "negative_prompt_embeds", "guidance_scale_2": "guidance_scale"}
 
 
-def with_defaults(stock: Any, defaults: Defaults) -> Any:
-    """A subclass of `stock` under the same name, so that `save_pretrained` still writes a stock pipeline."""
-    call = _modular_call if issubclass(stock, ModularPipeline) else _call
-    members = {
-        "__call__": functools.wraps(stock.__call__)(
-            lambda *args, **kwargs: call(stock, defaults, *args, **kwargs)
-        ),
-        # pickle cannot name this class.
-        "__reduce__": lambda pipe: (_empty_pipeline, (stock, defaults), vars(pipe)),
-        "__module__": stock.__module__,
-    }
-    if call is _call:
-        members["progress_bar"] = functools.wraps(stock.progress_bar)(
-            lambda *args, **kwargs: _progress_bar(stock, *args, **kwargs)
-        )
-    return type(stock.__name__, (stock,), members)
-
-
-def change_defaults(pipe: Any, kind: PipelineKind, defaults: Defaults) -> None:
-    """Of a loaded pipeline: its size, steps, guidance and negative prompt."""
-    pipe.__class__ = with_defaults(getattr(diffusers, kind.class_name), defaults)
-    if "guider" in pipe.components and defaults.guidance is not None:
-        pipe.guider = pipe.guider.new(guidance_scale=defaults.guidance)
-
-
-def _empty_pipeline(stock: Any, defaults: Defaults) -> Any:
-    return object.__new__(with_defaults(stock, defaults))
-
-
-def _call(stock: Any, defaults: Defaults, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-    signature = inspect.signature(stock.__call__)
+def call(pipe: Any, model: Model, video: Video, /, *args: Any, **kwargs: Any) -> Any:
+    """The pipeline's own call. Its other arguments override the video's settings."""
+    stock_call = getattr(diffusers, model.pipeline).__call__
+    signature = inspect.signature(stock_call)
     given = signature.bind(pipe, *args, **kwargs).arguments
     del given["self"]
-    if isinstance(pipe.scheduler, FastWanScheduler):
-        pipe.scheduler.generator = given.get("generator")
-    if isinstance(pipe, WanVideoToVideoPipeline):  # it overlooks a VAE's patches, which the demo model's has
-        pipe.vae_scale_factor_spatial = pipe.vae.config.scale_factor_spatial
+    given |= given.pop("kwargs", {})  # a modular pipeline names none
     arguments = {
         name: value
-        for setting, value in defaults.stated().items()
+        for setting, value in video.stated().items()
         for name in _ARGUMENT_NAMES.get(setting, (setting,))
         if name in signature.parameters and given.get(_GIVES_WAY_TO.get(name, "")) is None
     }
     arguments |= given
-    if ltx2.is_ltx2(stock.__name__):
-        is_distilled = defaults.sampler == ltx2.SAMPLER
-        arguments |= ltx2.call_arguments(pipe.transformer.config, is_distilled, arguments) | given
-    if isinstance(pipe, LTXConditionPipeline) and defaults.flow_shift and given.get("timesteps") is None:
-        arguments["timesteps"] = _shifted_timesteps(arguments["num_inference_steps"], defaults.flow_shift)
-    if (arguments.get("guidance_scale_2") or 0) > 1:
-        # Wan guides neither expert unless the first one's scale is above 1. This one rounds to 1 in float32.
-        arguments["guidance_scale"] = max(arguments["guidance_scale"], math.nextafter(1, 2))
-    reset_cache(pipe)
+    arguments |= model.call_arguments(pipe, video, arguments, given)
     with _seeded_by(given.get("generator")):
-        return stock.__call__(pipe, **arguments)
+        return stock_call(pipe, **arguments)
 
 
-def _modular_call(stock: Any, defaults: Defaults, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """H3's, which counts the noise levels, with the last zero."""
-    arguments = {name: getattr(defaults, name) for name in ("height", "width", "num_frames")}
-    arguments["num_inference_steps"] = (defaults.steps or 0) + 1
-    with _seeded_by(kwargs.get("generator")):
-        return stock.__call__(pipe, *args, **arguments | kwargs)
+def with_defaults(model: Model, video: Video) -> Any:
+    """The model's pipeline class, with these defaults. It keeps its name, so that it is saved as a stock one."""
+    stock, model = getattr(diffusers, model.pipeline), replace(model)  # without the skeletons
+
+    class Pipeline(stock):  # type: ignore[misc, valid-type]
+        @functools.wraps(stock.__call__)
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return call(self, model, video, *args, **kwargs)
+
+        def progress_bar(self, iterable: Any = None, total: int | None = None) -> Any:
+            """A pipeline opens its bar just before the first step, so here the scheduler is told which that is.
+
+            Many pipelines leave it to look the timestep up, and it errs where two round to the same number.
+            """
+            if hasattr(self.scheduler, "set_begin_index") and hasattr(self, "num_timesteps"):
+                self.scheduler.set_begin_index(len(self.scheduler.timesteps) - self.num_timesteps)
+            return super().progress_bar(iterable, total)
+
+        def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+            write_defaults(
+                Path(save_directory), Request(video=video)
+            )  # first, since it may upload the folder
+            return super().save_pretrained(save_directory, *args, **kwargs)
+
+        def __reduce__(self) -> tuple[Any, ...]:  # pickle cannot name this class
+            return _empty_pipeline, (model, video), vars(self)
+
+    Pipeline.__name__, Pipeline.__qualname__ = stock.__name__, stock.__qualname__
+    Pipeline.__module__ = stock.__module__
+    return Pipeline
 
 
-def _shifted_timesteps(steps: int, shift: float) -> list[float]:
-    """LTXConditionPipeline gives its scheduler timesteps, and a scheduler's shift would move only the sigmas."""
-    sigmas = linear_quadratic_schedule(steps)
-    return (1000 * shift * sigmas / (1 + (shift - 1) * sigmas)).tolist()
+def _empty_pipeline(model: Model, video: Video) -> Any:
+    return object.__new__(with_defaults(model, video))
 
 
-def _progress_bar(stock: Any, pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A pipeline opens its bar just before the first step, so this is where to tell the scheduler which that is.
-
-    Many pipelines leave the scheduler to look the timestep up, and it errs where two round to the same number.
-    """
-    if hasattr(pipe.scheduler, "set_begin_index") and hasattr(pipe, "num_timesteps"):
-        pipe.scheduler.set_begin_index(len(pipe.scheduler.timesteps) - pipe.num_timesteps)
-    return stock.progress_bar(pipe, *args, **kwargs)
+def guided_by(guider: Any, video: Video) -> Any:
+    """HunyuanVideo 1.5 takes its guidance from a part of the pipeline, and not from the call."""
+    return guider if video.guidance is None else guider.new(guidance_scale=video.guidance)
 
 
 @contextmanager

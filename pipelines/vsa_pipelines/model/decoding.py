@@ -1,4 +1,4 @@
-"""Decoding in bf16, and surviving a lack of memory, which would otherwise lose the run after its last step."""
+"""Surviving a lack of memory in decoding, which would otherwise lose the run after its last step."""
 
 import warnings
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from vsa_pipelines.machine import release_memory
 
@@ -15,25 +14,6 @@ from vsa_pipelines.machine import release_memory
 def is_out_of_memory(error: BaseException) -> bool:
     # Apple GPUs raise a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-
-
-def decode_in_bf16(vae: Any) -> None:
-    """For Wan's VAE. Channels last spares cuDNN a transpose around each convolution. Encoding stays in fp32."""
-    vae.decoder.to(torch.bfloat16)
-    for layer in vae.decoder.modules():
-        if isinstance(layer, nn.Conv2d | nn.Conv3d):
-            layout = torch.channels_last if isinstance(layer, nn.Conv2d) else torch.channels_last_3d
-            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)
-    vae.decoder.register_forward_pre_hook(_narrow_input)
-    vae.decoder.register_forward_hook(_widen_output)
-
-
-def _narrow_input(decoder: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return args[0].bfloat16(), *args[1:]
-
-
-def _widen_output(decoder: nn.Module, args: tuple[Any, ...], frames: torch.Tensor) -> torch.Tensor:
-    return frames.float()
 
 
 def guard_decoding(vae: Any, folder: Path) -> None:

@@ -15,9 +15,11 @@ from safetensors import SafetensorError
 
 from vsa_backend.models._internal import fasth3
 from vsa_pipelines.console import UserError, printable
-from vsa_pipelines.model.defaults import Defaults, write_defaults
-from vsa_pipelines.model.provenance import BASE_FINGERPRINT, BASE_MODEL, shareable
+from vsa_pipelines.model.families.model import Model
 from vsa_pipelines.model.source import INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
+from vsa_pipelines.model.weights.provenance import BASE_FINGERPRINT, BASE_MODEL, shareable
+from vsa_pipelines.presets import write_defaults
+from vsa_pipelines.request import Request
 
 CARD_FILE = "README.md"
 
@@ -40,7 +42,7 @@ def writing_weights(folder: Path, destination: Path, advice: str) -> Iterator[No
 
 
 def write_pipeline(
-    folder: Path, source: ModelSource, original: Path, transformers: Mapping[str, Any], settings: Defaults
+    folder: Path, source: ModelSource, original: Path, transformers: Mapping[str, Any], defaults: Request
 ) -> None:
     """The other parts are copied from `original`, the source's folder of weights."""
     for part in source.parts:
@@ -54,7 +56,7 @@ def write_pipeline(
         if (original / name).is_file():
             shutil.copyfile(original / name, folder / name)
     _hide_local_folders(folder, shareable(source)[BASE_MODEL])
-    write_defaults(folder, settings)
+    write_defaults(folder, defaults)
 
 
 def _hide_local_folders(pipeline: Path, name: str) -> None:
@@ -63,7 +65,7 @@ def _hide_local_folders(pipeline: Path, name: str) -> None:
         config.write_bytes(_LOCAL_ORIGIN.sub(lambda found: found[1] + quoted, config.read_bytes()))
 
 
-def write_card(folder: Path, source: ModelSource, facts: Mapping[str, Any], *, is_adapter: bool) -> None:
+def write_card(folder: Path, source: Model, facts: Mapping[str, Any], *, is_adapter: bool) -> None:
     """No caption and no local path goes in."""
     named = shareable(source)
     base = named[BASE_MODEL]
@@ -72,10 +74,10 @@ def write_card(folder: Path, source: ModelSource, facts: Mapping[str, Any], *, i
     header = ModelCardData(
         base_model=base if source.on_hub else None,
         library_name="diffusers",
-        pipeline_tag="image-to-video" if source.kind.image == "required" else "text-to-video",
+        pipeline_tag="image-to-video" if source.needs_image else "text-to-video",
         tags=["video-sparse-attention", "vsa-backend"],
     )
-    image = ["--image", "IMAGE"] if source.kind.image == "required" else []
+    image = ["--image", "IMAGE"] if source.needs_image else []
     what = "An adapter for sparse attention" if is_adapter else "A video model for sparse attention"
     model = [base, "--adapter", "THIS_ADAPTER"] if is_adapter else ["THIS_MODEL"]
     command = shlex.join(["vsa", "generate", "PROMPT", "--model", *model, *image])

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from vsa_backend.models._internal import COMPONENTS, describe_transformer, refusal
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.contents import folder_contents
-from vsa_pipelines.model.kinds import KINDS
-from vsa_pipelines.model.source import ModelConfigs
+from vsa_pipelines.model.families import open_source
+from vsa_pipelines.model.families.model import Model
+from vsa_pipelines.model.weights.contents import folder_contents
 
 
 def describe_support(name: str) -> Iterator[str]:
-    model = ModelConfigs(name)
-    class_name = str(model.index.get("_class_name"))
-    yield f"{model.name}: {class_name}"
+    model = open_source(name)
+    yield f"{model.name}: {model.index.get('_class_name')}"
     refusals = {part: refusal(str(model.parts[part][1])) for part in COMPONENTS if part in model.parts}
     if not refusals:
         yield "not supported: it has no transformer."
@@ -24,12 +23,11 @@ def describe_support(name: str) -> Iterator[str]:
     if (recipe := model.recipe) is not None:
         sparsity = "" if recipe.sparsity is None else f" at sparsity {recipe.sparsity}"
         yield f"FastH3: trained for {len(recipe.timesteps)} steps{sparsity}."
-    if class_name not in KINDS:
+    if not isinstance(model, Model):
         yield "supported by apply_vsa(pipe), but not by the commands."
         return
     try:
-        parts = [part for part in model.weighted_parts if part not in KINDS[class_name].unused_parts]
-        contents = {part: folder_contents(model, model.folder, part) for part in parts}
+        contents = {part: folder_contents(model, model.folder, part) for part in model.weighted_parts}
     except UserError as error:
         yield f"not supported: {error}"
         return

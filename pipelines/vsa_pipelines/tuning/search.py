@@ -2,16 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from vsa_backend import Ramp
-from vsa_backend._internal import merged_settings
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.presets import DENSE, FAST, Preset
+from vsa_pipelines.presets import DENSE, FAST
+from vsa_pipelines.request import Request
 
 MOST_TRIALS = 5  # three on the ladder and two with fewer steps, besides the reference
 
@@ -21,7 +19,7 @@ _RUNGS = (
     (Ramp(0.25, 0.75), None, False),
     (Ramp(0.5, 0.875), None, True),
     (Ramp(0.5, 0.875), 2, True),
-    (FAST.without_gates["sparsity"], 3, True),
+    (FAST.request.attention.sparsity, 3, True),
     (Ramp(0.75, 0.95), 3, True),
     (Ramp(0.75, 0.95), 4, True),
     (Ramp(0.85, 0.97), 5, True),
@@ -32,49 +30,47 @@ _RUNGS = (
 class Trial:
     """A preset's videos against the reference's. The times are means over the prompts."""
 
-    preset: Preset
+    preset: Request
     worst_psnr: float
     seconds: float
     denoising_seconds: float
 
 
-def ladder(kept: Preset, fast: Preset, budgets: Sequence[Mapping[str, Any]]) -> list[Preset]:
-    """Every rung has what the user `kept`, and only what is left of `fast` on this model and machine.
+def ladder(kept: Request, fast: Request, budgets: Sequence[Request]) -> list[Request]:
+    """Every rung has what the user `kept`, and only what is left of `fast` for these weights and this machine.
 
     `budgets` are sparsities or tolerances to spread over the rungs, in place of the ramps.
     """
     budgets = sorted(budgets, key=_boldness)
-    presets: list[Preset] = []
+    presets: list[Request] = []
     for number, (ramp, interval, is_rounded) in enumerate(_RUNGS):
-        attention = {} if kept.attention["mode"] == "vsa" else dict(fast.without_gates)
-        if isinstance(attention.get("sparsity"), Ramp):
-            attention["sparsity"] = ramp
-        budget = budgets[number * len(budgets) // len(_RUNGS)] if budgets else {}
-        attention = merged_settings(attention, fast.attention if is_rounded else {}, kept.attention, budget)
-        speedups = {name: value for name, value in fast.speedups.items() if is_rounded and name != "cache"}
-        if interval and "cache" in fast.speedups:
-            speedups["cache"] = f"taylor:{interval}"
-        preset = replace(kept, attention=attention, speedups={**speedups, **kept.speedups})
+        rung = fast.without("cache") if is_rounded else fast.without("precision", *fast.speedups.stated())
+        if isinstance(fast.attention.sparsity, Ramp):
+            rung = rung.with_values(sparsity=ramp)
+        if interval and fast.speedups.cache:
+            rung = rung.with_values(cache=f"taylor:{interval}")
+        budget = budgets[number * len(budgets) // len(_RUNGS)] if budgets else Request()
+        preset = rung.overridden_by(kept).overridden_by(budget)
         presets += [preset] * (preset not in presets)
     return presets
 
 
-def _boldness(budget: Mapping[str, Any]) -> float:
-    (value,) = budget.values()
+def _boldness(budget: Request) -> float:
+    (value,) = budget.stated().values()
     return statistics.fmean([value.first, value.last] if isinstance(value, Ramp) else np.atleast_1d(value))
 
 
-def reference_preset(kept: Preset, has_gates: bool) -> Preset:
+def reference_preset(kept: Request, has_gates: bool) -> Request:
     """What the others are measured against. Gates were trained for sparse attention, so it stays as it is for them."""
-    attention = {"mode": "vsa"} if has_gates else {"mode": "grouped", **DENSE}
-    return Preset(video=kept.video, attention=attention, speedups={"compile": kept.speedups["compile"]})
+    attention = Request.of(mode="vsa") if has_gates else DENSE.with_values(mode="grouped")
+    return attention.with_values(**kept.video.stated(), compile=kept.speedups.compile)
 
 
 def search(
-    rungs: Sequence[Preset],
+    rungs: Sequence[Request],
     reference: Trial,
     steps: range,
-    attempt: Callable[[Preset], Trial],
+    attempt: Callable[[Request], Trial],
     min_psnr: float,
 ) -> list[Trial]:
     """Halves the ladder, on which quality should fall, and then tries fewer steps.
@@ -83,14 +79,12 @@ def search(
     """
     trials: list[Trial] = []
 
-    def holds(preset: Preset) -> bool:
+    def holds(preset: Request) -> bool:
         trials.append(attempt(preset))
         return trials[-1].worst_psnr >= min_psnr
 
-    def holds_in(count: int, preset: Preset) -> bool:
-        return count in steps and holds(
-            replace(preset, video=preset.video.overridden_by(Defaults(steps=count)))
-        )
+    def holds_in(count: int, preset: Request) -> bool:
+        return count in steps and holds(preset.with_values(steps=count))
 
     rungs = [rung for rung in rungs if rung != reference.preset]
     low, high = 0, len(rungs)
@@ -108,8 +102,7 @@ def search(
     elif best is reference:
         holds_in(max(steps.stop * 3 // 4, count + 1), reference.preset)
     else:  # fewer steps in place of the cache
-        speedups = {name: value for name, value in best.preset.speedups.items() if name != "cache"}
-        holds_in(steps.stop // 2, replace(best.preset, speedups=speedups))
+        holds_in(steps.stop // 2, best.preset.without("cache"))
     return trials
 
 

@@ -1,11 +1,9 @@
 """Running presets as `vsa generate` would, and keeping each finished video's figures for a run that is killed."""
 
-import argparse
 import hashlib
 import json
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,12 @@ from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr
 from vsa_pipelines.comparison.runs import seconds_a_pass, timed_video
 from vsa_pipelines.console import say
 from vsa_pipelines.files import atomic_path, write_json
-from vsa_pipelines.generation.job import Job, prepare_job
-from vsa_pipelines.generation.options import SETTINGS
-from vsa_pipelines.generation.records import described_inputs
+from vsa_pipelines.generation.inputs import Fingerprints
+from vsa_pipelines.generation.running import load_aloud
 from vsa_pipelines.machine import release_memory
-from vsa_pipelines.model.presets import ATTENTION, DENSE, SPEEDUPS, Preset, preset_content, write_preset
+from vsa_pipelines.model.resolve import Job, resolve
+from vsa_pipelines.presets import DENSE, PRESET_KEYS, Preset
+from vsa_pipelines.request import Request
 from vsa_pipelines.text import read_json_object
 from vsa_pipelines.tuning.search import MOST_TRIALS, Trial
 
@@ -32,30 +31,23 @@ Figures = dict[str, Any]  # of one video
 class Trials:
     """A file in `folder` is named after all that decides its video, so other options or inputs never find it."""
 
-    def __init__(self, args: argparse.Namespace, job: Job, prompts: Sequence[str], folder: Path) -> None:
-        in_preset = dict.fromkeys((*SETTINGS, *ATTENTION, *SPEEDUPS))
-        self._args = argparse.Namespace(**vars(args) | in_preset | {"preset": folder / "preset.json"})
-        self._context = (
-            __version__,
-            described_inputs(job),
-            job.conditions.get("strength"),
-            job.model.settings.stated(),
-            job.seed,
-            str(job.placement.dtype),
-        )
-        self._machine = str(job.placement.device), args.offload, job.backend
+    def __init__(self, job: Job, options: Request, prompts: Sequence[str], folder: Path) -> None:
+        self._options = options.without(*PRESET_KEYS)
+        inputs = Fingerprints().described(job), job.conditions.get("strength"), job.seed
+        machine = str(job.dtype), str(job.device), options.speedups.offload, job.backend
+        self._context = __version__, inputs, job.video.stated(), machine
         self._prompts, self._folder = prompts, folder
         self._references: list[Path] = []
         self._count = 0
         self._bar: tqdm | None = None
 
-    def reference(self, preset: Preset) -> tuple[Trial, str]:
+    def reference(self, preset: Request) -> tuple[Trial, str]:
         """The first run, which is dense unless the weights have gates. Also returns the mode that they take."""
         self._references = [self._path(preset, prompt, True).with_suffix(".npy") for prompt in self._prompts]
         figures = self._figures(preset, "Reference", is_reference=True)
         return _trial(preset, figures), figures[0]["mode"]
 
-    def attempt(self, preset: Preset) -> Trial:
+    def attempt(self, preset: Request) -> Trial:
         self._count += 1
         return _trial(preset, self._figures(preset, f"Run {self._count}", is_reference=False))
 
@@ -63,7 +55,7 @@ class Trials:
         if self._bar is not None:
             self._bar.close()
 
-    def _figures(self, preset: Preset, title: str, is_reference: bool) -> list[Figures]:
+    def _figures(self, preset: Request, title: str, is_reference: bool) -> list[Figures]:
         paths = [self._path(preset, prompt, is_reference) for prompt in self._prompts]
         missing = [number for number, path in enumerate(paths) if not path.exists()]
         if len(missing) < len(paths):
@@ -74,15 +66,13 @@ class Trials:
             release_memory()
         return list(map(read_json_object, paths))
 
-    def _run(self, preset: Preset, title: str, is_reference: bool, paths: dict[int, Path]) -> None:
-        """From the preset's file and a fresh pipeline, so that this is the video which `vsa generate` makes."""
-        write_preset(self._args.preset, preset)
-        job = prepare_job(self._args, None, self._args.device, len(paths))
-        job = replace(job, preset=replace(job.preset, name=None if is_reference else f"of {title.lower()}"))
-        pipe = job.load()
+    def _run(self, preset: Request, title: str, is_reference: bool, paths: dict[int, Path]) -> None:
+        """On a fresh pipeline, so that this is the video which `vsa generate` makes with that preset."""
+        job = resolve(self._options, Preset(None if is_reference else f"of {title.lower()}", preset))
+        pipe = load_aloud(job)
         mode = settings_of(pipe).mode
         if is_reference and mode != "vsa":
-            apply_vsa(pipe, mode="grouped", **DENSE)
+            apply_vsa(pipe, mode="grouped", **DENSE.stated())
         self._advance(0, lambda: job.passes * seconds_a_pass(job, pipe, self._prompts[0]))
         for turn, (number, path) in enumerate(paths.items()):
             video = timed_video(job, pipe, self._prompts[number], title, warm=turn > 0)
@@ -106,8 +96,8 @@ class Trials:
             self._bar = tqdm(total=total, desc="Tuning", unit="video", dynamic_ncols=True)
         self._bar.update(videos)
 
-    def _path(self, preset: Preset, prompt: str, is_reference: bool) -> Path:
-        key = json.dumps([self._context, self._machine, preset_content(preset), prompt, is_reference])
+    def _path(self, preset: Request, prompt: str, is_reference: bool) -> Path:
+        key = json.dumps([self._context, preset.stated(), prompt, is_reference], default=str)
         return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
@@ -115,6 +105,6 @@ def _finished_seconds(paths: Sequence[Path]) -> float:
     return read_json_object(next(filter(Path.exists, paths)))["denoising_seconds"]
 
 
-def _trial(preset: Preset, figures: Sequence[Figures]) -> Trial:
+def _trial(preset: Request, figures: Sequence[Figures]) -> Trial:
     times = (statistics.fmean(video[name] for video in figures) for name in ("seconds", "denoising_seconds"))
     return Trial(preset, min(video["psnr"] for video in figures), *times)

@@ -17,7 +17,7 @@ from vsa_pipelines.bench.op import StageBenchmark
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.commands import bench
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.caching import describe_passes
+from vsa_pipelines.speedups.cache import describe_passes
 
 CPU = torch.device("cpu")
 TOY = Workload("toy", (5, 8, 9), heads=2, sparsity=0.7, dim=64)

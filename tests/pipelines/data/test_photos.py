@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from tests.pipelines.data.make import GREEN, GREEN_IN, icc_profile
-from vsa_pipelines.generation.conditions import read_image
+from vsa_pipelines.model.conditions import read_image
 
 
 def read(path, image, profile):

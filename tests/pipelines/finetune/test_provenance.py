@@ -10,7 +10,7 @@ from tests.pipelines.finetune.runs import write_model
 from tests.pipelines.helpers import edit_json
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.adapters import base_model_of
+from vsa_pipelines.model.weights.adapters import base_model_of
 
 PRIVATE = "my-client"
 

@@ -13,7 +13,7 @@ from tests import tiny
 from tests.pipelines.helpers import TINY, decode, edit_json, save, without_weights
 from tests.tiny.parts import letter_tokenizer, t5_encoder
 from vsa_pipelines import load_pipeline
-from vsa_pipelines.generation.conditions import conditions, read_image
+from vsa_pipelines.model.conditions import conditions, read_image
 from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults
 from vsa_pipelines.video import write_video

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from vsa_pipelines.model.names import Names
+from vsa_pipelines.model.weights.names import Names
 
 E4M3 = torch.float8_e4m3fn
 

@@ -12,9 +12,9 @@ from tests import tiny
 from vsa_backend import apply_vsa
 from vsa_backend.models._internal import transformers_of
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.caching import Cache, describe_passes, enable_cache
+from vsa_pipelines.speedups.cache import Cache, describe_passes, enable_cache
 from vsa_pipelines.model.compiling import blocks_of
-from vsa_pipelines.model.fp8 import multiply_in_fp8
+from vsa_pipelines.speedups.quantize import multiply_in_fp8
 from vsa_pipelines.model.kinds import KINDS
 from vsa_pipelines.model.speedups import Speedups
 
@@ -150,7 +150,7 @@ def test_compiled_and_offloaded_fp8_blocks_are_skipped_and_share_their_graphs(ca
 
 
 def test_the_first_block_cache_refuses_ulysses(monkeypatch):
-    monkeypatch.setattr("vsa_pipelines.model.caching.context_parallel_config", lambda _: object())
+    monkeypatch.setattr("vsa_pipelines.speedups.cache.context_parallel_config", lambda _: object())
     with pytest.raises(UserError, match="cannot share a video between processes"):
         latents(with_cache(tiny.tiny_wan_pipeline(), "first-block"), **SHORT)
 

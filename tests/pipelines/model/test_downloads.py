@@ -8,7 +8,7 @@ from diffusers import WanPipeline
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.model.weights import find_file
+from vsa_pipelines.model.weights.finding import find_file
 
 # httpx and httpx2 each have these, and none is an OSError.
 ConnectError, ProxyError, ReadTimeout = (

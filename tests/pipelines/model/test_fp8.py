@@ -10,7 +10,7 @@ from peft import LoraConfig
 from tests import tiny
 from tests.oracle import relative_error
 from vsa_pipelines.model import fp8
-from vsa_pipelines.model.fp8 import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
+from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 
 HAS_FP8 = torch.cuda.is_available() and fp8.multiplying_obstacle(torch.device("cuda")) is None
 CPU, DEVICE = torch.device("cpu"), torch.device("cuda" if HAS_FP8 else "cpu")

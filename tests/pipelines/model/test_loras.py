@@ -28,9 +28,9 @@ from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.choosing import choose_model
 from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.fp8 import Fp8Linear
-from vsa_pipelines.model.loading import with_weights
-from vsa_pipelines.model.loras import find_lora, load_loras
+from vsa_pipelines.speedups.quantize import Fp8Linear
+from vsa_pipelines.model.load import with_weights
+from vsa_pipelines.model.weights.loras import find_lora, load_loras
 
 RANK = 4
 PEFT, KOHYA = ("lora_A.weight", "lora_B.weight"), ("lora_down.weight", "lora_up.weight")

@@ -5,7 +5,7 @@ import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
 from tests import tiny
-from vsa_pipelines.model.names import Names
+from vsa_pipelines.model.weights.names import Names
 
 CONFIGS = {
     "wan_i2v": {},

@@ -24,12 +24,12 @@ from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model import loading
-from vsa_pipelines.model.contents import read_contents
-from vsa_pipelines.model.fp8 import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
+from vsa_pipelines.model.weights.contents import read_contents
+from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 from vsa_pipelines.model.placement import Placement
 from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.model.transformers import load_transformer
-from vsa_pipelines.model.weights import find_file
+from vsa_pipelines.model.weights.reading import load_transformer
+from vsa_pipelines.model.weights.finding import find_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 

@@ -1,0 +1,138 @@
+"""The options that `vsa generate`, `vsa compare` and `vsa tune` share. Imports nothing heavy."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from vsa_pipelines.console import UserError
+from vsa_pipelines.request import DTYPES, OFFLOADS, PART_OF, SAMPLERS, STRENGTH, Request
+from vsa_pipelines.text import encoding_name
+
+
+def request_of(args: argparse.Namespace, names: Iterable[str] = PART_OF, **changes: Any) -> Request:
+    """What these options ask for. An error names the option."""
+    values = {name: getattr(args, name, None) for name in names} | changes
+    values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    try:
+        return Request.of(**values | ({"compile": None} if values.get("compile") == "auto" else {}))
+    except UserError as error:
+        name, _, fault = str(error).partition(" ")
+        raise UserError(f"--{name.replace('_', '-')} {fault}" if name in PART_OF else str(error)) from error
+
+
+def budget(name: str) -> Callable[[str], Any]:
+    """For argparse: a sparsity or a tolerance, which may be a ramp, or have commas between the layers' values."""
+
+    def parse(text: str) -> Any:
+        try:
+            numbers = () if ":" in text else tuple(map(float, text.split(",")))
+            return Request.of(**{name: numbers[0] if len(numbers) == 1 else numbers or text}).stated()[name]
+        except (ValueError, TypeError) as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse
+
+
+def add_prompt_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
+    add("--prompt-file", type=Path, metavar="FILE", help="a prompt a line, or a table in CSV or JSON")
+    parser.add_argument(
+        "--encoding", type=encoding_name, help="of a prompt file that is not Unicode, such as cp1250"
+    )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline (default: a tiny built-in demo model)")
+    add("--adapter", metavar="ID_OR_FOLDER", help="a result or checkpoint of `vsa finetune` for that model")
+    add("--revision", help="a branch, tag or commit of a Hub model")
+    add(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="PATH_OR_ID[:SCALE]",
+        help="a LoRA to add; repeatable. high= or low= in front names one of Wan 2.2's experts",
+    )
+    add(
+        "--transformer",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a safetensors or GGUF file in place of the model's transformer; high= and low= as for --lora",
+    )
+    add("--device", help="cpu, cuda, cuda:1, mps (default: the GPU, if there is one)")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--offload", choices=OFFLOADS, default="auto", help="keep weights on the CPU (default: if needed)")
+    add(
+        "--compile",
+        choices=("auto", "on", "off"),
+        default="auto",
+        help="default: as the preset says, else on a GPU, if the run repays it",
+    )
+    add = parser.add_argument_group("speed", "Each of these changes the video a little.").add_argument
+    add("--preset", metavar="NAME_OR_FILE", help="fast, or a file from `vsa tune`; other options override it")
+    add(
+        "--cache",
+        metavar="NAME[:VALUE]",
+        help="predict some steps: taylor[:3] runs every third; sea[:0.25], first-block[:0.05] by threshold; none",
+    )
+    add("--quantize", choices=("fp8", "none"), help="the blocks' linear layers multiply in FP8")
+    add("--decode", choices=("fast", "native"), help="fast: Wan's VAE decodes in bf16, not fp32")
+
+
+def add_video_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("video", "What is left out is chosen to suit the model, and printed.")
+    add = group.add_argument
+    add("--height", type=int, metavar="PIXELS")
+    add("--width", type=int, metavar="PIXELS")
+    add("--num-frames", type=int, metavar="N")
+    add("--fps", type=float)
+    add("--steps", type=int, metavar="N", help="denoising steps")
+    add("--guidance", "--guidance-scale", type=float, metavar="SCALE", help="1 turns guidance off")
+    add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    add("--flow-shift", type=float, metavar="SHIFT", help="higher spends more of the steps at high noise")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--sampler", choices=SAMPLERS, help="the model's own scheduler, FastWan's 3 steps or LTX-2's 8")
+    add("--image", type=Path, metavar="FILE", help="the first frame")
+    add("--video", type=Path, metavar="FILE", help="a video to redraw (Wan 2.1, CogVideoX)")
+    add("--strength", type=float, metavar="SHARE", help=f"of the steps, run on --video (default: {STRENGTH})")
+    add("--control-video", type=Path, metavar="FILE", help="a pose, depth or edge video to follow (Wan VACE)")
+
+
+def add_attention_options(
+    parser: argparse.ArgumentParser, repeatable: bool = False
+) -> argparse._ArgumentGroup:
+    """Returns the group, to which each command adds its own --sparsity and --tolerance."""
+    group = parser.add_argument_group("sparse attention")
+    add = group.add_argument
+    add(
+        "--mode",
+        choices=("auto", "vsa", "grouped", "pooled"),
+        action="append" if repeatable else "store",
+        help="repeatable; " * repeatable
+        + "default: vsa for weights with gates, pooled for an indexer, else grouped",
+    )
+    add(
+        "--precision",
+        choices=("native", "int8"),
+        action="append" if repeatable else "store",
+        help="repeatable; " * repeatable
+        + "int8 attends in INT8 and FP8 (default: native, the model's dtype)",
+    )
+    add(
+        "--dense-fraction",
+        type=float,
+        metavar="SHARE",
+        help="first steps kept dense (default: 0.2; 0 for vsa, a ramp or a tolerance)",
+    )
+    add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")
+    add("--backend", choices=("auto", "triton", "torch"), help="default: triton on a GPU, torch elsewhere")
+    return group
+
+
+def check_min_psnr(value: float | None) -> None:
+    if value is not None and not 0 <= value <= 100:
+        raise UserError(f"--min-psnr is in dB, from 0 to 100, got {value}.")

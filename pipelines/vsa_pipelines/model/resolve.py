@@ -1,0 +1,293 @@
+"""The resolve stage: from a request to a job, with all precedence applied and no weights read.
+
+A value comes from a table's row, else an option, else the preset, else the adapter's folder, else the model.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+import diffusers
+import torch
+
+from vsa_backend._internal import choose_backend, dense_reason, slow_reason
+from vsa_pipelines import demo
+from vsa_pipelines.console import UserError
+from vsa_pipelines.machine import choose_device
+from vsa_pipelines.model.conditions import image_size, read_conditions, video_shape
+from vsa_pipelines.model.families import open_model
+from vsa_pipelines.model.families.model import Model, check_steps
+from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE
+from vsa_pipelines.model.weights.adapters import base_model_of, find_adapter, read_manifest_or_state
+from vsa_pipelines.model.weights.finding import WeightFile
+from vsa_pipelines.model.weights.headers import FP8
+from vsa_pipelines.model.weights.loras import check_gates, find_lora
+from vsa_pipelines.model.weights.reading import find_transformers, transformer_contents
+from vsa_pipelines.presets import Preset, read_defaults
+from vsa_pipelines.request import STRENGTH, Attention, Inputs, Request, Video
+from vsa_pipelines.speedups.applying import Applied, choose
+from vsa_pipelines.speedups.compile import repays_compiling
+from vsa_pipelines.speedups.speedup import Target
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A request whose model is found, and whose video is settled. It knows nothing of the machine."""
+
+    model: Model
+    adapter: Path | None
+    defaults: Request  # of the model and the adapter
+    preset: Preset
+    options: Request
+    video: Video  # with nothing left open that the model has a default for
+
+    @property
+    def wanted(self) -> Request:
+        """What the user said, in options or by a preset."""
+        return self.preset.request.overridden_by(self.options)
+
+    @property
+    def attention(self) -> Attention:
+        """What is still open is decided by `apply_vsa`, which sees the weights."""
+        return self.defaults.attention.overridden_by(self.wanted.attention)
+
+    @property
+    def seed(self) -> int:
+        return self.options.inputs.seed or 0
+
+    @cached_property
+    def tokens(self) -> int:
+        return math.prod(self.model.grid(self.video))
+
+    @property
+    def steps(self) -> int:
+        """How many run: on a video, only the last."""
+        inputs = self.options.inputs
+        return int((self.video.steps or 0) * (1 if inputs.video is None else inputs.strength or STRENGTH))
+
+    @property
+    def passes(self) -> int:
+        """Of the transformer, for one video."""
+        return self.steps * self.model.passes_a_step(self.video)
+
+
+@dataclass(frozen=True)
+class Job(Draft):
+    """All that `load` needs, and has been checked as far as it can be without the weights."""
+
+    loras: Sequence[WeightFile]
+    transformers: Mapping[str, WeightFile]  # by part: files in place of the model's own
+    dtype: torch.dtype
+    backend: str  # what `auto` comes to
+    target: Target
+    speedups: Applied  # as the apply stage will choose them
+    read: Callable[[Video, Inputs], dict[str, Any]]  # keeps the latest, which the next row often shares
+
+    @property
+    def device(self) -> torch.device:
+        return self.target.device
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        return self.read(Video(*self.video.size, self.video.fps), replace(self.options.inputs, seed=None))
+
+    @property
+    def compiles(self) -> bool:
+        return "compile" in self.speedups.chosen
+
+    @property
+    def approximations(self) -> dict[str, str]:
+        """As options: the speed-ups that change the video."""
+        return {
+            name: str(each) for name, each in self.speedups.in_call(self.steps).items() if each.changes_video
+        }
+
+    @property
+    def placement(self) -> str:
+        offload = str(self.speedups.chosen["offload"])
+        place = f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+        return place if offload == "none" else f"{place}, {offload} offload"
+
+    def why_dense(self, mode: str) -> str | None:
+        """On a GPU without kernels, weights without gates run dense whatever was asked."""
+        head_dim = self.model.transformer.config.attention_head_dim
+        return dense_reason(self.attention.backend or "auto", mode, self.device, self.dtype, head_dim)
+
+    def compiled_if_faster(self, videos: int) -> Self:
+        """Compiles if the run repays it, unless an option or the preset has decided."""
+        target = replace(self.target, chosen=self.speedups.chosen)
+        if self.wanted.speedups.compile or not repays_compiling(target, videos * self.passes):
+            return self
+        preset = replace(self.preset, request=self.preset.request.with_values(compile="on"))
+        return replace(self, preset=preset, speedups=choose(self.target, preset, self.options))
+
+
+def resolve(options: Request, preset: Preset) -> Job:
+    """For one video. Its image or video is read too, so that a bad one is refused before loading."""
+    image, video = options.inputs.image, options.inputs.video
+    picture = None if image is None else image_size(image)
+    draft = find_model(options, preset, from_image=image is not None, from_video=video is not None)
+    job = on_this_machine(for_row(draft, Request(), picture))
+    _ = job.conditions
+    return job
+
+
+def find_model(
+    options: Request, preset: Preset, *, from_image: bool = False, from_video: bool = False
+) -> Draft:
+    wanted, weights = preset.request.overridden_by(options), options.weights
+    name, adapter, mode = weights.model, weights.adapter, wanted.attention.mode
+    wants_stock_weights = mode in ("grouped", "pooled") or wanted.attention.tolerance is not None
+    if name is None and adapter is None and not wants_stock_weights:
+        adapter = demo.ADAPTER
+    folder = None if adapter is None else find_adapter(adapter)
+    if folder is not None and (folder / INDEX_FILE).exists():
+        warnings.warn(f"{folder} is a whole fine-tuned pipeline, so it is used as the model.", stacklevel=2)
+        name, folder = folder, None
+    if name is None and folder is not None:
+        model = _base_of(folder, weights.revision)
+    else:
+        model = open_model(DEMO_NAME if name is None else name, weights.revision)
+
+    defaults = model.defaults()
+    if folder is not None:  # an adapter records the sparsity that it was trained for
+        defaults = defaults.without("sparsity").overridden_by(read_defaults(folder))
+    model = model.starting_from(from_image, from_video)
+    model.check_release(from_image)
+    return Draft(model, folder, defaults, preset, options, _video(model, defaults.video, wanted.video))
+
+
+def _base_of(adapter: Path, revision: str | None) -> Model:
+    recorded = base_model_of(adapter)
+    if recorded is None and _made_for(adapter) != _made_for(demo.ADAPTER):
+        raise UserError(f"{adapter} is not an adapter of the demo model. Name its model with --model.")
+    try:
+        return open_model(recorded or DEMO_NAME, revision)
+    except UserError as error:
+        raise UserError(
+            f"cannot open the model that {adapter} was trained on: {error} If it has moved, give it with --model."
+        ) from error
+
+
+def _made_for(adapter: Path) -> list[Any]:
+    """The class and size of each transformer."""
+    entries = read_manifest_or_state(adapter).get("transformers")
+    described = entries.values() if isinstance(entries, dict) else ()
+    return [entry.get("model") for entry in described if isinstance(entry, dict)]
+
+
+def _video(model: Model, defaults: Video, wanted: Video) -> Video:
+    """A distilled model's sampler fixes the steps and the noise levels, and turns guidance off."""
+    sampler = wanted.sampler or defaults.sampler or "model"
+    if sampler not in (*model.samplers, *model.distilled_samplers):
+        raise UserError(f"the {sampler} sampler is for other models than this {model.pipeline}.")
+    if steps := model.distilled_samplers.get(sampler):
+        check_steps(sampler, steps, wanted.steps or steps)
+        if wanted.flow_shift is not None:
+            raise UserError(f"the {sampler} sampler has fixed noise levels. Leave out --flow-shift.")
+        defaults = replace(defaults, flow_shift=None).overridden_by(Video(steps=steps, guidance=1.0))
+    video = defaults.overridden_by(wanted)
+    model.check(video)
+    return video
+
+
+def for_row(draft: Draft, row: Request, picture: tuple[int, int] | None) -> Draft:
+    """With one video's own settings, which are checked. `picture` is the width and height of its image."""
+    model, draft = draft.model, replace(draft, options=draft.options.overridden_by(row))
+    wanted, inputs = draft.wanted.video, draft.options.inputs
+    video = _video(model, draft.defaults.video, wanted)
+    size_is_given = wanted.height is not None or wanted.width is not None
+    if picture is None and model.needs_image:
+        raise UserError(f"{model.name} makes video from an image. Give one with --image.")
+    if inputs.control_video is not None and not model.takes_control_video:
+        raise UserError(f"--control-video needs a Wan VACE model, and {model.name} is a {model.pipeline}.")
+    if inputs.video is not None and not size_is_given:
+        picture = video_shape(model, video, inputs.video)
+    if picture is not None:
+        video = video.overridden_by(Video(*model.shaped_like(picture, video, size_is_given)))
+    model.geometry.check(*video.size)
+
+    draft = replace(draft, video=video)
+    if draft.steps == 0:
+        raise UserError(
+            f"--strength {inputs.strength or STRENGTH} leaves none of the {video.steps} steps. Raise either."
+        )
+    if wanted.negative_prompt and not model.is_guided(video):
+        reason = "guidance is off (--guidance above 1 turns it on)"
+        if not model.takes_negative_prompt:
+            reason = f"{model.pipeline} has its guidance built in"
+        warnings.warn(f"--negative-prompt has no effect: {reason}.", stacklevel=2)
+    return draft
+
+
+def on_this_machine(draft: Draft) -> Job:
+    """Also finds the user's files of weights, and refuses those that do not fit."""
+    model, options = draft.model, draft.options
+    check_layer_count(model, draft.wanted.attention.sparsity)
+    loras = [find_lora(text, model) for text in options.weights.lora or ()]
+    check_gates(loras, draft.adapter, model)
+    transformers = find_transformers(options.weights.transformer or (), model)
+    device = choose_device(options.machine.device)
+    dtype = _dtype(model, options.machine.dtype, device)
+
+    contents = transformer_contents(model, transformers, model.folder)
+    stored = {name for found in contents.values() for name in found.quantised_dtypes}
+    sizes = {
+        name: x.num_parameters() * model.dtype_of(name, dtype).itemsize for name, x in model.skeletons.items()
+    }
+    target = Target(
+        pipeline=getattr(diffusers, model.pipeline),
+        parts=model.skeletons | {"scheduler": model.scheduler(draft.video)},
+        device=device,
+        sizes=sizes | {part: found.nbytes for part, found in contents.items() if found.quantised_dtypes},
+        formats=frozenset("FP8" if name in FP8 else "GGUF" for name in stored),
+        tokens=draft.tokens,
+    )
+    speedups = choose(target, draft.preset, options.with_values(offload=options.speedups.offload or "auto"))
+    # Free memory is measured once, before the weights take any.
+    options = options.with_values(offload=str(speedups.chosen["offload"]), device=str(device))
+    return Job(
+        model,
+        draft.adapter,
+        draft.defaults,
+        draft.preset,
+        options,
+        draft.video,
+        loras=loras,
+        transformers=transformers,
+        dtype=dtype,
+        backend=_backend(options.attention.backend or "auto", model, device, dtype),
+        target=target,
+        speedups=speedups,
+        read=lru_cache(maxsize=1)(partial(read_conditions, model)),
+    )
+
+
+def check_layer_count(model: Model, sparsity: object) -> None:
+    if isinstance(sparsity, tuple) and len(sparsity) != model.layers:
+        raise UserError(
+            f"--sparsity has {len(sparsity)} values between commas, and the model has {model.layers} "
+            "layers. Give one value, such as 0.875, or one for each layer."
+        )
+
+
+def _dtype(model: Model, wanted: str | None, device: torch.device) -> torch.dtype:
+    if wanted is not None:
+        return getattr(torch, wanted)
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.float32 if device.type == "cpu" else model.authors_dtype()
+
+
+def _backend(wanted: str, model: Model, device: torch.device, dtype: torch.dtype) -> str:
+    head_dim = model.transformer.config.attention_head_dim
+    if slow_reason(wanted, "vsa", device, dtype, head_dim):
+        return "torch"  # without the warning of `choose_backend`, since stock weights will not run on it
+    try:
+        return choose_backend(wanted, device, dtype, head_dim)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(str(error)) from error

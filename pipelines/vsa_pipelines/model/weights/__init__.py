@@ -1,0 +1,1 @@
+"""Files of weights: what they hold, under whichever names and quantisation, and loading them into a model."""

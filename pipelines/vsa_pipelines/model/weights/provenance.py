@@ -1,0 +1,62 @@
+"""Which model a result was made from, said in a way that can be shared. Imports nothing heavy.
+
+A local model goes by its own name and a fingerprint. Only the run's record, which is not shared, says where it lies.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vsa_pipelines.console import UserError
+from vsa_pipelines.files import fingerprint
+from vsa_pipelines.text import read_json_object
+
+if TYPE_CHECKING:
+    from vsa_pipelines.model.source import ModelSource
+
+RUN_FILE = "vsa_run.json"
+MODEL_FOLDERS = "model_folders"  # in that file, by fingerprint
+BASE_MODEL, BASE_FINGERPRINT = "base_model", "base_model_fingerprint"  # in a manifest or a checkpoint's state
+
+LOADED_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+
+
+def parts_fingerprint(parts: Iterable[Path]) -> str:
+    """Of these folders of a pipeline. A pickled twin of the weights is never loaded, and is slow to read."""
+    files = (file for part in parts for file in sorted(part.glob("[!.]*")) if file.suffix in LOADED_SUFFIXES)
+    listed = [(file.parent.name, file.name, fingerprint(file)) for file in files]
+    return hashlib.sha256(ascii(listed).encode()).hexdigest()[:32]
+
+
+def model_fingerprint(folder: Path) -> str:
+    """Of the parts that trained weights depend on."""
+    return parts_fingerprint(folder / part for part in ("transformer", "transformer_2", "vae"))
+
+
+def shareable(source: "ModelSource") -> dict[str, str]:
+    """The entries that name the model in a file made for sharing."""
+    if not Path(source.absolute_name).is_absolute():  # a Hub ID, or the demo model
+        return {BASE_MODEL: source.name}
+    name = Path(os.path.normpath(source.folder)).name
+    return {BASE_MODEL: name, BASE_FINGERPRINT: model_fingerprint(source.folder)}
+
+
+def local_model(adapter: Path, name: str, wanted: str) -> str:
+    """The folder of the model with the fingerprint `wanted`, for the result or a checkpoint of a run."""
+    runs = adapter, adapter.resolve().parent.parent
+    for record in filter(Path.is_file, (run / RUN_FILE for run in runs)):
+        folders = read_json_object(record).get(MODEL_FOLDERS)
+        if not isinstance(folders, dict) or not isinstance(folder := folders.get(wanted), str):
+            continue
+        if model_fingerprint(Path(folder)) != wanted:
+            raise UserError(
+                f"{folder} has changed or is gone since {adapter} was trained on it. "
+                "If it has moved, give it with --model."
+            )
+        return folder
+    raise UserError(
+        f"{adapter} was trained on a local model called {name} (fingerprint {wanted}). "
+        "Give that model with --model."
+    )

@@ -1,0 +1,233 @@
+"""`--quantize`: linear layers whose weights stay in FP8, and those that multiply in FP8 too."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from vsa_backend.models._internal import GATES, INDEXERS, float32_modules
+from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
+# Modulation sees one row and steers all tokens, so rounding it would cost quality and gain no time.
+_STAYS_WIDE = re.compile(rf"norm|adaln|lora_|{GATES.attribute}|{INDEXERS.attribute}")
+_SAME_INPUT = re.compile(r"(.*)\.to_[qkv](?:\.base_layer)?")
+
+
+class Quantize(Speedup):
+    values, off, can_be_removed = ("fp8", "none"), "none", False
+
+    def obstacle(self, target: Target) -> str | None:
+        if "GGUF" in target.formats:
+            return "GGUF weights are quantised already"
+        return multiplying_obstacle(target.device)
+
+    def apply(self, pipe: Any, target: Target) -> None:
+        for transformer in target.transformers.values():
+            multiply_in_fp8(transformer, target.device)
+
+
+def holds_fp8(device: torch.device) -> bool:
+    """CPUs and NVIDIA GPUs of any age do. Apple's GPUs may not."""
+    try:
+        torch.zeros(1, dtype=torch.float8_e4m3fn, device=device).float()
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def multiplying_obstacle(device: torch.device) -> str | None:
+    """Why `device` cannot multiply in FP8, if it cannot. A CPU simulates the rounding."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    if device.type == "cpu":
+        return None
+    if is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9):
+        return _trial_failure(device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"multiplying in FP8 needs an NVIDIA GPU from Ada (RTX 40, L4) or Hopper on, and this is {name}"
+
+
+def _trial_failure(device: torch.device) -> str | None:
+    """Some builds of PyTorch, such as those for Windows, lack the product with a scale for each row."""
+    try:
+        rows, scale = rounded(torch.ones(_ALIGNMENT, _ALIGNMENT, device=device))
+        Fp8ProductLinear(rows, scale, scale.flatten(), torch.bfloat16).on_tensor_cores(rows, scale)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        return f"this build of PyTorch cannot multiply in FP8 with a scale for each row: {cause}"
+    return None
+
+
+def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """In FP8, with the fp32 scale [rows, 1] of each row. Inductor fuses this into the norm or GELU before it."""
+    scale = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / _LARGEST
+    return (rows / scale).to(torch.float8_e4m3fn).contiguous(), scale
+
+
+def widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scale` is [rows, 1]. The product is taken in fp32, so it is rounded once."""
+    return (weight.float() * scale).to(dtype)
+
+
+class Fp8Linear(nn.Linear):
+    """Holds an FP8 weight and an fp32 scale for each of its rows, and widens them for each product."""
+
+    weight_scale: Tensor
+
+    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        self.compute_dtype = dtype  # peft gives a LoRA this dtype, and would otherwise round it to FP8
+        # H3 casts a layer's input to the dtype of its first parameter, so the weight must follow the bias.
+        del self.weight
+        if bias is not None:
+            self.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.register_buffer("weight_scale", scale.float())
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, widened(self.weight, self.weight_scale, input.dtype), self.bias)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` and layerwise casting come through here. They move every tensor, and may cast only the bias."""
+        wanted = fn(torch.empty(0, dtype=self.compute_dtype, device=self.weight.device)).dtype
+        if wanted.itemsize > 1:
+            self.compute_dtype = wanted
+
+        def convert(tensor: Tensor) -> Tensor:
+            if tensor is self.bias and wanted.itemsize > 1:
+                return fn(tensor)
+            integers = getattr(torch, f"int{8 * tensor.itemsize}")  # which a module never casts
+            return fn(tensor.view(integers)).view(tensor.dtype)
+
+        return super()._apply(convert, recurse)
+
+
+def guard_scales(transformer: Any) -> None:
+    """Makes errors of the calls that would take its FP8 weights without their scales."""
+    if not any(isinstance(layer, Fp8Linear) for layer in transformer.modules()):
+        return
+    # `save_pretrained` writes this. We read such a folder, and diffusers refuses it.
+    transformer.register_to_config(quantization_config={"quant_method": "fp8"})
+    for method in "fuse_lora", "fuse_qkv_projections":
+        setattr(transformer, method, partial(_refuse, method))
+
+
+def _refuse(method: str, *_: object, **__: object) -> NoReturn:
+    raise RuntimeError(f"{method} would drop the scales of FP8 weights. Leave it out, or load bf16 weights")
+
+
+class _LastRounding:
+    """Lets q, k and v round their common input once. Inductor would write it three times."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def of(self, input: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
+        kept = self.kept
+        if kept is None or kept[0] is not input:
+            kept = input, *rounded(input.reshape(-1, input.shape[-1]))
+        self.kept = kept if keep else None
+        return kept[1], kept[2]
+
+
+class Fp8ProductLinear(Fp8Linear):
+    """Rounds each row of its input to FP8 too, and multiplies on the FP8 tensor cores. For inference."""
+
+    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(weight, scale, bias, dtype)
+        self.rounding, self.keeps_rounding = _LastRounding(), False
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows, scale = self.rounding.of(input, self.keeps_rounding)
+        product = self.on_tensor_cores if input.is_cuda else self.simulated
+        return product(rows, scale).to(input.dtype).view(*input.shape[:-1], self.out_features)
+
+    def on_tensor_cores(self, rows: Tensor, scale: Tensor) -> Tensor:
+        # bf16 is the one dtype of bias and result that every supported torch takes here.
+        bias = None if self.bias is None else self.bias.bfloat16()
+        return torch._scaled_mm(
+            rows, self.weight.T, scale, self.weight_scale.view(1, -1), bias, out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )  # fmt: skip
+
+    def simulated(self, rows: Tensor, scale: Tensor) -> Tensor:
+        weight = widened(self.weight, self.weight_scale, torch.float32)
+        return nn.functional.linear(
+            rows.float() * scale, weight, None if self.bias is None else self.bias.float()
+        )
+
+
+def layers_to_quantize(transformer: Any) -> dict[str, nn.Linear]:
+    """The linear layers that a block applies to its tokens, inside any LoRA's wrapper."""
+    in_blocks = {module for block in blocks_of(transformer) for module in block.modules()}
+    in_float32 = float32_modules(transformer)
+    return {
+        name: layer
+        for name, layer in transformer.named_modules()
+        if isinstance(layer, nn.Linear)
+        and layer in in_blocks
+        and not _STAYS_WIDE.search(name)
+        and in_float32.isdisjoint(name.split("."))
+    }
+
+
+def quantized_bytes(transformer: Any) -> int:
+    """After `multiply_in_fp8`, with the other weights in 16 bits."""
+    narrow = sum(layer.weight.numel() for layer in layers_to_quantize(transformer).values())
+    return 2 * transformer.num_parameters() - narrow
+
+
+def multiply_in_fp8(transformer: Any, device: torch.device) -> None:
+    """LoRAs keep their dtype. Weights are rounded on `device`, and stay where they are."""
+    layers, left = layers_to_quantize(transformer), Counter[str]()
+    earlier: dict[str, Fp8ProductLinear] = {}  # the last of q, k and v so far, by attention layer
+    for name in list(layers):
+        layer = layers.pop(name)  # so that each wide weight is freed in turn
+        if isinstance(layer, Fp8ProductLinear):
+            continue
+        if reason := _why_left(layer, transformer.get_submodule(name.rpartition(".")[0])):
+            left[reason] += 1
+            continue
+        dtype = getattr(layer, "compute_dtype", layer.weight.dtype)
+        new = Fp8ProductLinear(*_weight_in_fp8(layer, device), layer.bias, dtype)
+        if projection := _SAME_INPUT.fullmatch(name):
+            if previous := earlier.get(projection[1]):
+                new.rounding, previous.keeps_rounding = previous.rounding, True
+            earlier[projection[1]] = new
+        transformer.set_submodule(name, new)
+    guard_scales(transformer)
+    for reason, count in left.items():
+        warnings.warn(f"{count} linear layers do not multiply in FP8: {reason}.", stacklevel=2)
+
+
+def _why_left(layer: nn.Linear, parent: nn.Module) -> str | None:
+    if type(layer) not in (nn.Linear, Fp8Linear):
+        return f"they are quantised already, as {type(layer).__name__}"
+    if type(layer) is nn.Linear and (type(layer.weight) is not nn.Parameter or layer.weight.itemsize == 1):
+        return "they are quantised or cast already"
+    if getattr(layer, "full_precision", False):
+        return "their file marks them full_precision_matrix_mult"
+    if len(getattr(parent, "lora_magnitude_vector", ())) > 0:
+        return "a DoRA needs their weights as they are"
+    if layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT:
+        return f"their sizes are not multiples of {_ALIGNMENT}"
+    return None
+
+
+def _weight_in_fp8(layer: nn.Linear, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A file's E4M3 weight is used as it is. The tensor cores take no E5M2 weight with a scale for each row."""
+    weight, home = layer.weight.detach(), layer.weight.device
+    if isinstance(layer, Fp8Linear):
+        if weight.dtype == torch.float8_e4m3fn:
+            return weight, layer.weight_scale
+        weight = widened(weight, layer.weight_scale, torch.float32)
+    weight, scale = rounded(weight.to(device))
+    return weight.to(home), scale.to(home)
