@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.models import intercepted_cases
 from tests.models.cases import generate
+from tests.oracle import relative_error
 from tests.tiny import tiny_wan_pipeline
 from vsa_backend import Ramp, apply_vsa, load_vsa, save_vsa
 from vsa_backend.models import dense_baseline, settings_of
@@ -39,6 +41,14 @@ def test_an_adapted_call_gives_the_video_of_the_settings_that_it_reports(cpu_as_
     apply_vsa(pipe, **stated)
     assert not patch_of(pipe.transformer).adapting and settings_of(pipe) == reported
     assert torch.equal(generate(pipe, steps=2, guidance_scale=1), adapted)
+
+
+def test_a_short_video_adapts_where_only_the_layers_see_its_length(cpu_as_gpu, sparse_calls):
+    model, inputs = intercepted_cases.make("helios")
+    stock = intercepted_cases.run(model, inputs)
+    apply_vsa(model, sparsity=0.7, precision="int8")
+    adapt_to_calls(model, ALL)
+    assert relative_error(intercepted_cases.run(model, inputs), stock) < 1e-5 and not sparse_calls
 
 
 def test_where_adapting_begins_and_what_ends_it(monkeypatch, tmp_path):

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -35,14 +36,62 @@ def test_a_whole_model_has_a_graph_for_dense_steps_and_one_for_sparse_and_follow
     check({"steps": 1, "width": 144}, sparsity=0.5, dense_fraction=0, mode="vsa")
 
 
-def test_blocks_are_not_compiled_again_for_each_step_or_layer():
-    pipe, counter = tiny_wan_pipeline(num_layers=4), CompileCounter()
-    apply_vsa(pipe, sparsity=0.7, dense_fraction=0.5)
-    want = generate(pipe, steps=4, guidance_scale=1)
-    pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=counter)
-    for _ in range(2):
-        assert relative_error(generate(pipe, steps=4, guidance_scale=1), want) < 1e-5
-    assert counter.frame_count <= 4  # dense and sparse steps, for the first layer and for the rest
+def serve(pipe, compile_blocks):
+    """Changes the shape, the size, the batch and the LoRA. Returns the videos, and the graphs after each."""
+    counter, videos, graphs = CompileCounter(), [], []
+    torch.compiler.reset()
+    compile_blocks(pipe.transformer, fullgraph=True, backend=counter)
+    for options in ({}, {"height": 96, "width": 80}, {"width": 112}, {"num_frames": 33}, {"lora": True}):
+        if options.pop("lora", False):
+            cases.add_trained_lora(pipe.transformer, target_modules=["to_q"])
+            options["num_videos_per_prompt"] = 2
+        videos.append(generate(pipe, steps=3, guidance_scale=1, **options))
+        graphs.append(counter.frame_count)
+    return videos, graphs
+
+
+def compile_forwards(transformer, **options):
+    for block in transformer.blocks:
+        block.forward = partial(torch.compile(type(block).forward, **options), block)
+
+
+def compile_repeated_blocks(transformer, **options):
+    transformer.compile_repeated_blocks(**options)
+
+
+@pytest.fixture(scope="module")
+def stock_graphs():
+    return serve(tiny_wan_pipeline(num_layers=1), compile_repeated_blocks)[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "compile_blocks"),
+    [
+        ({"mode": "pooled"}, compile_repeated_blocks),
+        ({"sparsity": Ramp(0.4, 0.9), "dense_fraction": 0.01, "precision": "int8"}, compile_forwards),
+    ],
+)
+def test_blocks_have_two_graphs_for_each_of_stock_and_room_for_them(stock_graphs, settings, compile_blocks):
+    pipe, eager = tiny_wan_pipeline(num_layers=3), tiny_wan_pipeline(num_layers=3)
+    for either in (pipe, eager):
+        apply_vsa(either, **settings)
+    with torch.compiler.config.patch(recompile_limit=stock_graphs[-1]):  # just enough for stock
+        videos, graphs = serve(pipe, compile_blocks)
+        assert torch.compiler.config.recompile_limit == stock_graphs[-1]
+    assert graphs == [2 * count for count in stock_graphs]
+    torch.testing.assert_close(videos, serve(eager, lambda *_, **__: None)[0])
+
+
+def test_ctrl_c_leaves_the_users_recompile_limit():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pipe, limit = tiny_wan_pipeline(num_layers=1), torch.compiler.config.recompile_limit
+    apply_vsa(pipe)
+    pipe.transformer.blocks[0].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        generate(pipe)
+    assert torch.compiler.config.recompile_limit == limit
 
 
 @pytest.mark.parametrize(
@@ -118,7 +167,7 @@ def test_compiled_blocks_train_with_checkpointing_and_a_sparsity_ramp(device, ba
     counter = CompileCounterWithBackend(backend)
     model.compile_repeated_blocks(fullgraph=True, backend=counter)
     assert max(map(relative_error, train(), want)) < tolerance
-    assert counter.frame_count == 2  # the first sparsity, then any
+    assert counter.frame_count == 1
 
 
 def test_compiled_indexers_share_one_graph_for_any_sparsity_and_a_dense_layer_keeps_its_own():
@@ -130,7 +179,7 @@ def test_compiled_indexers_share_one_graph_for_any_sparsity_and_a_dense_layer_ke
             cases.train_indexers(either)
             apply_vsa(either, sparsity=sparsity)
         assert relative_error(run(model, inputs), run(eager, inputs)) < 1e-5
-    assert counter.frame_count == 3  # the dense layer, the first sparsity, then any
+    assert counter.frame_count == 2
 
 
 @pytest.mark.parametrize(("case", "mode"), [("h3", "vsa"), ("ltx-2", "grouped")])

@@ -1,7 +1,9 @@
 """Which forwards of a pipeline are dense ("D") and which sparse ("s")."""
 
 import copy
+import logging
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +22,7 @@ from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline, tiny_wan_pipeline
 from tests.tiny.parts import quiet
 from vsa_backend import VSAAttnProcessor, apply_vsa, load_vsa, remove_vsa, save_vsa
 from vsa_backend.models import measure_error
+from vsa_backend.models.calls import describe_call
 from vsa_backend.models.patch import patch_of
 
 
@@ -208,6 +211,7 @@ def test_timesteps_that_are_set_under_an_open_bar(watch, scheduler, chunks, want
     pipe.scheduler.set_timesteps(sigmas=[1.0, 0.5])  # left by an earlier call
     apply_vsa(pipe, dense_fraction=0.5)
     pattern, inputs = watch(pipe), inputs_for("wan", pipe.transformer)
+    calls = []
     with pipe.progress_bar(total=sum(chunks)) as bar:
         for steps in chunks:
             sigmas = torch.linspace(1, 0, steps + 1).tolist()
@@ -215,9 +219,14 @@ def test_timesteps_that_are_set_under_an_open_bar(watch, scheduler, chunks, want
                 sigmas=sigmas if scheduler is LTXEulerAncestralRFScheduler else sigmas[:-1]
             )
             for _ in range(steps):
+                calls.append(patch_of(pipe.transformer).thread.running.call)
                 run(pipe.transformer, inputs)
                 bar.update()
     assert pattern() == want
+    assert [(call.steps, count) for call, count in Counter(calls).items()] == [
+        (steps, steps) for steps in chunks
+    ]
+    assert describe_call(pipe).endswith(f"in {want.count('D')} dense and {want.count('s')} sparse steps")
 
 
 def test_the_users_own_bar_may_be_set_afterwards(watch):
@@ -301,12 +310,15 @@ def test_a_modular_wan(watch, tmp_path):
     assert not torch.equal(sparse, stock)
 
 
-def test_h3_keeps_its_first_steps_dense(watch):
+def test_h3_keeps_its_first_steps_dense(watch, caplog):
+    caplog.set_level(logging.INFO, "vsa_backend")
     pipe = tiny_h3_pipeline()
     apply_vsa(pipe, dense_fraction=0.5)
     pattern = watch(pipe)
     pipe(prompt="a cat", height=64, width=64, num_inference_steps=5, output_type="np")
     assert pattern() == "DDss"
+    (line,) = [record.message for record in caplog.records if record.name == "vsa_backend"]
+    assert line.endswith("4 of 4 passes run in 2 dense and 2 sparse steps")
 
 
 def test_a_modular_pipeline_with_nothing_loaded():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -48,6 +47,7 @@ class InterceptingProcessor(Processor):
                 f"A block of {self._family.name} ran outside a call of its transformer, so VSA has no settings for "
                 "it. Call the transformer, not its forward(), and checkpoint with enable_gradient_checkpointing()"
             )
+        forward = forward.in_layer()
         if self._head_dim is not None:
             forward = self._on_this_device(forward, attn, hidden_states, self._head_dim)
         if forward.baseline:
@@ -90,11 +90,11 @@ class InterceptingProcessor(Processor):
         if family.leading_keys == "text":
             q, k, v = _with_text_last(q, k, v)
         if not forward.grid:
-            forward = forward._replace(grid=(self._count_video_tokens(states.shape[1], q.shape[1]),))
-            forward = forward.adapted(q.device)
+            tokens = self._count_video_tokens(states.shape[1], q.shape[1])
+            forward = forward._replace(grid=(tokens,), tokens=tokens).adapted(q.device)
             if not torch.is_grad_enabled():  # torch.compile allows no side effect in a checkpoint
                 self.thread.running.video = forward.grid, q.device
-        ulysses, video_tokens = self._ulysses(forward), math.prod(forward.grid)
+        ulysses, video_tokens = self._ulysses(forward), forward.tokens
         if ulysses is None:
             self._check_lengths(states.shape[1], q.shape[1], video_tokens)
         text_mask = text_mask_of(family, attn_mask, len(q), video_tokens, q.shape[1] - video_tokens)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
+from torch.fx.experimental.sym_node import DynamicInt
 
 from vsa_backend.adapting import is_short
 from vsa_backend.attention import DENSE_WINS_BELOW, attend
@@ -30,6 +31,7 @@ _SHORT = (
     "This video has fewer than {:,} tokens, and at that size dense attention is faster "
     "than VSA. Sparsity pays on longer or larger videos."
 )
+ALL_LAYERS = 10**6  # as `Forward.dense_layers`
 
 
 class Forward(NamedTuple):
@@ -39,8 +41,9 @@ class Forward(NamedTuple):
     """
 
     grid: Shape  # empty where only a layer sees the video's length
-    # By layer. Empty in a dense step, so that one compiled graph serves all layers.
-    budgets: tuple[Budget, ...]
+    tokens: int  # the grid's product
+    budgets: tuple[Budget, ...]  # by layer, as if none were dense. Empty in a dense step
+    dense_layers: int  # so many first layers have no budget
     mode: str
     backend: str
     precision: str
@@ -50,19 +53,43 @@ class Forward(NamedTuple):
     later_segments: tuple[int, ...] | None = None
     measure: bool = False  # for `measure_error`
     adapting: tuple[str, ...] = ()  # the settings that a short video gives up, until the grid is known
+    symbolic: Any = None  # the same, for compiled blocks: see `with_symbols`
+
+    def with_symbols(self) -> "Forward":
+        """torch.compile specialises on an integer until it has seen it change, and each such change costs a graph.
+
+        So compiled blocks get whatever differs between layers, steps or sizes as a symbol from the first call on.
+        Eager ones keep the plain integers, which are faster to compute with.
+        """
+        budgets = {budget: _symbolic(budget) for budget in set(self.budgets)}
+        symbolic = self._replace(
+            grid=tuple(map(DynamicInt, self.grid)),
+            tokens=DynamicInt(self.tokens),
+            budgets=tuple(map(budgets.__getitem__, self.budgets)),
+            dense_layers=DynamicInt(self.dense_layers),
+            later_segments=self.later_segments and tuple(map(DynamicInt, self.later_segments)),
+        )
+        return self._replace(symbolic=symbolic)
+
+    def in_layer(self) -> "Forward":
+        return self.symbolic if torch.compiler.is_compiling() and self.symbolic is not None else self
 
     def giving_up(self, names: tuple[str, ...]) -> "Forward":
         """As `adapting.giving_up` changes the settings."""
-        return self._replace(
-            budgets=() if "sparsity" in names else self.budgets,
-            precision="native" if "precision" in names else self.precision,
-        )
+        forward = self._replace(budgets=(), dense_layers=ALL_LAYERS) if "sparsity" in names else self
+        return forward._replace(precision="native") if "precision" in names else forward
 
     def adapted(self, device: torch.device) -> "Forward":
         if not self.adapting or not self.grid:
             return self
-        names = self.adapting if is_short(math.prod(self.grid), device) else ()
+        names = self.adapting if is_short(self.tokens, device) else ()
         return self.giving_up(names)._replace(adapting=())
+
+
+def _symbolic(budget: Budget) -> Budget:
+    if budget.tolerance:
+        return budget._replace(tolerance=DynamicInt(budget.tolerance))
+    return Budget(DynamicInt(budget.numerator), DynamicInt(budget.denominator))
 
 
 @dataclass
@@ -97,6 +124,7 @@ class ShortSequenceWarning(UserWarning):
 class Processor(compat.DiffusersProcessor):
     """What both of our processors do once they have q, k and v."""
 
+    _layer = 0  # its number, as a symbol
     _slot = 0  # which entry of `Forward.budgets` it reads
     _watcher: Watcher | None = None  # `watch_layers` writes this
 
@@ -122,13 +150,13 @@ class Processor(compat.DiffusersProcessor):
         return forward._replace(baseline=not is_watched)
 
     def _budget(self, forward: Forward) -> Budget:
-        # Without `len`, a compiled block would depend on the other layers' budgets too.
-        return forward.budgets[self._slot] if len(forward.budgets) > 0 else DENSE
+        # One comparison of two symbols, so that a dense first layer and a dense step share a compiled graph.
+        return DENSE if self._layer < forward.dense_layers else forward.budgets[self._slot]
 
     def _ulysses(self, forward: Forward) -> Ulysses | None:
         if (parallel := compat.context_parallel_config(self)) is None:
             return None
-        return Ulysses(parallel, math.prod(forward.grid) + forward.segment_tokens)
+        return Ulysses(parallel, forward.tokens + forward.segment_tokens)
 
     def _attention(
         self,
@@ -142,13 +170,16 @@ class Processor(compat.DiffusersProcessor):
         """`tensors` are q, k, v and any gate. They and the result hold this rank's tokens, with all heads."""
         q, k, v, *gate = tensors if ulysses is None else [ulysses.gather_tokens(x) for x in tensors]
         selector = selector_of(attn, first_head=0 if ulysses is None else ulysses.rank * q.shape[2])
-        mode, tokens = forward.mode, math.prod(forward.grid)
-        tiling = Tiling(forward.grid, q.shape[1] - tokens, family.text == "first").in_mode(mode)
+        mode = forward.mode
+        grid = (forward.tokens,) if mode == "grouped" else forward.grid
+        tiling = Tiling(grid, q.shape[1] - math.prod(grid), family.text == "first")
         budget = self._budget(forward)
         # In `grouped` mode, cached keys of earlier chunks may make the keys more than the queries.
-        keys = Tiling((k.shape[1] - tiling.text_tokens,)) if mode == "grouped" else tiling
+        has_more_keys = mode == "grouped" and k.shape[1] != q.shape[1]
+        keys = Tiling((k.shape[1] - tiling.text_tokens,)) if has_more_keys else tiling
         top_k = budget.top_k(keys.video_tiles)
-        if tokens < DENSE_WINS_BELOW[mode] and top_k < keys.video_tiles:
+        may_warn = not torch.compiler.is_compiling()  # where the comparison would cost a graph
+        if may_warn and tiling.video_tokens < DENSE_WINS_BELOW[mode] and top_k < keys.video_tiles:
             self._notices.warn(_SHORT.format(DENSE_WINS_BELOW[mode]), ShortSequenceWarning)
         inputs = Inputs(
             q=q, k=k, v=v, gate=gate[0] if gate else None, text_mask=text_mask,

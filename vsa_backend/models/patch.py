@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.sym_node import DynamicInt
 
 from vsa_backend.adapting import for_steps, giving_up, is_short
 from vsa_backend.config import Settings, Step, budget_for
@@ -18,9 +19,10 @@ from vsa_backend.models.families import family_of, transformers_of, video_layers
 from vsa_backend.models.families.family import FusedFamily, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
 from vsa_backend.models.intercept import intercepting
-from vsa_backend.models.layer import Forward, PerThread, Processor
+from vsa_backend.models.layer import ALL_LAYERS, Forward, PerThread, Processor
 from vsa_backend.models.methods import unwrap_method, wrap_method
 from vsa_backend.models.processor import VSAAttnProcessor
+from vsa_backend.models.recompile_limit import restore_recompile_limit, widen_recompile_limit
 from vsa_backend.models.report import Call, StepRun, Tally
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights.fasth3 import Recipe
@@ -57,11 +59,13 @@ class Patch:
         self.thread = PerThread()
         self._replaced: dict[int, Any] = {}
         self._slots = [0] * len(self.layers)
+        self._kinds: set[tuple[Any, ...]] = set()  # of the forwards so far. Each has its own compiled graphs
         self._notices = Notices()
         self._parameters = _parameter_names(transformer)
         self._hooks = [
             transformer.register_forward_pre_hook(self._count_pass),
             transformer.register_forward_pre_hook(self._before_transformer, with_kwargs=True),
+            transformer.register_forward_hook(self._after_transformer, always_call=True),
         ]
         transformer._vsa_patch = self
 
@@ -74,19 +78,19 @@ class Patch:
 
         # A compiled block is tied to the entry of `Forward.budgets` that it reads, so layers with the same budget
         # read the same entry. Layers that once differed stay apart: an earlier forward may yet be recomputed.
-        sparse_steps = replace(settings, dense_fraction=0)
+        sparse_steps = replace(settings, dense_fraction=0, dense_layers=0)
         at_first = [budget_for(sparse_steps, layer, Step(0, 1)) for layer in range(len(self.layers))]
         histories = list(zip(self._slots, at_first, self._budgets, strict=True))
         self._slots = [histories.index(history) for history in histories]
         for index, attn in enumerate(self.layers):
             if not isinstance(attn.processor, Processor) or attn.processor._family is None:
                 self._install(index, attn, transformer)
-            attn.processor._slot = self._slots[index]
+            attn.processor._layer, attn.processor._slot = DynamicInt(index), self._slots[index]
 
     def announce(self, step: Step | None) -> None:
         """Tell this thread's next forwards their step. Its budgets are made here, outside any compiled graph."""
         running = self.thread.running
-        running.forward = None  # Ctrl-C skips the hook that clears it
+        self._after_transformer()  # Ctrl-C skips that hook
         running.step, running.budgets = step, None if step is None else self._budgets_at(step)
 
     def join(self, call: Call | None) -> None:
@@ -147,7 +151,8 @@ class Patch:
     def _budgets_at(self, step: Step | None) -> tuple[Budget, ...]:
         settings = self.settings if step is None else for_steps(self.settings, self.adapting, step.total)
         layers = range(0 if settings.is_dense_step(step) else len(self.layers))
-        return tuple(budget_for(settings, layer, step) for layer in layers)
+        no_dense_layers = replace(settings, dense_layers=0)
+        return tuple(budget_for(no_dense_layers, layer, step) for layer in layers)
 
     def _count_pass(self, *_: object) -> None:
         running = self.thread.running
@@ -166,6 +171,10 @@ class Patch:
 
     def _before_transformer(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def _after_transformer(self, *_: object) -> None:
+        self.thread.running.forward = None
+        restore_recompile_limit()
 
     def _check_not_displaced(self, transformer: Any) -> None:
         """Warn of processors that the user replaced. Raise if fusing the projections replaced them instead."""
@@ -199,16 +208,29 @@ class Patch:
                 budgets = running.budgets
             elif (settings.has_ramp or settings.dense_fraction > 0) and not running.baseline:
                 self._notices.warn(_RAMP_UNFOLLOWED if settings.has_ramp else _UNFOLLOWED)
-        # Over one denominator, only one integer changes with the sparsity, so compiled blocks recompile once.
-        if grid and settings.has_fixed_sparsity:
+        by_slot = {slot: budgets[slot] for slot in set(self._slots)} if budgets else {}
+        if by_slot and grid and settings.has_fixed_sparsity:  # in whole tiles, so that keeping all shows
             tiles = Tiling(grid).in_mode(settings.mode).video_tiles
-            budgets = tuple([Budget(budget.top_k(tiles), tiles) for budget in budgets])
+            by_slot = {slot: Budget(budget.top_k(tiles), tiles) for slot, budget in by_slot.items()}
+            budgets = tuple([by_slot[slot] for slot in self._slots])
+        is_sparse = any(budget.numerator < budget.denominator for budget in by_slot.values())
         forward = Forward(
-            grid=grid, budgets=budgets, mode=settings.mode, backend=settings.backend, precision=settings.precision,
-            baseline=running.baseline, segment_tokens=sum(segments), later_segments=segments[1:] if segments else None,
+            grid=grid, tokens=math.prod(grid), budgets=budgets,
+            dense_layers=settings.dense_layers if is_sparse else ALL_LAYERS,
+            mode=settings.mode, backend=settings.backend, precision=settings.precision, baseline=running.baseline,
+            segment_tokens=sum(segments), later_segments=segments[1:] if segments else None,
             measure=running.measuring and is_inference, adapting=self.adapting,
-        )  # fmt: skip
-        return forward.adapted(device)
+        ).adapted(device)  # fmt: skip
+        if torch.compiler.is_compiling():  # the whole transformer
+            return forward
+        self._make_room(forward)
+        return forward.with_symbols()
+
+    def _make_room(self, forward: Forward) -> None:
+        """For each graph of stock blocks, each kind of forward has a dense one, and a sparse one for each slot."""
+        kind = forward.mode, forward.backend, forward.precision, forward.baseline, forward.measure
+        self._kinds.add((*kind, self.settings.tolerance is None))
+        widen_recompile_limit(len(self._kinds) * (1 + len(set(self._slots))))
 
 
 class _FusedPatch(Patch):
@@ -225,7 +247,8 @@ class _FusedPatch(Patch):
     def configure(self, transformer: Any, given: dict[str, Any], settings: Settings) -> None:
         """A layer that is called with no `Forward` acts as if its processor had been set by hand, so tell it these."""
         super().configure(transformer, given, settings)
-        for attn, budget in zip(self.layers, self._budgets, strict=True):
+        for layer, attn in enumerate(self.layers):
+            budget = budget_for(settings, layer, None)
             processor, dropped = attn.processor, budget.denominator - budget.numerator
             processor.sparsity = None if budget.tolerance else dropped / budget.denominator
             processor.tolerance, processor.mode = budget.tolerance / 1e6 or None, settings.mode
@@ -267,10 +290,6 @@ class _FusedPatch(Patch):
 class _InterceptingPatch(Patch):
     """These blocks hand on nothing that could carry the `Forward`, so the thread holds it meanwhile."""
 
-    def __init__(self, transformer: Any) -> None:
-        super().__init__(transformer)
-        self._hooks.append(transformer.register_forward_hook(self._after_transformer, always_call=True))
-
     def remove(self, transformer: Any) -> None:
         unwrap_method(transformer, compat.CHECKPOINTING_METHOD)
         super().remove(transformer)
@@ -293,9 +312,6 @@ class _InterceptingPatch(Patch):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             wrap_method(transformer, compat.CHECKPOINTING_METHOD, self._checkpoint)
         self.thread.running.forward = self._forward(grid, _device_of(arguments), segments)
-
-    def _after_transformer(self, *_: object) -> None:
-        self.thread.running.forward = None
 
     def _checkpoint(self, transformer: Any, checkpoint: Callable[..., Any], block: Any, *args: Any) -> Any:
         """The backward runs the block again, later and perhaps in another thread, with this forward's settings."""

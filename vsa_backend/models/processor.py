@@ -20,7 +20,7 @@ from vsa_backend.models import compat
 from vsa_backend.models.families import family_of_layer, stock_processor_of
 from vsa_backend.models.families.family import Family, FusedFamily, LayerInputs, Rotary
 from vsa_backend.models.grid import GridReader, refuse_shard
-from vsa_backend.models.layer import Forward, Processor, split_text, text_mask_of
+from vsa_backend.models.layer import ALL_LAYERS, Forward, Processor, split_text, text_mask_of
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.indexer import INDEXERS
 from vsa_backend.notices import Notices
@@ -97,7 +97,7 @@ class VSAAttnProcessor(Processor):
     ) -> Any:
         rotary, sent = image_rotary_emb, None
         if isinstance(rotary, tuple) and isinstance(rotary[-1], Forward):
-            rotary, sent = image_rotary_emb[:-1] or None, image_rotary_emb[-1]
+            rotary, sent = image_rotary_emb[:-1] or None, image_rotary_emb[-1].in_layer()
         inputs = LayerInputs(hidden_states, encoder_hidden_states, attention_mask, rotary)
         family = self._family or family_of_layer(attn, inputs)
         if family is None or more or keywords or (sent is not None and sent.baseline):
@@ -111,7 +111,7 @@ class VSAAttnProcessor(Processor):
         if forward.baseline:
             return compat.inherit_configuration(family.stock_processor(), self)(attn, *inputs)
         ulysses, (batch, tokens, _) = self._ulysses(forward), hidden_states.shape
-        expected = math.prod(forward.grid) if ulysses is None else ulysses.share
+        expected = forward.tokens if ulysses is None else ulysses.share
         if tokens != expected:
             raise ValueError(
                 f"The grid {'x'.join(map(str, forward.grid))} gives this layer {expected} video tokens, but it got "
@@ -142,10 +142,11 @@ class VSAAttnProcessor(Processor):
         else:
             grid = self._read_grid(inputs.rotary)
         is_dense_step = sent is not None and len(sent.budgets) == 0
-        budgets = () if is_dense_step else (budget_of(self.sparsity, self.tolerance),) * (self._slot + 1)
         return Forward(
-            grid, budgets, mode, self.backend, self.precision, measure=sent is not None and sent.measure
-        )
+            grid=grid, tokens=math.prod(grid), budgets=(budget_of(self.sparsity, self.tolerance),) * (self._slot + 1),
+            dense_layers=ALL_LAYERS if is_dense_step else 0, mode=mode, backend=self.backend, precision=self.precision,
+            measure=sent is not None and sent.measure,
+        )  # fmt: skip
 
 
 def _project_qkv(family: FusedFamily, attn: Any, inputs: LayerInputs, backend: str) -> list[Tensor]:
