@@ -72,6 +72,7 @@ class Forward(NamedTuple):
         return self._replace(symbolic=symbolic)
 
     def in_layer(self) -> "Forward":
+        """The one of the two that this layer should read."""
         return self.symbolic if torch.compiler.is_compiling() and self.symbolic is not None else self
 
     def giving_up(self, names: tuple[str, ...]) -> "Forward":

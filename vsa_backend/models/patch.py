@@ -129,7 +129,7 @@ class Patch:
     def _slow_reason(self, device: torch.device) -> str | None:
         """What the layers will find. Where they do not state their dtype and head size, the device decides."""
         dtype, head_dim = torch.float16, 64
-        with contextlib.suppress(TypeError, AttributeError):
+        with contextlib.suppress(TypeError, AttributeError, StopIteration):
             dtype, head_dim = compute_dtype(self.layers[0]), head_shape(self.layers[0])[1]
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
@@ -203,7 +203,8 @@ class Patch:
         settings, running, budgets = self.settings, self.thread.running, self._budgets
         is_inference = not torch.is_grad_enabled()
         if is_inference:  # training has no steps
-            running.video = (grid, device) if grid else None
+            if grid:  # otherwise the layers note it
+                running.video = grid, device
             if running.budgets is not None:
                 budgets = running.budgets
             elif (settings.has_ramp or settings.dense_fraction > 0) and not running.baseline:
