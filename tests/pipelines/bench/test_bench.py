@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from functools import partial, partialmethod
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import torch
 from tests import oracle
 from tests.oracle import relative_error
 from vsa_backend import video_sparse_attention
+from vsa_backend.models._internal import describe_call
 from vsa_backend.ops import group_tokens
 from vsa_pipelines import cli
 from vsa_pipelines.bench import blocks, op, peers, report, video
@@ -17,7 +18,6 @@ from vsa_pipelines.bench.op import StageBenchmark
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.commands import bench
 from vsa_pipelines.console import UserError
-from vsa_pipelines.speedups.cache import describe_passes
 
 CPU = torch.device("cpu")
 TOY = Workload("toy", (5, 8, 9), heads=2, sparsity=0.7, dim=64)
@@ -117,7 +117,7 @@ def test_block_cases(benchmark_):
 
 @pytest.mark.filterwarnings("ignore:This video has fewer")
 def test_video_cases(monkeypatch):
-    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     narrow = partial(video.AutoencoderKLWan, base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     monkeypatch.setattr(video, "AutoencoderKLWan", narrow)
     block = toy_block(blocks.WAN[0], {"num_attention_heads": 1, "ffn_dim": 16, "text_dim": 8})
@@ -129,7 +129,7 @@ def test_video_cases(monkeypatch):
     for name in "stock", "grouped":
         assert torch.equal(results.pop(f"{name}, compiled"), results[name])
     assert len({out.double().sum().item() for out in results.values()}) == 5
-    assert describe_passes(cases["fast"].function.args[0]) == "46 of 100 passes run"
+    assert "46 of 100 passes run" in describe_call(cases["fast"].function.func)
     assert [cases[name].scale for name in ("stock", "stock, cache, FP8, compiled", "fast")] == [20, 46 / 5, 1]
 
 

@@ -20,6 +20,8 @@ from vsa_pipelines.comparison.quality import psnr, ssim
 from vsa_pipelines.comparison.recording import Figures, Recorder
 from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
 from vsa_pipelines.comparison.runs import Results, Score, SparseRun
+from vsa_pipelines.generation import running
+from vsa_pipelines.model.load import load
 
 
 @pytest.mark.draws
@@ -45,9 +47,8 @@ def test_compare_writes_its_video_report_and_plots(vsa, wan, tmp_path, mode, til
             assert np.asarray(plot).std() > 10
 
     # The same two videos, made apart from the command.
-    videos = [
-        (job := planned(*options, "--sparsity", value)).video(job.load(), "a $cat$")[0] for value in (0, 0.75)
-    ]
+    jobs = [planned(*options, "--sparsity", value) for value in (0, 0.75)]
+    videos = [running.make_video(job, load(job), "a $cat$")[0] for job in jobs]
     assert report["psnr"] == pytest.approx(psnr(*videos), abs=0.5)
 
 
@@ -108,14 +109,14 @@ def test_mass_kept_is_the_dense_softmax_on_the_tiles_that_really_ran(
         text = {"text_tokens": x.text_tokens, "text_first": x.text_first, "text_mask": x.text_mask}
         shares.append(share_on_kept_tokens(x.q[-1], x.k[-1], x.grid, selection.to_mask()[-1], **text))
 
-    pipe = job.load()
+    pipe = load(job)
     recorder = Recorder(job, [settings_of(pipe)])
     if indexed:
         train_indexers(pipe.transformer)
     with recorder.watching(pipe):
-        job.run(pipe, "a cat", "latent")
+        running.run(job, pipe, "a cat", "latent")
     watch_the_op(monkeypatch, look)
-    job.run(pipe, "a cat", "latent")
+    running.run(job, pipe, "a cat", "latent")
     expected = np.reshape([shares[call] for call in calls_of_the_prompt], (2, 2)).T
     np.testing.assert_allclose(recorder.figures[0].mass_kept, expected, atol=1e-5)
 
@@ -133,12 +134,12 @@ def test_the_recorder_sees_the_groups_and_tiles_that_really_ran(tmp_path, monkey
         logits = torch.einsum("qhd,khd->hqk", x.q[-1, text:], x.k[-1]) / x.q.shape[-1] ** 0.5
         shares.append(1 - (logits.softmax(-1)[..., text:] * (1 - kept)).sum(-1).mean().item())
 
-    pipe = job.load()
+    pipe = load(job)
     recorder = Recorder(job, [settings_of(pipe)])
     with recorder.watching(pipe), measure_error(pipe) as rows:
-        job.run(pipe, "a cat", "latent")
+        running.run(job, pipe, "a cat", "latent")
     watch_the_op(monkeypatch, look)
-    job.run(pipe, "a cat", "latent")
+    running.run(job, pipe, "a cat", "latent")
     for name in ("error", "worst_error", "share_kept"):
         measured = np.reshape([getattr(row, name) for row in rows], (2, 2)).T
         np.testing.assert_allclose(getattr(recorder.figures[0], name), measured, atol=1e-5)

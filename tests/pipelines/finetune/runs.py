@@ -11,15 +11,16 @@ from tests.pipelines.data.make import write_captioned
 from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
-from vsa_pipelines.model.defaults import Defaults, write_defaults
+from vsa_pipelines.presets import write_defaults
+from vsa_pipelines.request import Request, Video
 
 # The grid is 2x5x6, which is four tiles of four sizes.
-SETTINGS = Defaults(height=80, width=96, num_frames=5, fps=16, steps=2, guidance=2.0, text_length=8)
+SETTINGS = Video(height=80, width=96, num_frames=5, fps=16, steps=2, guidance=2.0, text_length=8)
 
 
 def write_model(folder, **config):
     tiny_wan_pipeline(**config).save_pretrained(folder)
-    write_defaults(folder, SETTINGS)
+    write_defaults(folder, Request(video=SETTINGS))
     return folder
 
 

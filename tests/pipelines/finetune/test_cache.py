@@ -21,7 +21,7 @@ from vsa_pipelines.data import dataset as cache
 from vsa_pipelines.finetune import caching, run
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.earlier import EarlierEntries
-from vsa_pipelines.finetune.families import Wan
+from vsa_pipelines.model.families.wan import WanTraining
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_text_is_padded_as_generation_pads_it(own, datasets):
     for caption in ("a caption that is too long", "ant", ""):
         expected = tiny_wan_pipeline().encode_prompt(caption, max_sequence_length=11)[0][0]
         torch.testing.assert_close(
-            Wan().text(datasets[0].texts.entries([caption]), 11)["prompt_embeds"][0], expected
+            WanTraining().text(datasets[0].texts.entries([caption]), 11)["prompt_embeds"][0], expected
         )
 
 

@@ -9,10 +9,10 @@ from tests import FIXTURES
 from tests.pipelines.finetune.runs import assert_same_run, checkpoints, metrics, weights, write_model
 from tests.tiny import tiny_wan_transformer
 from vsa_pipelines.finetune.checkpoints import load_checkpoint, read_state
-from vsa_pipelines.finetune.families import Wan
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import start_accelerator
 from vsa_pipelines.finetune.trainer import TRAINABLE, Trainer, make_trainable
+from vsa_pipelines.model.families.wan import WanTraining
 
 FIXTURE = FIXTURES / "checkpoint_v1" / "step-000002"
 
@@ -83,10 +83,10 @@ def test_a_damaged_or_newer_checkpoint_is_named(runs):
 
 
 def test_a_version_1_checkpoint_of_two_shards_opens(runs):
-    options = Options("", runs.folder, train="gates", device="cpu")
+    options = Options(runs.folder, train="gates", device="cpu")
     transformer = tiny_wan_transformer(num_layers=1, num_attention_heads=1)
-    make_trainable(transformer, Wan(), options, TRAINABLE["gates"])
-    trainer = Trainer(start_accelerator(options), Wan(), {"transformer": transformer}, options)
+    make_trainable(transformer, WanTraining(), options, TRAINABLE["gates"])
+    trainer = Trainer(start_accelerator(options), WanTraining(), {"transformer": transformer}, options)
     load_checkpoint(FIXTURE, trainer)
 
     assert (read_state(FIXTURE).step, read_state(FIXTURE).recipe["sparsity"]) == (2, 0.5)

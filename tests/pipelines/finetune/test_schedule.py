@@ -11,7 +11,7 @@ from vsa_pipelines.finetune.options import Options, TrainingRamp, learning_rate,
 
 
 def options(**changes):
-    return Options("model", Path("out"), **changes)
+    return Options(Path("out"), **changes)
 
 
 def test_a_ramp_towards_08_ends_on_08():

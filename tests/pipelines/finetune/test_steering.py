@@ -24,7 +24,7 @@ from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import base_model, losses
-from vsa_pipelines.model.defaults import read_defaults
+from vsa_pipelines.presets import read_defaults
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_a_resumed_run_keeps_its_shift(runs, is_released):
 
 def test_the_negative_prompt_steers_samples_and_stays_with_the_result(runs, sampled):
     output = runs.train("--negative-prompt blur --sample-every 4")
-    assert read_defaults(output).negative_prompt == "blur"
+    assert read_defaults(output).video.negative_prompt == "blur"
     torch.testing.assert_close(latents(adapter=output), sampled[-1])
     torch.testing.assert_close(latents(runs.model, sparsity=0), tiny_latents(None))
     torch.testing.assert_close(sampled[0], tiny_latents("blur"))

@@ -26,8 +26,8 @@ from vsa_backend.ops import backend
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import losses, run
 from vsa_pipelines.finetune.batches import Batch
-from vsa_pipelines.finetune.families import Wan
-from vsa_pipelines.model.defaults import read_defaults
+from vsa_pipelines.model.families.wan import WanTraining
+from vsa_pipelines.presets import read_defaults
 
 MACHINES = [
     ("cpu", "bf16"),
@@ -43,7 +43,11 @@ def fixed_batch():
 
 
 def velocity(transformer):
-    return losses.Models(Wan(), transformer, transformer, None, torch.float32).predict(fixed_batch()).detach()
+    return (
+        losses.Models(WanTraining(), transformer, transformer, None, torch.float32)
+        .predict(fixed_batch())
+        .detach()
+    )
 
 
 def test_flow_loss_is_zero_for_the_velocity_that_wans_sampler_follows():
@@ -53,7 +57,7 @@ def test_flow_loss_is_zero_for_the_velocity_that_wans_sampler_follows():
         sigma = timestep.view(-1, 1, 1, 1, 1) / 1000  # a step to sigma 0 is noisy - sigma * velocity
         return ((hidden_states - batch.latents) / sigma,)
 
-    assert losses.flow(losses.Models(Wan(), Mock(), perfect, None, torch.float32), batch) < 1e-10
+    assert losses.flow(losses.Models(WanTraining(), Mock(), perfect, None, torch.float32), batch) < 1e-10
 
 
 @pytest.mark.parametrize(("device", "precision"), MACHINES)
@@ -120,14 +124,14 @@ def test_a_full_run_is_a_pipeline_with_its_gates(runs, trainers):
 
 def test_the_result_records_what_it_was_trained_with(runs):
     recorded = read_defaults(runs.train("--steps 1 --height 48 --text-length 6 --fps 12 --num-frames 1"))
-    assert (recorded.height, recorded.width, recorded.num_frames) == (48, 96, 1)
-    assert (recorded.fps, recorded.text_length, recorded.sparsity) == (12, 6, 0.5)
+    assert recorded.video.size == (48, 96, 1)
+    assert (recorded.video.fps, recorded.video.text_length, recorded.attention.sparsity) == (12, 6, 0.5)
 
 
 def test_the_recorded_size_is_that_of_most_clips(runs):
     tall = shutil.copytree(runs.data, runs.folder / "tall", ignore=shutil.ignore_patterns("???.*"))
     recorded = read_defaults(runs.train(f"--steps 1 --data {tall}"))
-    assert (recorded.height, recorded.width) == (96, 80)
+    assert recorded.video.size[:2] == (96, 80)
 
 
 def test_running_out_of_memory_says_what_to_lower(runs, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from diffusers import WanPipeline
 
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.model.families import open_model
 from vsa_pipelines.model.weights.finding import find_file
 
 # httpx and httpx2 each have these, and none is an OSError.
@@ -38,11 +38,11 @@ def test_what_was_downloaded_loads_with_no_network(wan, tmp_path, monkeypatch, e
         cached = partial(getattr(huggingface_hub, name), cache_dir=tmp_path)
         monkeypatch.setattr(huggingface_hub, name, failing(error, cached))
     for name in "someone/style", "someone/style/v2/style.safetensors":
-        assert find_file(name, ModelSource(wan), (".safetensors",)).path == file
+        assert find_file(name, open_model(wan), (".safetensors",)).path == file
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", failing(error, lambda *_, **__: wan))
     monkeypatch.setattr(WanPipeline, "download", failing(error, lambda *_, **__: wan))
-    assert ModelSource("someone/wan").weights_folder() == wan
+    assert open_model("someone/wan").weights_folder() == wan
 
 
 @pytest.mark.parametrize(
@@ -54,13 +54,13 @@ def test_what_was_downloaded_loads_with_no_network(wan, tmp_path, monkeypatch, e
 )
 def test_a_download_that_breaks_off_is_one_line_with_the_cause(wan, monkeypatch, error, cause):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: wan)
-    source = ModelSource("someone/wan")
+    source = open_model("someone/wan")
     for name in "list_repo_files", "hf_hub_download", "snapshot_download":
         monkeypatch.setattr(huggingface_hub, name, failing(error))
     monkeypatch.setattr(WanPipeline, "download", failing(error, lambda *_, **__: "half of the model"))
     for download in (
         source.weights_folder,
-        source.tokenizers,
+        partial(source.folder_with, ["tokenizer"]),
         partial(find_file, "someone/style", source, (".safetensors",)),
         partial(find_file, "someone/wan/q8.gguf", source, (".gguf",)),
     ):

@@ -20,17 +20,14 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.models import cases
 from tests.pipelines.generation.test_recipes import write_gguf
-from tests.pipelines.helpers import save
+from tests.pipelines.helpers import planned, save
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import dense_baseline, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model.choosing import choose_model
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.speedups.quantize import Fp8Linear
-from vsa_pipelines.model.load import with_weights
 from vsa_pipelines.model.weights.loras import find_lora, load_loras
+from vsa_pipelines.speedups.quantize import Fp8Linear
 
 RANK = 4
 PEFT, KOHYA = ("lora_A.weight", "lora_B.weight"), ("lora_down.weight", "lora_up.weight")
@@ -413,8 +410,10 @@ def test_an_adapter_with_gates_is_refused_before_loading_if_a_lora_sets_them(wei
     with pytest.raises(UserError, match="sets the gates, and so does the adapter"):
         load_pipeline(weightless, adapter=tmp_path / "vsa", lora=lora)
     for adapter, file in ("grouped", lora), ("vsa", write(make_lora(model, WAN)[0], "plain.safetensors")):
-        chosen = choose_model(weightless, tmp_path / adapter, Defaults(), mode=None, from_image=False)
-        assert with_weights(chosen, [file], []).loras[0].path == file
+        assert (
+            planned("--model", weightless, "--adapter", tmp_path / adapter, "--lora", file).loras[0].path
+            == file
+        )
 
 
 def test_ltx2s_connectors_get_their_part_at_the_same_scale(write):

@@ -9,8 +9,9 @@ from diffusers import LTX2Pipeline
 from tests.pipelines.helpers import edit_json, planned, save, without_weights
 from tests.tiny import tiny_ltx2_pipeline
 from tests.tiny.parts import quiet
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.schedulers import own_scheduler
+from vsa_pipelines.generation.running import run
+from vsa_pipelines.model.load import load
+from vsa_pipelines.request import Video
 
 SIZE = {"height": 64, "width": 64, "num_frames": 9}
 SIGMAS = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875]
@@ -23,7 +24,7 @@ FIRST_RELEASE = {"spatio_temporal_guidance_blocks": [29], "use_cross_timestep": 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folder, defaults = tmp_path_factory.mktemp("ltx2"), Defaults(**SIZE, text_length=8)
+    folder, defaults = tmp_path_factory.mktemp("ltx2"), Video(**SIZE, text_length=8)
     save(tiny_ltx2_pipeline(), folder / "2.0", defaults)
     later = dict.fromkeys(("cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"), True)
     save(tiny_ltx2_pipeline(**later), folder / "2.3", defaults)
@@ -43,16 +44,16 @@ def models(tmp_path_factory):
 )
 def test_a_release_is_sampled_as_its_authors_do(models, name, options, authors, passes):
     job = planned("--model", models / name, "--sparsity", 0, *options)
-    pipe, forwards = job.load(), []
+    pipe, forwards = load(job), []
     pipe.transformer.register_forward_pre_hook(
         lambda _, args, kwargs: forwards.append(kwargs), with_kwargs=True
     )
-    found = job.run(pipe, "a cat", "latent")
+    found = run(job, pipe, "a cat", "latent")
     assert sum(len(forward["hidden_states"]) for forward in forwards) == job.passes == passes
     assert {forward["use_cross_timestep"] for forward in forwards} == {name != "2.0"}
 
     want = quiet(LTX2Pipeline.from_pretrained(models / name))(
-        "a cat", negative_prompt=job.model.settings.negative_prompt, max_sequence_length=8, output_type="latent",
+        "a cat", negative_prompt=job.video.negative_prompt, max_sequence_length=8, output_type="latent",
         generator=torch.Generator().manual_seed(0), **SIZE, **authors,
     )  # fmt: skip
     torch.testing.assert_close((found.frames, found.audio), (want.frames, want.audio))
@@ -69,10 +70,9 @@ def test_a_release_is_sampled_as_its_authors_do(models, name, options, authors, 
     ],
 )
 def test_the_schedule_follows_the_sampler(models, tmp_path, release, name, options, steps, is_shifted):
-    model = planned("--model", without_weights(models / release, tmp_path / name), *options).model
-    scheduler = own_scheduler(model.source, model.settings).get("scheduler")
-    assert model.steps == steps
-    assert (scheduler.config.use_dynamic_shifting if scheduler else release != "2.5") == is_shifted
+    job = planned("--model", without_weights(models / release, tmp_path / name), *options)
+    assert job.steps == steps
+    assert job.model.scheduler(job.video).config.use_dynamic_shifting == is_shifted
 
 
 def test_the_distilled_model_refuses_other_steps(vsa, models):

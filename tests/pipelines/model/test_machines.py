@@ -1,5 +1,4 @@
 import importlib.util
-import math
 import shutil
 import sys
 
@@ -9,32 +8,7 @@ import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 
 from tests.pipelines.helpers import decode, real_size_configs
-from vsa_pipelines import load_pipeline
 from vsa_pipelines.machine import installation_advice
-from vsa_pipelines.model.placement import GIB, Placement, offload_to_fit
-from vsa_pipelines.model.source import ModelSource
-
-
-@pytest.mark.parametrize(
-    ("size", "grid", "offloads"),
-    [
-        ("1.3B", (21, 30, 52), {80: "none", 23: "none", 15.5: "model", 11: "group"}),
-        ("14B", (21, 45, 80), {79: "none", 23: "group"}),
-    ],
-)
-def test_the_default_offload_fits_the_gpu(wan, tmp_path, size, grid, offloads):
-    source = ModelSource(real_size_configs(wan, tmp_path / "model", size))
-    chosen = {free: offload_to_fit(source, math.prod(grid), torch.bfloat16, free * GIB) for free in offloads}
-    assert chosen == offloads
-
-
-@pytest.mark.parametrize("offload", ["model", "group", "sequential"])
-def test_offloading_hooks_leave_the_video_unchanged(wan, offload):
-    pipe = load_pipeline(wan, mode="vsa", sparsity=0.5, device="cpu")
-    call = {"prompt": "a cat", "num_frames": 5, "num_inference_steps": 1}
-    expected = pipe(generator=torch.Generator().manual_seed(0), **call).frames
-    Placement(torch.device("cpu"), torch.float32, offload).move(pipe)
-    assert np.array_equal(pipe(generator=torch.Generator().manual_seed(0), **call).frames, expected)
 
 
 @pytest.mark.parametrize(("failures", "message"), [(1, "again in tiles"), (2, "on the CPU")])
@@ -69,7 +43,7 @@ def test_a_full_size_model_on_a_cpu_is_priced_before_its_weights_are_read(vsa, w
     real_size_configs(wan, tmp_path / "model", "1.3B")
     told, _, failed = vsa("generate", "a cat", "--model", "model", status=1).err.partition("cannot load")
     assert "height 480, width 832, 81 frames at 16 fps; 50 steps" in told
-    assert "a 1.4B model on this CPU will take roughly" in told
+    assert "a 1.4B model on a CPU takes hours" in told
     assert "about 31 GiB of memory" in told
     assert failed
 

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.pipelines.helpers import TINY, decode, save, without_weights
 from tests.pipelines.model.stored import in_fp8, write
 from vsa_backend.ops import backend
-from vsa_pipelines.model.placement import Placement
+from vsa_pipelines.speedups.offload import Offload
 
 ON_GPU = "--device=cuda", "--offload=none", "--dtype=float16"
 TURING, A100, RTX_3090, RTX_4090 = (7, 5), (8, 0), (8, 6), (8, 9)
@@ -30,7 +30,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
         monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
         monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: None)
-        monkeypatch.setattr(Placement, "move", lambda *_: None)
+        monkeypatch.setattr(Offload, "apply", lambda *_: None)
         monkeypatch.setattr("triton.runtime.build.compile_module_from_src", lambda *_: None)
 
     backend.device_obstacle.cache_clear()

@@ -12,12 +12,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from tests import tiny
 from tests.pipelines.helpers import edit_json, planned, real_size_configs, save, without_weights
 from vsa_pipelines import demo, load_pipeline
-from vsa_pipelines.model.choosing import choose_model
-from vsa_pipelines.model.defaults import Defaults, write_defaults
-from vsa_pipelines.model.schedulers import own_scheduler
+from vsa_pipelines.model.resolve import find_model
+from vsa_pipelines.presets import Preset, write_defaults
+from vsa_pipelines.request import Request, Video
 
 PROMPT = "a cat sat on a mat"
-SMALL = Defaults(height=32, width=32, num_frames=1, steps=1)
+SMALL = Video(height=32, width=32, num_frames=1, steps=1)
 
 
 def replace_tokenizer(model, class_name, files, **config):
@@ -85,8 +85,8 @@ def test_a_damaged_tokenizer_is_reported_before_the_weights_are_missed(vsa, wan,
 
 
 def settings_of(folder, **wanted):
-    model = choose_model(folder, None, Defaults(**wanted), mode=None, from_image=False)
-    return model.settings, own_scheduler(model.source, model.settings).get("scheduler")
+    draft = find_model(Request.of(model=folder, **wanted), Preset())
+    return draft.video, draft.model.scheduler(draft.video)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,8 @@ def test_wan_gets_its_authors_shift_and_a_negative_prompt(wan, tmp_path, name, s
     folder = real_size_configs(wan, tmp_path / name, size)
     edit_json(folder / "model_index.json", **index)
     settings, scheduler = settings_of(folder)
-    assert (scheduler and scheduler.config.flow_shift) == shift
+    stored = json.loads((folder / "scheduler/scheduler_config.json").read_text())["flow_shift"]
+    assert (settings.flow_shift, scheduler.config.flow_shift) == (shift, shift or stored)
     assert "blur" in settings.negative_prompt
     if shift == 12:
         scheduler.set_timesteps(settings.steps)
@@ -119,14 +120,14 @@ def test_wan_gets_its_authors_shift_and_a_negative_prompt(wan, tmp_path, name, s
 def test_the_models_folder_and_the_user_come_before_the_table(wan, tmp_path):
     folder = real_size_configs(wan, tmp_path / "model", "14B")
     assert settings_of(folder, negative_prompt="")[0].negative_prompt == ""
-    write_defaults(folder, Defaults(negative_prompt="dog", flow_shift=7))
+    write_defaults(folder, Request.of(negative_prompt="dog", flow_shift=7))
     settings, scheduler = settings_of(folder)
     assert (settings.negative_prompt, scheduler.config.flow_shift) == ("dog", 7)
 
 
 @pytest.mark.parametrize(("use_meanflow", "passes"), [(False, 100), (True, 12)])
 def test_step_distilled_hunyuan_takes_12_unguided_steps(tmp_path, use_meanflow, passes):
-    folder = save(tiny.tiny_hunyuan15_pipeline(use_meanflow=use_meanflow), tmp_path, Defaults())
+    folder = save(tiny.tiny_hunyuan15_pipeline(use_meanflow=use_meanflow), tmp_path, Video())
     assert planned("--model", folder).passes == passes
 
 
@@ -137,4 +138,4 @@ def test_an_adapter_whose_model_has_moved_asks_for_it(vsa, tmp_path):
     )
     said = vsa("generate", "a cat", "--adapter", "run", status=1).err
     assert f"there is no folder {tmp_path / 'gone'}" in said and "give it with --model" in said
-    assert planned("--adapter", "run", "--model", "demo").model.adapter.name == "run"
+    assert planned("--adapter", "run", "--model", "demo").adapter.name == "run"

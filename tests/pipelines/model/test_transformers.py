@@ -17,19 +17,19 @@ from tests import tiny
 from tests.models import cases
 from tests.pipelines.helpers import edit_json, save
 from tests.pipelines.model.stored import E4M3, as_bytes, filled, in_fp8, original, write
+from tests.pipelines.speedups.helpers import offload_on_the_cpu
 from tests.tiny.h3 import make_fasth3
 from vsa_backend import apply_vsa, load_vsa, save_vsa
 from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
-from vsa_pipelines.model import loading
+from vsa_pipelines.model import load
+from vsa_pipelines.model.families import open_model
 from vsa_pipelines.model.weights.contents import read_contents
-from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
-from vsa_pipelines.model.placement import Placement
-from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.model.weights.reading import load_transformer
 from vsa_pipelines.model.weights.finding import find_file
+from vsa_pipelines.model.weights.reading import load_transformer
+from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
@@ -323,7 +323,7 @@ def test_a_gguf_file_in_capitals_with_gates_for_hunyuan_video_15(tmp_path):
 
 
 def test_a_scale_may_have_an_exponent(wan, scaled):
-    assert find_file(f"{scaled.file}:1e-1", ModelSource(wan), (".safetensors",)).scale == 0.1
+    assert find_file(f"{scaled.file}:1e-1", open_model(wan), (".safetensors",)).scale == 0.1
 
 
 @pytest.mark.parametrize("offload", ["none", "model", "group"])
@@ -336,7 +336,7 @@ def test_fp8_takes_an_adapter_with_gates_and_a_lora_and_offloading(wan, scaled, 
     want = WanPipeline.from_pretrained(wan, transformer=scaled.dequantised())
     load_vsa(want, tmp_path)
     got = load_pipeline(wan, adapter=tmp_path, transformer=scaled.file, device="cpu")
-    Placement(torch.device("cpu"), torch.float32, offload).move(got)
+    offload_on_the_cpu(got, offload)
     assert_same_video(got, want)
     assert is_in_fp8(got.transformer)
 
@@ -383,7 +383,7 @@ def test_saved_fp8_weights_load_here_and_stock_diffusers_refuses_them(scaled, tm
     if origin == "file":
         model = loaded(model, scaled.file)
     else:
-        multiply_in_fp8(model, torch.device("cpu"), torch.float32)
+        multiply_in_fp8(model, torch.device("cpu"))
     model.save_pretrained(tmp_path / "transformer")
     with pytest.raises(ValueError, match="fp8"):
         WanTransformer3DModel.from_pretrained(tmp_path / "transformer")
@@ -399,7 +399,7 @@ def test_layers_marked_for_full_precision_do_not_multiply_in_fp8(scaled, tmp_pat
     file = write(tmp_path / "f.safetensors", scaled.stored | note, metadata=metadata)
     got = loaded(tiny.tiny_wan_transformer(), file)
     with pytest.warns(UserWarning, match="1 linear layers .*full_precision_matrix_mult"):
-        multiply_in_fp8(got, torch.device("cpu"), torch.float32)
+        multiply_in_fp8(got, torch.device("cpu"))
     attn = got.blocks[0].attn1
     assert (type(attn.to_k), type(attn.to_v)) == (Fp8ProductLinear, Fp8Linear)
     attn(torch.randn(1, 3, 32))
@@ -416,7 +416,7 @@ def test_fp8_blocks_compile_whole(scaled):
 
 
 def test_a_device_without_fp8_gets_wide_weights_and_a_warning(wan, scaled, monkeypatch):
-    monkeypatch.setattr(loading, "holds_fp8", lambda device: False)
+    monkeypatch.setattr(load, "holds_fp8", lambda device: False)
     with pytest.warns(UserWarning, match="no FP8 on cpu"):
         got = load_pipeline(wan, transformer=scaled.file, device="cpu").transformer
     assert torch.equal(got.blocks[0].attn1.to_k.weight, scaled.dequantised().blocks[0].attn1.to_k.weight)
@@ -450,9 +450,7 @@ def test_the_library_scales_fp8_gates(tmp_path):
 def test_an_fp8_folder_runs_in_fp8_and_is_widened_to_train_and_export(wan, tmp_path):
     want = WanPipeline.from_pretrained(wan)
     want.transformer.load_state_dict(fp8_folder(wan, tmp_path / "fp8"))
-    to_train = loading.load_part(
-        ModelSource(tmp_path / "fp8"), tmp_path / "fp8", "transformer", torch.float32
-    )
+    to_train = load.load_part(open_model(tmp_path / "fp8"), tmp_path / "fp8", "transformer", torch.float32)
     torch.testing.assert_close(to_train.state_dict(), want.transformer.state_dict(), atol=0, rtol=0)
     apply_vsa(want)
     got = load_pipeline(tmp_path / "fp8", device="cpu")

@@ -11,35 +11,37 @@ from tests.models.cases import add_trained_lora
 from tests.pipelines.model.stored import write
 from vsa_backend import Ramp, apply_vsa, save_vsa
 from vsa_pipelines.comparison.quality import psnr
-from vsa_pipelines.generation.job import Job
-from vsa_pipelines.model.presets import FAST, Preset
+from vsa_pipelines.generation import running
+from vsa_pipelines.presets import FAST
+from vsa_pipelines.request import Request
 from vsa_pipelines.tuning import trials
 from vsa_pipelines.tuning.search import Trial, fastest_holding, ladder, reference_preset, search
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
-KEPT = Preset(attention={"mode": "grouped"}, speedups={"compile": "on"})
+KEPT = Request.of(mode="grouped", compile="on")
 SMALL = ["--num-frames", 1, "--steps", 4, "--guidance", 1]
 
 
 @pytest.fixture
 def videos(monkeypatch):
     """The frames of every video that is made, before they are compressed."""
-    made, video = [], Job.video
+    made, video = [], running.make_video
 
     def recording(*arguments):
         result = video(*arguments)
         made.append(result[0])
         return result
 
-    monkeypatch.setattr(Job, "video", recording)
+    monkeypatch.setattr(running, "make_video", recording)
     return made
 
 
 @pytest.mark.draws
 def test_the_demos_preset_makes_the_very_video_that_was_measured(vsa, videos, tmp_path, monkeypatch):
     def on_a_clock_that_favours_the_cache(job, *arguments, **keywords):
-        seconds = job.steps if job.speedups.cache is None else 1 / job.speedups.cache.value
+        cache = job.speedups.chosen.get("cache")
+        seconds = job.steps if cache is None else 1 / cache.limit
         return replace(timed_video(job, *arguments, **keywords), seconds=seconds)
 
     timed_video, prompt = trials.timed_video, "a red circle moving right"
@@ -51,6 +53,7 @@ def test_the_demos_preset_makes_the_very_video_that_was_measured(vsa, videos, tm
     assert f"{psnr(dense, measured):.1f} dB" in finished.out.splitlines()[4]
     preset = json.loads((tmp_path / "preset.json").read_text())
     assert [preset[name] for name in ("sparsity", "cache", "quantize")] == ["0.85:0.97", "taylor:5", "fp8"]
+    assert preset["steps"] == 12 and finished.out.count("--steps 12") == finished.out.count("\nrun ")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["preset.json", "preset.png"]
 
     vsa("generate", prompt, "--preset", "preset.json")
@@ -87,8 +90,8 @@ def test_a_killed_search_starts_again_if_an_input_has_changed(vsa, wan, videos, 
         return video(*arguments)
 
     command = "tune", "a cat", "--model", wan, *SMALL, "--transformer=wan.safetensors", "-opreset.json"
-    video = Job.video
-    monkeypatch.setattr(Job, "video", killed_in_the_second)
+    video = running.make_video
+    monkeypatch.setattr(running, "make_video", killed_in_the_second)
     for seed, is_continued in (1, False), (1, True), (2, False):
         write(tmp_path / "wan.safetensors", tiny.tiny_wan_transformer(seed=seed).state_dict())
         assert ("finished earlier" in vsa(*command, status=130).err) == is_continued
@@ -116,7 +119,7 @@ def test_with_an_adapter_and_nothing_holding_the_preset_makes_the_first_video(
     steps=st.sampled_from([range(1, 50), range(50, 50)]),
 )
 def test_the_search_finds_the_last_rung_that_holds_or_something_faster(holding, fewest_steps, steps):
-    rungs = ladder(KEPT, FAST, [])
+    rungs = ladder(KEPT, FAST.request, [])
 
     def attempt(preset):
         if preset in rungs:
@@ -131,18 +134,17 @@ def test_the_search_finds_the_last_rung_that_holds_or_something_faster(holding, 
 
 
 def test_the_ladder_keeps_to_what_the_user_the_weights_and_the_machine_allow():
-    middle = ladder(KEPT, FAST, [])[3]
-    assert middle.speedups == FAST.speedups
-    assert middle.attention == {**FAST.attention, **FAST.without_gates, "mode": "grouped"}
+    middle = ladder(KEPT, FAST.request, [])[3]
+    assert middle == FAST.request.with_values(mode="grouped")
 
-    gated = ladder(replace(KEPT, attention={"mode": "vsa"}), replace(FAST, speedups={}), [])
-    assert [rung.attention for rung in gated] == [{"mode": "vsa"}, {"mode": "vsa", "precision": "int8"}]
+    gated = ladder(Request.of(mode="vsa"), Request.of(precision="int8"), [])
+    assert [rung.stated() for rung in gated] == [{"mode": "vsa"}, {"mode": "vsa", "precision": "int8"}]
 
-    kept = replace(KEPT, speedups={"compile": "off", "cache": "sea"})
-    rungs = ladder(kept, FAST, [{"tolerance": 0.2}, {"tolerance": Ramp(0.02, 0.1)}])
-    assert [rung.attention["tolerance"] for rung in rungs] == [Ramp(0.02, 0.1), Ramp(0.02, 0.1), 0.2]
+    kept = KEPT.with_values(compile="off", cache="sea")
+    rungs = ladder(kept, FAST.request, [Request.of(tolerance=each) for each in (0.2, Ramp(0.02, 0.1))])
+    assert [rung.attention.tolerance for rung in rungs] == [Ramp(0.02, 0.1), Ramp(0.02, 0.1), 0.2]
     assert all(
-        "sparsity" not in rung.attention and kept.speedups.items() <= rung.speedups.items() for rung in rungs
+        rung.attention.sparsity is None and kept.stated().items() <= rung.stated().items() for rung in rungs
     )
 
 

@@ -1,6 +1,6 @@
 """That a cache really skips passes. They are counted where a block does its work, and not by the cache."""
 
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -9,53 +9,24 @@ from diffusers import TaylorSeerCacheConfig
 from torch._dynamo.testing import CompileCounter
 
 from tests import tiny
-from vsa_backend import apply_vsa
-from vsa_backend.models._internal import transformers_of
+from tests.pipelines.speedups.helpers import SHORT, counting_work, latents
+from vsa_backend.models._internal import describe_call
+from vsa_pipelines import apply_preset
 from vsa_pipelines.console import UserError
-from vsa_pipelines.speedups.cache import Cache, describe_passes, enable_cache
-from vsa_pipelines.model.compiling import blocks_of
-from vsa_pipelines.speedups.quantize import multiply_in_fp8
-from vsa_pipelines.model.kinds import KINDS
-from vsa_pipelines.model.speedups import Speedups
+from vsa_pipelines.speedups.cache import Cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
-SIZE = {"height": 32, "width": 32, "num_frames": 1}
 # Of 8 steps, taylor:3 runs 0 and 1 to warm up, then 3 and 6.
 STEPS, TAYLOR_STEPS = 8, 4
 
 
-def latents(pipe, steps=STEPS, prompt="a cat", **arguments):
-    generator = torch.Generator().manual_seed(0)
-    arguments = SIZE | {"output_type": "latent"} | arguments
-    result = pipe(
-        prompt=prompt,
-        num_inference_steps=steps,
-        generator=generator,
-        **arguments,
-    )
-    return result.videos if hasattr(result, "videos") else result.frames
-
-
-def with_cache(pipe, text):
-    apply_vsa(pipe, sparsity=0)
-    enable_cache(pipe, Cache.parse(text))
+def with_cache(pipe, text, **others):
+    apply_preset(pipe, None, cache=text, sparsity=0, device="cpu", **others)
     return pipe
 
 
-@contextmanager
-def counting_work(pipe):
-    calls = []
-    last_blocks = [blocks_of(transformer)[-1] for transformer in transformers_of(pipe).values()]
-    linears = [next(x for x in block.modules() if isinstance(x, torch.nn.Linear)) for block in last_blocks]
-    hooks = [linear.register_forward_hook(lambda *_: calls.append(1)) for linear in linears]
-    yield calls
-    for hook in hooks:
-        hook.remove()
-
-
 H3 = {"steps": STEPS + 1, "width": 64, "num_frames": 124, "output_type": "pt"}
-SHORT = {"max_sequence_length": 8}
 FAMILIES = {
     "wan": (tiny.tiny_wan_pipeline, SHORT, 2),
     "vace": (tiny.tiny_wan_vace_pipeline, SHORT, 2),
@@ -78,7 +49,7 @@ def test_taylor_skips_passes_in_every_family(family):
     with counting_work(with_cache(pipe, "taylor")) as calls:
         got = latents(pipe, **arguments)
     assert len(calls) == TAYLOR_STEPS * branches
-    assert describe_passes(pipe) == f"{len(calls)} of {STEPS * branches} passes run"
+    assert f"{len(calls)} of {STEPS * branches} passes run" in describe_call(pipe)
     assert 0 < (got - want).norm() / want.norm() < 0.25
 
 
@@ -110,7 +81,7 @@ def test_a_cache_with_a_threshold_skips_blocks(family, cache):
     with counting_work(pipe) as calls:
         latents(pipe, **arguments)
     assert 0 < len(calls) < STEPS * branches
-    assert describe_passes(pipe) == f"{len(calls)} of {STEPS * branches} passes run"
+    assert f"{len(calls)} of {STEPS * branches} passes run" in describe_call(pipe)
 
 
 @pytest.mark.parametrize("cache", ["taylor", "sea:9", "first-block:9"])
@@ -130,21 +101,14 @@ def test_compiled_and_offloaded_fp8_blocks_are_skipped_and_share_their_graphs(ca
     torch.compiler.reset()
     counter = CompileCounter()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    eager, pipe = (
-        with_cache(tiny.tiny_wan_pipeline(num_layers=3), cache),
-        tiny.tiny_wan_pipeline(num_layers=3),
-    )
-    apply_vsa(pipe, sparsity=0, dense_fraction=0, dense_layers=0)
-    cpu = torch.device("cpu")
-    multiply_in_fp8(eager.transformer, cpu, torch.float32)
-    Speedups(Cache.parse(cache), quantizes=True, compiles=True).apply(
-        pipe, KINDS["WanPipeline"], cpu, torch.float32
-    )
-    pipe.enable_model_cpu_offload(device=cpu)
+    eager = with_cache(tiny.tiny_wan_pipeline(num_layers=3), cache, quantize="fp8")
+    no_dense = {"dense_fraction": 0, "dense_layers": 0}
+    pipe = with_cache(tiny.tiny_wan_pipeline(num_layers=3), cache, quantize="fp8", compile=True, **no_dense)
+    pipe.enable_model_cpu_offload(device="cpu")
     want = latents(eager, **SHORT)
     for _ in range(2):  # offloading renews its hooks after each video
         torch.testing.assert_close(latents(pipe, **SHORT), want)
-        assert describe_passes(pipe) == describe_passes(eager)
+        assert describe_call(pipe) == describe_call(eager)
     assert counter.frame_count == 1
     torch.compiler.reset()
 
@@ -165,4 +129,4 @@ def test_a_cache_that_skipped_nothing_says_so():
 )
 def test_a_cache_that_is_misspelt(text):
     with pytest.raises(UserError, match="cache must be taylor"):
-        Cache.parse(text)
+        Cache.parse("cache", text)

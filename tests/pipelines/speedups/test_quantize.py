@@ -9,10 +9,10 @@ from peft import LoraConfig
 
 from tests import tiny
 from tests.oracle import relative_error
-from vsa_pipelines.model import fp8
+from vsa_pipelines.speedups import quantize
 from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 
-HAS_FP8 = torch.cuda.is_available() and fp8.multiplying_obstacle(torch.device("cuda")) is None
+HAS_FP8 = torch.cuda.is_available() and quantize.multiplying_obstacle(torch.device("cuda")) is None
 CPU, DEVICE = torch.device("cpu"), torch.device("cuda" if HAS_FP8 else "cpu")
 E4M3 = np.unique([m * 2.0**-9 for m in range(8)] + [m * 2.0**e for m in range(8, 16) for e in range(-9, 6)])[
     :-1
@@ -28,7 +28,7 @@ def nearest_e4m3(rows):
 
 
 def quantized(transformer):
-    multiply_in_fp8(transformer, CPU, torch.float32)
+    multiply_in_fp8(transformer, CPU)
     return transformer
 
 
@@ -54,8 +54,8 @@ def test_a_product_is_that_of_the_rounded_rows_plus_the_lora():
 
 @torch.no_grad()
 def test_q_k_and_v_round_their_input_once_and_keep_nothing(monkeypatch):
-    block, shapes, rounded = quantized(tiny.tiny_wan_transformer()).blocks[0], [], fp8.rounded
-    monkeypatch.setattr(fp8, "rounded", lambda rows: shapes.append(len(rows)) or rounded(rows))
+    block, shapes, rounded = quantized(tiny.tiny_wan_transformer()).blocks[0], [], quantize.rounded
+    monkeypatch.setattr(quantize, "rounded", lambda rows: shapes.append(len(rows)) or rounded(rows))
     video, text = (torch.randn(1, tokens, block.attn1.to_q.in_features) for tokens in (5, 3))
     block.attn1(video)
     block.attn2(video, text)
@@ -63,7 +63,7 @@ def test_q_k_and_v_round_their_input_once_and_keep_nothing(monkeypatch):
     assert block.attn1.to_q.rounding.kept is None
 
 
-@pytest.mark.parametrize("dtype", fp8.FP8_DTYPES)
+@pytest.mark.parametrize("dtype", quantize.FP8_DTYPES)
 def test_a_files_weight_is_rounded_again_only_from_e5m2(dtype):
     transformer = tiny.tiny_wan_transformer()
     attn = transformer.blocks[0].attn1
@@ -79,7 +79,7 @@ def test_a_files_weight_is_rounded_again_only_from_e5m2(dtype):
     "family", ["wan_vace", "hunyuan", "hunyuan15", "cogvideox", "ltx", "ltx2", "cosmos", "h3"]
 )
 def test_attention_and_feed_forward_layers_are_quantized_and_modulation_is_not(family):
-    names = fp8.layers_to_quantize(getattr(tiny, f"tiny_{family}_transformer")())
+    names = quantize.layers_to_quantize(getattr(tiny, f"tiny_{family}_transformer")())
     assert any(name.endswith("to_q") for name in names) and any(".ff" in name for name in names)
     assert all(
         "blocks" in name.split(".")[0] and "norm" not in name and "adaln" not in name for name in names
@@ -114,5 +114,5 @@ def test_a_torch_without_the_row_scaled_product_is_found_by_trying_it(monkeypatc
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "_scaled_mm", product)
     with GpuOnTheCpu():
-        obstacle = fp8.multiplying_obstacle(torch.device("cuda"))
+        obstacle = quantize.multiplying_obstacle(torch.device("cuda"))
     assert obstacle is None if is_built else obstacle.endswith("supported on your device")
