@@ -21,10 +21,12 @@ from vsa_pipelines.console import say
 from vsa_pipelines.presets import FAST
 from vsa_pipelines.speedups.applying import apply_preset
 from vsa_pipelines.speedups.cache import Cache, taylor_runs
+from vsa_pipelines.speedups.compile import room_for_graphs
 from vsa_pipelines.speedups.decode import decode_in_bf16
 from vsa_pipelines.speedups.quantize import multiplying_obstacle
 
-_STEPS, _BRANCHES = 50, 2  # passes a step, with guidance
+_STEPS = 50
+_BRANCHES = 2  # passes a step, with guidance
 _SAMPLE = 5  # one dense pass and four sparse ones, as in a video
 _ALLOWED, _ALLOWED_IN_FAST = 0.05, 0.1  # relative errors; one product in FP8 has about 0.04
 
@@ -41,7 +43,7 @@ class _Pipeline(DiffusionPipeline):
     @torch.no_grad()
     def __call__(self, inputs: Arguments, steps: int, branches: int = 1, stop: int | None = None) -> Tensor:
         """The last pass's video, after all the steps or the first `stop`."""
-        with self.progress_bar(total=steps) as bar:
+        with room_for_graphs(), self.progress_bar(total=steps) as bar:
             for _ in range(stop or steps):
                 videos = [self.transformer(**inputs, return_dict=False)[0] for _ in range(branches)]
                 bar.update()
@@ -68,11 +70,10 @@ class VideoBenchmark:
         if obstacle := multiplying_obstacle(device):
             say(f"The rows in FP8 are left out: {obstacle}.")
         else:
-            cache = FAST.request.speedups.cache
-            yield row(
-                "stock, cache, FP8, compiled", is_sparse=False, cache=cache, quantize="fp8", compile=True
-            )
-            yield row("fast", preset="fast", decode="native")
+            # As options, so that one which cannot work is an error, and is not left out of the time.
+            speedups: Arguments = {"cache": FAST.request.speedups.cache, "quantize": "fp8", "compile": True}
+            yield row("stock, cache, FP8, compiled", is_sparse=False, **speedups)
+            yield row("fast", preset="fast", decode="native", **speedups)
         if self.is_whole:
             yield from _decoding_cases(inputs["hidden_states"].float())
             yield row("stock, compiled", is_sparse=False, compile=True)

@@ -95,8 +95,8 @@ def run(args: argparse.Namespace) -> None:
     # Gates must be added while the model loads, so it is loaded in `vsa` mode if that is among them.
     mode = "vsa" if "vsa" in modes else next(iter(modes), None)
     request = options.request_of(args, mode=mode, precision=None, sparsity=None, tolerance=None)
-    if args.tolerance and not (args.model or args.adapter or mode):  # the demo model, without its gates
-        request = request.with_values(model="demo")
+    if args.tolerance and mode in (None, "auto") and not (args.model or args.adapter):
+        request = request.with_values(model="demo")  # without the gates of its adapter
     job = resolve(request, read_preset(args.preset)).compiled_if_faster(len(prompts))
     for sparsity in args.sparsity:
         check_layer_count(job.model, sparsity)

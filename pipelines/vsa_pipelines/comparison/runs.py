@@ -22,8 +22,11 @@ from vsa_pipelines.comparison.quality import PSNR_CEILING, psnr, ssim
 from vsa_pipelines.comparison.recording import Figures, Recorder, Snapshot
 from vsa_pipelines.console import as_user_error, say
 from vsa_pipelines.generation import running
-from vsa_pipelines.model.load import apply_job
 from vsa_pipelines.model.resolve import Job
+from vsa_pipelines.presets import Preset
+from vsa_pipelines.request import Request
+from vsa_pipelines.speedups.applying import apply_request
+from vsa_pipelines.speedups.compile import room_for_graphs
 from vsa_pipelines.video import Frames, Sound
 
 
@@ -197,7 +200,7 @@ def compare(
     dense_videos: Iterable[Timed] = _dense_videos(exact, pipe, prompts)
     if exact is not job:
         dense_videos = [replace(video, frames=_on_disk(video.frames)) for video in dense_videos]
-        apply_job(pipe, job)
+        apply_request(pipe, Preset(), Request.of(**job.approximations, device=str(job.device)))
     dense_in_turn = iter(dense_videos)
     lowest = math.inf
     for number, prompt in enumerate(prompts):
@@ -218,9 +221,9 @@ def compare(
 
 
 def _without_approximations(job: Job) -> Job:
-    if not (names := [name for name, each in job.speedups.chosen.items() if each.changes_video]):
+    if not (names := job.approximations):
         return job
-    preset = replace(job.preset, request=job.preset.request.without(*names, *job.speedups.left_out))
+    preset = replace(job.preset, request=job.preset.request.without(*names))
     return replace(job, preset=preset, options=job.options.without(*names))
 
 
@@ -240,8 +243,7 @@ def _on_disk(frames: Frames) -> Frames:
 
 
 def timed_video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
-    # Each setting may take graphs of its own, and past the limit PyTorch would run the blocks eagerly.
-    with torch.compiler.config.patch(recompile_limit=128):  # type: ignore[attr-defined]
+    with room_for_graphs():
         if not warm:
             _warm_up(job, pipe, prompt)
         running.show_progress(pipe, title)
@@ -289,7 +291,7 @@ def _observe(job: Job, pipe: Any, prompt: str, by_mode: Sequence[Mapping[str, Se
         recorder = Recorder(job, settings)
         apply_vsa(pipe, **vars(settings[0]))
         running.show_progress(pipe, "Measuring attention")
-        with recorder.watching(pipe):
+        with room_for_graphs(), recorder.watching(pipe):
             frames, _ = running.make_video(job, pipe, prompt)
         assert recorder.snapshot is not None
         snapshots.append((recorder.snapshot, frames))

@@ -134,10 +134,10 @@ class Caching:
         return [digest(recipe, self._base.video.text_length, text) for recipe in self._text_recipes]
 
     def _samples(self, prompts: list[str], texts: Texts) -> list[Example]:
-        video = self._base.video.stated() | {"sparsity": None}  # the samples are dense
-        if not video.get("negative_prompt", True):
-            del video["negative_prompt"]  # an empty one is none
-        recipes = [digest("sample", parts, video) for parts in self._identify(*_SAMPLE_PARTS)]
+        settings = self._base.video.stated() | {"sparsity": None}  # the samples are dense
+        if not settings.get("negative_prompt", True):
+            del settings["negative_prompt"]  # an empty one is none
+        recipes = [digest("sample", parts, settings) for parts in self._identify(*_SAMPLE_PARTS)]
         drawn = [prompt for _ in range(self._options.samples_per_prompt) for prompt in prompts]
         tasks = {}
         for seed, prompt in enumerate(drawn, self._options.seed):

@@ -12,7 +12,7 @@ from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.model.weights.adapters import read_manifest_or_state
 from vsa_pipelines.model.weights.provenance import model_fingerprint
 
-_FIXED_SETTINGS = ("height", "width", "num_frames", "fps", "text_length")
+_FIXED_IN_VIDEO = ("height", "width", "num_frames", "fps", "text_length")
 _FIXED_OPTIONS = ("train", "loss", "mode", "expert", "lora_rank", "seed")
 _FREE_OPTIONS = (
     "lr_scheduler",
@@ -33,7 +33,7 @@ def run_recipe(options: Options, base: BaseModel, processes: int) -> dict[str, A
         "model": model_fingerprint(base.folder),
         "adapter": base.adapter and digest(read_manifest_or_state(base.adapter)),
         "sparsity": base.sparsity,
-        **{name: getattr(base.video, name) for name in _FIXED_SETTINGS},
+        **{name: getattr(base.video, name) for name in _FIXED_IN_VIDEO},
         **{name: getattr(options, name) for name in (*_FIXED_OPTIONS, *_FREE_OPTIONS)},
         "lora_alpha": options.lora_alpha or options.lora_rank,
         "learning_rate": options.peak_learning_rate,

@@ -3,6 +3,7 @@
 import importlib
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -45,7 +46,7 @@ class Applied:
 
     def __str__(self) -> str:
         attention = {} if self.attention is None else vars(self.attention) | {"backend": None}
-        lines = [f"Preset {self.preset}: {as_options(attention | dict(self.chosen))}"]
+        lines = [f"Preset {self.preset or 'none'}: {as_options(attention | dict(self.chosen))}"]
         lines += [f"Left out {name}: {reason}." for name, reason in self.left_out.items()]
         if any(each.adapts for each in self.chosen.values()):
             lines.append("A call with few steps or a short video leaves out what would gain it nothing.")
@@ -76,7 +77,7 @@ def apply_preset(
         compile: whether to compile the transformer's blocks. The first call then takes longer.
         offload: as that option, which also moves the pipeline to `device`. By default it stays where it is.
         device: where it will run. By default that is where it is, or the GPU if it is still on the CPU.
-        settings: those of `apply_vsa`, such as `sparsity`.
+        settings: those of `apply_vsa`, such as `sparsity`. Give a `checkpoint` to `apply_vsa` itself, first.
 
     Returns:
         A record with `attention`, `chosen` and `left_out`, which has a reason for each name. It prints as text.
@@ -96,7 +97,9 @@ def apply_preset(
             f"apply_preset takes a pipeline, got a {type(pipe).__name__}. apply_vsa takes that too."
         )
     if others := [name for name in settings if PART_OF.get(name) not in ("attention", "speedups")]:
-        raise UserError(f"apply_preset has no setting {others[0]}. It takes the speed-ups and apply_vsa's.")
+        raise UserError(
+            f"apply_preset has no setting {others[0]}. It takes the speed-ups and attention's settings."
+        )
     speedups = {
         "cache": cache,
         "quantize": quantize,
@@ -130,13 +133,14 @@ def choose(target: Target, preset: Preset, options: Request) -> Applied:
     target, earlier = replace(target, chosen=chosen), target.earlier
     for name, text in vars(preset.request.speedups.overridden_by(options.speedups)).items():
         kind, is_option = speedup_class(name), name in options.speedups.stated()
+        asked = None if text in (None, kind.off) else kind.parse(name, text)
         if name in earlier and (text is None or not kind.can_be_removed):
             if is_option and text == kind.off:
                 raise UserError(f"{name} {earlier[name]} cannot be undone. Load the pipeline again.")
             chosen[name] = earlier[name]
-        elif text not in (None, kind.off):
+        elif asked is not None:
             adapts = preset.is_fast and not is_option
-            speedup = replace(kind.parse(name, text), adapts=adapts).settled(target)
+            speedup = replace(asked, adapts=adapts).settled(target)
             reason = (adapts and speedup.why_no_gain(target)) or speedup.obstacle(target)
             if not reason:
                 chosen[name] = speedup
@@ -157,7 +161,9 @@ def apply_request(pipe: Any, preset: Preset, options: Request) -> Applied:
         _apply_attention(pipe, preset, options.attention)
         for speedup in reversed(list(target.earlier.values())):
             speedup.remove(pipe)
-        kept = pipe._vsa_speedups = {}
+        kept: dict[str, Speedup] = {}
+        for transformer in target.transformers.values():  # not on the pipeline: another one may share them
+            transformer._vsa_speedups = kept
         for name, speedup in applied.chosen.items():
             if speedup is not placing:
                 speedup.apply(pipe, target)
@@ -200,5 +206,5 @@ def _target_of(pipe: Any, device: str | None) -> Target:
         formats=frozenset(_QUANTISED_LAYERS[name] for name in layers & _QUANTISED_LAYERS.keys()),
         tokens=_USUAL_TOKENS,
         offloading=offloading_of(pipe),
-        earlier=vars(pipe).get("_vsa_speedups", {}),
+        earlier=ChainMap(*(vars(each).get("_vsa_speedups", {}) for each in transformers.values())),
     )

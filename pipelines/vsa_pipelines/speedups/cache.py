@@ -2,11 +2,10 @@
 
 import math
 import re
+import threading
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,7 +15,13 @@ from diffusers.hooks.taylorseer_cache import TaylorSeerState
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from vsa_backend._internal import Step
-from vsa_backend.models._internal import FEW_STEPS, context_parallel_config, patch_of, transformers_of
+from vsa_backend.models._internal import (
+    FEW_STEPS,
+    context_parallel_config,
+    family_of,
+    patch_of,
+    transformers_of,
+)
 from vsa_pipelines.console import UserError
 from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 
@@ -25,10 +30,14 @@ _DEFAULT_LIMITS = {"taylor": 3, "sea": 0.25, "first-block": 0.05}  # the thresho
 _SKIPS_BLOCKS = re.compile("(Wan|HunyuanVideo|CogVideoX|LTXVideo)Transformer3DModel")
 # In the class names of the schedulers that add noise whatever their config says.
 _ALWAYS_NOISY = re.compile(
-    "Ancestral|SDE|Stochastic|LCM|TCD|SCM|DDPM|SASolver|CogVideoXDPM|CosineDPM|FastWan"
+    "Ancestral|SDE|Stochastic|LCM|TCD|SCM|DDPM|SASolver|CogVideoXDPM|CosineDPM|FastWan|DMD"
 )
 _HOOK = "vsa_cache"
 _hooks = HookRegistry.check_if_exists_or_initialize
+_HAS_A_CACHE = "the pipeline has one of diffusers' caches already"
+_uncompiled = torch.compiler.disable(
+    reason='a cache decides outside the graph: give apply_preset cache="none"'
+)
 
 
 @dataclass(frozen=True)
@@ -55,8 +64,15 @@ class Cache(Speedup):
 
     def obstacle(self, target: Target) -> str | None:
         pipeline, transformers = target.pipeline.__name__, target.transformers.values()
-        if "cache" not in target.earlier and any(getattr(x, "is_cache_enabled", False) for x in transformers):
-            return "the pipeline has one of diffusers' caches already"
+        ours_is_diffusers = "cache" in target.earlier and target.earlier["cache"].value != "taylor"
+        if any(map(_has_diffusers_cache, transformers)) and not ours_is_diffusers:
+            return _HAS_A_CACHE
+        if any(family_of(each).leading_keys == "video" for each in transformers):
+            return "its transformer stores keys and values for later passes, so every pass must run"
+        if any("DiffusionForcing" in base.__name__ for base in target.pipeline.__mro__):
+            return (
+                f"{pipeline} moves along the video between steps, so no step can be predicted from the last"
+            )
         if self.value == "sea" and not issubclass(target.pipeline, WanPipeline):
             return f"SeaCache works in Wan's text-to-video pipeline, not in {pipeline} (taylor works in all)"
         skips_blocks = all(_SKIPS_BLOCKS.fullmatch(type(each).__name__) for each in transformers)
@@ -87,6 +103,10 @@ class Cache(Speedup):
                 _hooks(transformer).remove_hook(_HOOK)
 
 
+def _has_diffusers_cache(transformer: Any) -> bool:
+    return getattr(transformer, "is_cache_enabled", False)
+
+
 def _noise_of(scheduler: Any) -> str | None:
     """Why no cache goes with this scheduler, if its steps mix fresh noise into the latents."""
     config = getattr(scheduler, "config", {})
@@ -113,62 +133,80 @@ class _Video:
     step: Step | None = None
     branch: int = 0  # which pass of the step: guidance takes two or more, and each has its own history
     histories: dict[Any, TaylorSeerState] = field(default_factory=dict)  # by expert, branch and input shapes
-    layouts: dict[Any, Any] = field(default_factory=dict)  # of the outputs, by the same
+    outputs: dict[Any, Any] = field(default_factory=dict)  # the latest, flattened, by the same
+    key: Any = None  # of the pass in hand
     begun: set[Any] = field(default_factory=set)  # the experts that have run
     reached_last_block: bool = False
 
 
-class _Skipper:
+class _Skipper(threading.local):
     """Decides on every pass of a pipeline. Many pipelines tell a cache nothing, so this follows VSA's steps."""
 
     def __init__(self, cache: Cache) -> None:
         self.cache, self.video = cache, _Video()
 
-    def __call__(self, transformer: Any, forward: Callable[[], Any], inputs: Any) -> Any:
-        patch = patch_of(transformer)
-        running = None if patch is None or patch.thread.running.baseline else patch.thread.running
-        video = self._advance(running and running.call, running and running.step)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Skipper, (self.cache,)
+
+    @_uncompiled
+    def begin_pass(self, transformer: Any, inputs: Any) -> tuple[Any, AbstractContextManager[Any]]:
+        """The predicted output if there is one, and otherwise None and the context for the pass to run in."""
+        video = self._advance(transformer)
         if self.cache.value != "taylor":
-            output = self._by_threshold(transformer, forward)
-        else:
-            output = self._taylor(transformer, forward, inputs) if video.acts else forward()
-        is_last = video.acts and video.step and (video.step.number + 1, video.branch) == (video.step.total, 0)
+            return None, self._threshold_context(transformer)
+        return self._predict(transformer, inputs) if video.acts else None, nullcontext()
+
+    @_uncompiled
+    def end_pass(self, output: Any) -> None:
+        """After a pass that was not predicted."""
+        if not (video := self.video).acts:
+            return
+        if self.cache.value == "taylor":
+            leaves, _ = video.outputs[video.key] = tree_flatten(output)
+            video.histories[video.key].update(tuple(filter(torch.is_tensor, leaves)))
+        elif not video.reached_last_block:
+            video.call.skipped += 1
+        is_last = video.step and (video.step.number + 1, video.branch) == (video.step.total, 0)
         if is_last and not video.call.skipped:
             warnings.warn(
                 f"the cache {self.cache} skipped nothing. It needs more steps, or a higher value.",
                 stacklevel=1,
             )
-        return output
 
-    def _advance(self, call: Any, step: Any) -> _Video:
+    def _advance(self, transformer: Any) -> _Video:
         """Without a call, as in `dense_baseline` or outside a pipeline's loop, every pass runs."""
-        if call is None or call is not self.video.call:
-            self.video = _Video(call, acts=call is not None and self.cache.acts_in(call.steps))
-            if self.video.acts and (noise := _noise_of(call.scheduler)):
-                warnings.warn(f"this call runs without the cache: {noise}.", stacklevel=1)
+        patch = patch_of(transformer)
+        running = None if patch is None or patch.thread.running.baseline else patch.thread.running
+        call, step = (None, None) if running is None else (running.call, running.step)
+        if call is None:
+            self.video = _Video()
+        elif call is not self.video.call:
+            self.video = _Video(call, acts=self.cache.acts_in(call.steps))
+            has_two = self.cache.value == "taylor" and _has_diffusers_cache(transformer)
+            if self.video.acts and (reason := _HAS_A_CACHE if has_two else _noise_of(call.scheduler)):
+                warnings.warn(f"this call runs without the cache {self.cache}: {reason}.", stacklevel=1)
                 self.video.acts = False
         video = self.video
         video.step, video.branch = step, video.branch + 1 if step == video.step else 0
         return video
 
-    def _taylor(self, transformer: Any, forward: Callable[[], Any], inputs: Any) -> Any:
+    def _predict(self, transformer: Any, inputs: Any) -> Any:
         """Extrapolates the whole output. That equals diffusers' lite mode, and needs no hook in a compiled block."""
-        video = self.video
-        assert video.step is not None
+        video, step = self.video, self.video.step
+        assert step is not None
         shapes = tuple(each.shape for each in tree_flatten(inputs)[0] if torch.is_tensor(each))
-        key = transformer, video.branch, shapes
-        history = video.histories.setdefault(key, TaylorSeerState(torch.float32))
-        history.current_step = video.step.number
+        video.key = transformer, video.branch, shapes
+        history = video.histories.setdefault(video.key, TaylorSeerState(torch.float32))
+        history.current_step = step.number
         has_slope = len(history.taylor_factors.get(0, ())) > 1  # a second expert starts without one
-        if has_slope and not taylor_runs(video.step, self.cache.limit):
-            video.call.skipped += 1
-            return tree_unflatten(history.predict(), video.layouts[key])
-        tensors, video.layouts[key] = tree_flatten(output := forward())
-        if all(map(torch.is_tensor, tensors)):
-            history.update(tuple(tensors))
-        return output
+        is_next_loop = step.number >= step.total  # under the same progress bar
+        if not has_slope or is_next_loop or taylor_runs(step, self.cache.limit):
+            return None
+        video.call.skipped += 1
+        predicted, (leaves, layout) = iter(history.predict()), video.outputs[video.key]
+        return tree_unflatten([next(predicted) if torch.is_tensor(each) else each for each in leaves], layout)
 
-    def _by_threshold(self, transformer: Any, forward: Callable[[], Any]) -> Any:
+    def _threshold_context(self, transformer: Any) -> AbstractContextManager[Any]:
         """These caches run the first pass that they see. So one that must not act is reset before every pass."""
         video, (number, total) = self.video, self.video.step or (0, 1)
         if self.cache.value == "first-block" and context_parallel_config(transformer) is not None:
@@ -184,11 +222,7 @@ class _Skipper:
         )
         position = {"step_index": number, "num_inference_steps": total, "sigma": sigma}
         video.reached_last_block = False
-        with transformer.cache_context(f"branch {video.branch}", **position):
-            output = forward()
-        if not video.reached_last_block:
-            video.call.skipped += 1
-        return output
+        return transformer.cache_context(f"branch {video.branch}", **position)
 
 
 class _TransformerHook(ModelHook):
@@ -197,9 +231,12 @@ class _TransformerHook(ModelHook):
         self.skipper = skipper
 
     def new_forward(self, transformer: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.skipper(
-            transformer, partial(self.fn_ref.original_forward, *args, **kwargs), (args, kwargs)
-        )
+        output, context = self.skipper.begin_pass(transformer, (args, kwargs))
+        if output is None:
+            with context:
+                output = self.fn_ref.original_forward(*args, **kwargs)
+            self.skipper.end_pass(output)
+        return output
 
 
 class _LastBlockHook(ModelHook):
@@ -209,6 +246,7 @@ class _LastBlockHook(ModelHook):
         super().__init__()
         self.skipper = skipper
 
+    @_uncompiled
     def post_forward(self, block: Any, output: Any) -> Any:
         self.skipper.video.reached_last_block = True
         return output

@@ -1,6 +1,7 @@
 """`--compile`: compiling a transformer's blocks, which fuses the norms and elementwise work between the products."""
 
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
@@ -36,17 +37,40 @@ class Compile(Speedup):
         return super().why_no_gain(target) or (device_obstacle(target.device) and "Triton cannot run here")
 
     def apply(self, pipe: Any, target: Target) -> None:
-        """Hooks stay out of the graphs. A cache's would break them, and differ for every block."""
+        """Later hooks stay out of the graphs. A cache's would break them, and differ for every block."""
         for transformer in target.transformers.values():
             # H3 does not pad its prompts, so its blocks are compiled for any length.
             dynamic = True if type(transformer).__name__ == "MiniMaxH3Transformer3DModel" else None
             for block in blocks_of(transformer):
-                block.forward = partial(torch.compile(type(block).forward, dynamic=dynamic), block)
+                if not hasattr(block, "_vsa_forward"):
+                    block.forward = block._vsa_forward = _Forward(block.forward)
+                block._vsa_forward.compiled = torch.compile(block._vsa_forward.eager, dynamic=dynamic)
 
     def remove(self, pipe: Any) -> None:
         for transformer in transformers_of(pipe).values():
             for block in blocks_of(transformer):
-                del block.forward
+                if hasattr(block, "_vsa_forward"):
+                    block._vsa_forward.compiled = None
+
+
+class _Forward:
+    """A block's forward, compiled or not. It is switched and never taken away, since later hooks call it."""
+
+    def __init__(self, eager: Callable[..., Any]) -> None:
+        self.eager = eager
+        self.compiled: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.compiled or self.eager)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy runs eagerly, as that of any compiled module does."""
+        return _Forward, (self.eager,)
+
+
+def room_for_graphs() -> AbstractContextManager[None]:
+    """For runs with many settings, each of which takes graphs. Past its limit PyTorch would run blocks eagerly."""
+    return torch.compiler.config.patch(recompile_limit=128)  # type: ignore[attr-defined]
 
 
 def repays_compiling(target: Target, passes: int) -> bool:

@@ -29,7 +29,12 @@ class Offload(Speedup):
             return self
         if target.offloading != "none" or target.device.type != "cuda":
             return replace(self, value=target.offloading)
-        return replace(self, value=offload_to_fit(target, torch.cuda.mem_get_info(target.device)[0]))
+        models = (target.parts[name] for name in target.sizes)
+        there_already = sum(
+            weight.nbytes for model in models for weight in model.parameters() if weight.is_cuda
+        )
+        free = torch.cuda.mem_get_info(target.device)[0] + there_already
+        return replace(self, value=offload_to_fit(target, free))
 
     def obstacle(self, target: Target) -> str | None:
         if target.offloading in ("none", self.value):

@@ -28,6 +28,11 @@ class Quantize(Speedup):
     def obstacle(self, target: Target) -> str | None:
         if "GGUF" in target.formats:
             return "GGUF weights are quantised already"
+        layers = [
+            layer for each in target.transformers.values() for layer in layers_to_quantize(each).values()
+        ]
+        if all(type(layer) is nn.Linear and layer.weight.itemsize == 1 for layer in layers):
+            return "the weights are cast layer by layer already"
         return multiplying_obstacle(target.device)
 
     def apply(self, pipe: Any, target: Target) -> None:
