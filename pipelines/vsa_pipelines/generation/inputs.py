@@ -1,8 +1,6 @@
 """The files that a job reads, as names and fingerprints that can be shared: none holds a local folder."""
 
 import hashlib
-import os
-import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
@@ -13,12 +11,11 @@ from vsa_pipelines.files import fingerprint
 from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
 from vsa_pipelines.model.weights.finding import WeightFile
-from vsa_pipelines.model.weights.provenance import LOADED_SUFFIXES
+from vsa_pipelines.model.weights.provenance import IN_HUB_CACHE, LOADED_SUFFIXES, own_name
 from vsa_pipelines.presets import DEFAULTS_FILE
 
 MEDIA = ("image", "video", "control_video")
 
-_IN_HUB_CACHE = re.compile(r"/models--(?P<id>[^/]+)/snapshots/(?P<commit>[^/]+)(?P<file>/.+)?$")
 # Its folder may also hold samples and checkpoints, which no video depends on.
 _READ_FROM_AN_ADAPTER = ("*.safetensors", "vsa_adapter.json", "state.json")
 
@@ -51,7 +48,7 @@ class Fingerprints:
 
     def _model(self, job: Job) -> dict[str, Any]:
         source = job.model
-        if source.on_hub or _IN_HUB_CACHE.search(source.folder.as_posix()):  # named for its commit
+        if source.on_hub or IN_HUB_CACHE.search(source.folder.as_posix()):  # named for its commit
             name = source.name if source.on_hub else own_name(source.folder)
             return {"name": name, "fingerprint": source.folder.name}
         described = self._folder(source.folder, _model_files(job))
@@ -70,14 +67,6 @@ class Fingerprints:
         listed = sorted((file.relative_to(folder).as_posix(), self._fingerprint(file)) for file in files)
         digest = hashlib.blake2b(ascii(listed).encode(), digest_size=16)
         return {"name": own_name(folder), "fingerprint": digest.hexdigest()}
-
-
-def own_name(path: str | os.PathLike[str]) -> str:
-    """Without the folders above it. In the Hub's cache, it is OWNER/NAME or OWNER/NAME/FILE."""
-    whole = Path(os.path.normpath(Path(path).absolute()))  # a link keeps its own name
-    if cached := _IN_HUB_CACHE.search(whole.as_posix()):
-        return cached["id"].replace("--", "/") + (cached["file"] or "")
-    return whole.name
 
 
 def as_option(described: Any) -> Any:

@@ -194,7 +194,8 @@ class _Skipper(threading.local):
         """Extrapolates the whole output. That equals diffusers' lite mode, and needs no hook in a compiled block."""
         video, step = self.video, self.video.step
         assert step is not None
-        shapes = tuple(each.shape for each in tree_flatten(inputs)[0] if torch.is_tensor(each))
+        # Not those of vectors: H3 lists its distinct timesteps, and the first step has fewer.
+        shapes = tuple(x.shape for x in tree_flatten(inputs)[0] if torch.is_tensor(x) and x.ndim > 1)
         video.key = transformer, video.branch, shapes
         history = video.histories.setdefault(video.key, TaylorSeerState(torch.float32))
         history.current_step = step.number

@@ -117,7 +117,7 @@ def test_block_cases(benchmark_):
 
 @pytest.mark.filterwarnings("ignore:This video has fewer")
 def test_video_cases(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
     narrow = partial(video.AutoencoderKLWan, base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     monkeypatch.setattr(video, "AutoencoderKLWan", narrow)
     block = toy_block(blocks.WAN[0], {"num_attention_heads": 1, "ffn_dim": 16, "text_dim": 8})

@@ -22,6 +22,7 @@ from vsa_pipelines.comparison.report import layers_to_keep_dense, summary
 from vsa_pipelines.comparison.runs import Results, Score, SparseRun
 from vsa_pipelines.generation import running
 from vsa_pipelines.model.load import load
+from vsa_pipelines.speedups.offload import Offload
 
 
 @pytest.mark.draws
@@ -255,3 +256,12 @@ def test_the_montage_keeps_the_order_of_its_videos():
 )
 def test_a_tile_is_drawn_over_the_frames_that_it_covers(num_frames, token_frames, last_frames):
     assert [span[-1] for span in _frame_spans(num_frames, token_frames, 4)] == last_frames
+
+
+def test_speed_ups_join_an_offloaded_pipeline_after_runs_in_several_modes(vsa, wan, tmp_path, monkeypatch):
+    monkeypatch.setattr(Offload, "settled", lambda offload, target: offload)  # as on a GPU
+    options = "--offload=sequential", "--quantize=fp8", "--num-frames=1", "--steps=1", "-oout"
+    modes = "--mode=vsa", "--mode=grouped", "--sparsity=0.5", "--tolerance=0.1"
+    vsa("compare", "a cat", "--model", wan, *options, *modes)
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["quantize"] == "fp8" and [run["psnr"] < 100 for run in report["runs"]] == [True] * 3

@@ -1,6 +1,7 @@
 """GPUs that lack our kernels or FP8. Each is only a name here: the weights stay on the CPU."""
 
 import json
+import re
 from dataclasses import replace
 
 import av
@@ -12,6 +13,9 @@ from tests import tiny
 from tests.pipelines.helpers import TINY, decode, save, without_weights
 from tests.pipelines.model.stored import in_fp8, write
 from vsa_backend.ops import backend
+from vsa_pipelines.model.resolve import resolve
+from vsa_pipelines.presets import FAST
+from vsa_pipelines.request import Request
 from vsa_pipelines.speedups.offload import Offload
 
 ON_GPU = "--device=cuda", "--offload=none", "--dtype=float16"
@@ -32,10 +36,14 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "synchronize", lambda _: None)
         monkeypatch.setattr(Offload, "apply", lambda *_: None)
         monkeypatch.setattr("triton.runtime.build.compile_module_from_src", lambda *_: None)
+        # The layers go by their tensors' device, so there the CPU plays that GPU.
+        monkeypatch.setattr(backend, "is_gpu", lambda _: True)
+        monkeypatch.setattr(backend, "device_obstacle", lambda _: obstacle(torch.device("cuda")))
 
-    backend.device_obstacle.cache_clear()
+    obstacle = backend.device_obstacle
+    obstacle.cache_clear()
     yield install
-    backend.device_obstacle.cache_clear()
+    obstacle.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +106,7 @@ def test_without_kernels_no_result_claims_a_sparsity(vsa, model, gpu, tmp_path):
     (run,) = json.loads((tmp_path / "out/report.json").read_text())["runs"]
     assert (run["sparsity"], run["precision"]) == (0, "native")
     table = vsa("tune", *options, "--sparsity", 0.5, 0.7, "-o", "preset.json").out
-    assert "--sparsity 0 " in table and "--sparsity 0." not in table and "int8" not in table
+    assert set(re.findall(r"--sparsity (\S+)", table)) == {"0.0"} and "int8" not in table
 
 
 def test_without_kernels_gates_and_the_torch_backend_stay_sparse(vsa, model, gpu):
@@ -121,4 +129,5 @@ def test_a_torch_without_the_row_scaled_product_is_found_before_loading(vsa, wei
     command = "generate", "a cat", "--model", weightless, *ON_GPU
     refusal = vsa(*command, "--quantize=fp8", status=1).err
     assert "--quantize fp8 cannot be used" in refusal and "Rowwise scaling" in refusal
-    assert "leaves out --quantize fp8" in vsa(*command, "--preset=fast", status=1).err
+    job = resolve(Request.of(model=weightless, device="cuda", offload="none"), FAST)
+    assert "Rowwise scaling" in job.speedups.left_out["quantize"]

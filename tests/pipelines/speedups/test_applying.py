@@ -215,10 +215,10 @@ def test_the_users_compiling_takes_no_graph_for_each_step(graphs, way):
 
 
 def test_a_copy_of_a_compiled_transformer_runs_its_own_weights(graphs):
-    pipe = with_preset(compile=True)
+    pipe = with_preset(compile=True, cache="none")
     pipe.transformer = copy.deepcopy(original := pipe.transformer)
     torch.nn.init.zeros_(original.blocks[0].ffn.net[2].weight)
-    assert torch.equal(latents(pipe), latents(with_preset()))
+    assert torch.equal(latents(pipe), latents(with_preset(cache="none")))
 
 
 def test_layerwise_casting_takes_the_place_of_fp8():

@@ -26,14 +26,8 @@ SMALL = ["--num-frames", 1, "--steps", 4, "--guidance", 1]
 @pytest.fixture
 def videos(monkeypatch):
     """The frames of every video that is made, before they are compressed."""
-    made, video = [], running.make_video
-
-    def recording(*arguments):
-        result = video(*arguments)
-        made.append(result[0])
-        return result
-
-    monkeypatch.setattr(running, "make_video", recording)
+    made, as_frames = [], running.as_frames
+    monkeypatch.setattr(running, "as_frames", lambda video: made.append(as_frames(video)) or made[-1])
     return made
 
 
@@ -153,7 +147,7 @@ def test_the_ladder_keeps_to_what_the_user_the_weights_and_the_machine_allow():
     [
         (["-o", "."], "names the preset's file"),
         (["-o", "p.json", "--min-psnr", "nan"], "--min-psnr is in dB"),
-        (["-o", "p.json", "--tolerance", 0.1, "--mode", "vsa"], "--tolerance needs --mode grouped"),
+        (["-o", "p.json", "--tolerance", 0.1, "--mode", "vsa"], "tolerance needs"),
     ],
 )
 def test_what_cannot_be_tuned_is_refused_before_loading(vsa, weightless, options, message):

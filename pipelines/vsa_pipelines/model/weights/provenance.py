@@ -5,6 +5,7 @@ A local model goes by its own name and a fingerprint. Only the run's record, whi
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,15 @@ MODEL_FOLDERS = "model_folders"  # in that file, by fingerprint
 BASE_MODEL, BASE_FINGERPRINT = "base_model", "base_model_fingerprint"  # in a manifest or a checkpoint's state
 
 LOADED_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
+IN_HUB_CACHE = re.compile(r"/models--(?P<id>[^/]+)/snapshots/(?P<commit>[^/]+)(?P<file>/.+)?$")
+
+
+def own_name(path: str | os.PathLike[str]) -> str:
+    """Without the folders above it. In the Hub's cache, it is OWNER/NAME or OWNER/NAME/FILE."""
+    whole = Path(os.path.normpath(Path(path).absolute()))  # a link keeps its own name
+    if cached := IN_HUB_CACHE.search(whole.as_posix()):
+        return cached["id"].replace("--", "/") + (cached["file"] or "")
+    return whole.name
 
 
 def parts_fingerprint(parts: Iterable[Path]) -> str:
@@ -39,8 +49,7 @@ def shareable(source: "ModelSource") -> dict[str, str]:
     """The entries that name the model in a file made for sharing."""
     if not Path(source.absolute_name).is_absolute():  # a Hub ID, or the demo model
         return {BASE_MODEL: source.name}
-    name = Path(os.path.normpath(source.folder)).name
-    return {BASE_MODEL: name, BASE_FINGERPRINT: model_fingerprint(source.folder)}
+    return {BASE_MODEL: own_name(source.folder), BASE_FINGERPRINT: model_fingerprint(source.folder)}
 
 
 def local_model(adapter: Path, name: str, wanted: str) -> str:
