@@ -18,7 +18,7 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
 # Modulation sees one row and steers all tokens, so rounding it would cost quality and gain no time.
-_STAYS_WIDE = re.compile(rf"norm|adaln|lora_|{GATES.attribute}|{INDEXERS.attribute}")
+_STAYS_WIDE = re.compile(rf"norm|adaln|modulation|lora_|{GATES.attribute}|{INDEXERS.attribute}")
 _SAME_INPUT = re.compile(r"(.*)\.to_[qkv](?:\.base_layer)?")
 
 

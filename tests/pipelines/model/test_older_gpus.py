@@ -87,7 +87,7 @@ def test_an_fp8_file_is_compiled_only_where_inductor_can(
 
 @pytest.mark.parametrize("options", [[], ["--sparsity=0.5", "--dense-layers=0"], ["--preset=fast"]])
 def test_without_kernels_stock_weights_run_dense(vsa, model, gpu, tmp_path, options):
-    command = "generate", "a cat", "--model", model, "--dtype=float32", "--decode=native"
+    command = "generate", "a cat", "--model", model, "--dtype=float32", "--decode=native", "--num-frames=17"
     vsa(*command, "--sparsity=0", "-o", "dense.mp4")
     gpu(TURING)
     finished = vsa(*command, *ON_GPU, "--dtype=float32", *options, "-o", "out.mp4")

@@ -5,7 +5,8 @@ import torch
 
 from tests.pipelines.helpers import planned, real_size_configs
 from tests.pipelines.speedups.helpers import latents, offload_on_the_cpu
-from vsa_pipelines import load_pipeline
+from tests.tiny import tiny_wan_pipeline
+from vsa_pipelines import apply_preset, load_pipeline
 from vsa_pipelines.machine import GIB
 from vsa_pipelines.speedups.offload import offload_to_fit
 from vsa_pipelines.speedups.quantize import Quantize
@@ -24,6 +25,13 @@ def test_weights_that_will_be_in_fp8_need_less_room(wan, tmp_path):
     target = planned("--model", real_size_configs(wan, tmp_path / "model", "14B"), "--dtype=bfloat16").target
     assert offload_to_fit(target, 40 * GIB) == "group"
     assert offload_to_fit(replace(target, chosen={"quantize": Quantize("fp8")}), 40 * GIB) == "model"
+
+
+@pytest.mark.gpu
+def test_weights_that_are_on_the_gpu_already_need_no_more_room(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (4 * GIB, 80 * GIB))  # for the work alone
+    applied = apply_preset(tiny_wan_pipeline().to("cuda"), None, offload="auto")
+    assert str(applied.chosen["offload"]) == "none"
 
 
 @pytest.mark.filterwarnings("ignore:This video has fewer")

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 from tests import tiny
+from tests.models import intercepted_cases
 from tests.oracle import relative_error
 from vsa_pipelines.speedups import quantize
 from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
@@ -84,6 +85,11 @@ def test_attention_and_feed_forward_layers_are_quantized_and_modulation_is_not(f
     assert all(
         "blocks" in name.split(".")[0] and "norm" not in name and "adaln" not in name for name in names
     )
+
+
+def test_nor_is_kandinskys_modulation():
+    names = quantize.layers_to_quantize(intercepted_cases.CASES["kandinsky-6"].build())
+    assert names and not any("modulation" in name for name in names)
 
 
 def test_layers_that_stay_wide_are_counted():
