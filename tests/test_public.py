@@ -12,6 +12,7 @@ import torch
 
 from tests import FIXTURES, ROOT
 from tests.tiny import tiny_wan_pipeline
+from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import build_parser
 
 PACKAGES = ("vsa_backend", "vsa_backend.ops", "vsa_backend.models", "vsa_backend.comfyui", "vsa_pipelines")
@@ -49,6 +50,16 @@ def test_the_public_surface_is_as_recorded():
     )
 
 
+def test_load_pipeline_takes_every_released_keyword():
+    """The signature does not show those that come through `**options`."""
+    released = """adapter sparsity mode dense_fraction dense_layers backend sampler image_to_video device dtype
+        flow_shift revision video_to_video precision compile tolerance preset cache quantize decode"""
+    keywords = dict.fromkeys(released.split()) | {"offload": "auto", "lora": (), "transformer": ()}
+    assert load_pipeline(model="demo", **keywords | {"device": "cpu"}).device.type == "cpu"
+    with pytest.raises(ValueError, match="no setting called sparsty"):
+        load_pipeline("demo", sparsty=0.5)
+
+
 @pytest.mark.filterwarnings("ignore:This video has fewer")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_public_function_is_documented_with_an_example_that_runs(name, tmp_path, monkeypatch):
@@ -76,6 +87,12 @@ def test_vsa_pipelines_imports_only_what_vsa_backend_exports():
                 assert node.module in exporters, file
                 names = {alias.name for alias in node.names if f"{node.module}.{alias.name}" not in PACKAGES}
                 assert names <= set(import_module(node.module).__all__), file
+
+
+def test_only_the_commands_know_of_the_command_line():
+    files = (ROOT / "pipelines").rglob("*.py")
+    knowing = [file for file in files if "argparse" in file.read_text(encoding="utf-8")]
+    assert [file.name for file in knowing if file.parent.name != "commands"] == ["cli.py"]
 
 
 def test_every_link_between_the_docs_leads_somewhere():

@@ -36,13 +36,13 @@ class _Part:
         return replace(self, **self._displaced_by(changes) | changes) if changes else self
 
     def _displaced_by(self, changes: Mapping[str, Any]) -> dict[str, None]:
-        """The values that `changes` opens again without naming them."""
+        """The values that `changes` drops without naming them, as a tolerance drops a sparsity."""
         return {}
 
 
 @dataclass(frozen=True)
 class Weights(_Part):
-    """Each as the user wrote it."""
+    """The model and the files that go with it, each named as the user wrote it."""
 
     model: str | Path | None = None
     revision: str | None = None
@@ -83,7 +83,7 @@ class Video(_Part):
 
     @property
     def rate(self) -> float:
-        """`fps`, likewise."""
+        """`fps`, which every model has a default for."""
         assert self.fps
         return self.fps
 

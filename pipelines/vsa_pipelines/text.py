@@ -1,7 +1,5 @@
 """Reading text and JSON as people save them."""
 
-import argparse
-import codecs
 import json
 import math
 import re
@@ -67,15 +65,6 @@ def _preference(reading: CharsetMatch) -> tuple[bool, float, bool]:
         reading.chaos,
         _WESTERN not in reading.could_be_from_charset,
     )
-
-
-def encoding_name(text: str) -> str:
-    """For argparse."""
-    try:
-        "a".encode(text)
-    except (LookupError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"must be a text encoding, such as cp1250, got {text!r}") from error
-    return codecs.lookup(text).name
 
 
 def unfenced(text: str) -> str:

@@ -27,7 +27,7 @@ from tests.shortcuts import speed_up_torch
 from vsa_pipelines import load_pipeline, video
 from vsa_pipelines.cli import main
 from vsa_pipelines.finetune import checkpoints, losses, run
-from vsa_pipelines.generation import batch, job, records, writer
+from vsa_pipelines.generation import batch, records, running, writer
 
 # Or each child would import these when it first needs them.
 PRELOADED = (diffusers.WanPipeline, diffusers.HunyuanVideo15Pipeline, diffusers.LTXPipeline, run, batch)
@@ -137,15 +137,15 @@ def generate(arguments, environment=()):
 
 def generate_with_one_rank_failing(arguments, environment):
     if environment["RANK"] == "0":
-        run, calls = job.Job.run, itertools.count()
-        job.Job.run = lambda *args: run(*args) if next(calls) else 1 / 0
+        run, calls = running.run, itertools.count()
+        running.run = lambda *args: run(*args) if next(calls) else 1 / 0
     with mock.patch("vsa_pipelines.generation.ranks._PATIENCE_AFTER_A_FAILURE", timedelta(seconds=0.2)):
         generate(arguments, environment)
 
 
 # The call before which a signal comes: whose, which, and how many of them pass first.
 MOMENTS = {
-    "loading": (job, "load", 0),
+    "loading": (running, "load", 0),
     "denoising": (diffusers.UniPCMultistepScheduler, "step", 1),
     "decoding": (diffusers.AutoencoderKLWan, "decode", 0),
     "claiming": (writer, "write_video", 0),

@@ -7,10 +7,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests import FIXTURES
+from vsa_pipelines.commands._options import encoding_name
 from vsa_pipelines.console import UserError, printable, report
 from vsa_pipelines.files import atomic_path
-from vsa_pipelines.model.defaults import DEFAULTS_FILE, Defaults, read_defaults, write_defaults
-from vsa_pipelines.text import encoding_name, read_text
+from vsa_pipelines.presets import DEFAULTS_FILE, read_defaults, write_defaults
+from vsa_pipelines.request import Attention, Request, Video
+from vsa_pipelines.text import read_text
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
@@ -111,12 +113,14 @@ def test_a_result_is_printed_whatever_the_terminals_encoding():
 
 def test_the_first_format_of_defaults_still_opens():
     defaults = read_defaults(FIXTURES / "defaults_v1")
-    assert defaults == Defaults(128, 192, 33, 12.5, 20, 3.0, 16, "blurry", 0.8, "model")
+    assert defaults == Request(
+        video=Video(128, 192, 33, 12.5, 20, 3.0, 16, "blurry", "model"), attention=Attention(0.8)
+    )
 
 
 @given(
     st.builds(
-        Defaults,
+        Request.of,
         height=st.none() | st.integers(1, 4096),
         fps=st.none() | st.floats(1, 120),
         negative_prompt=st.none() | st.text(),
@@ -131,17 +135,17 @@ def test_defaults_round_trip(tmp_path_factory, defaults):
 def test_whole_numbers_with_a_point_and_pasted_spaces_read_as_plain_ones(tmp_path):
     content = '{"format_version": 1.0, "height": 480.0, "negative_prompt": "blurry,\\u00a0dark\\n"}'
     (tmp_path / DEFAULTS_FILE).write_text(content)
-    defaults = read_defaults(tmp_path)
+    defaults = read_defaults(tmp_path).video
     assert (repr(defaults.height), defaults.negative_prompt) == ("480", "blurry, dark")
 
 
 def test_settings_may_be_in_a_markdown_fence(tmp_path):
     (tmp_path / DEFAULTS_FILE).write_text('```json\n{"height": 480}\n```\n')
-    assert read_defaults(tmp_path) == Defaults(height=480)
+    assert read_defaults(tmp_path) == Request.of(height=480)
 
 
 def test_a_negative_prompt_keeps_its_line_breaks():
-    assert Defaults(negative_prompt="blurry,\n\tdark").negative_prompt == "blurry,\n\tdark"
+    assert Video(negative_prompt="blurry,\n\tdark").negative_prompt == "blurry,\n\tdark"
 
 
 @pytest.mark.parametrize(
@@ -151,6 +155,7 @@ def test_a_negative_prompt_keeps_its_line_breaks():
         ('{"height": "480"}', "height must be a whole number"),
         ('{"height": 480.5}', "height must be a whole number"),
         ('{"sparsity": 90}', "share of tiles dropped"),
+        ('{"sparsity": "0.5:0.9"}', "must be one number"),
         ('{"format_version": 3}', "Upgrade"),
         ('{"format_version": 2}', "give it with --preset"),
         ('{\n"height": 480,,}', "line 2"),

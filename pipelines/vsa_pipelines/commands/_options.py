@@ -1,21 +1,24 @@
 """The options that `vsa generate`, `vsa compare` and `vsa tune` share. Imports nothing heavy."""
 
 import argparse
+import codecs
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vsa_pipelines.console import UserError
 from vsa_pipelines.request import DTYPES, OFFLOADS, PART_OF, SAMPLERS, STRENGTH, Request
-from vsa_pipelines.text import encoding_name
 
 
 def request_of(args: argparse.Namespace, names: Iterable[str] = PART_OF, **changes: Any) -> Request:
     """What these options ask for. An error names the option."""
     values = {name: getattr(args, name, None) for name in names} | changes
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    if values.get("compile") == "auto":  # left to the preset, or to the length of the run
+        del values["compile"]
     try:
-        return Request.of(**values | ({"compile": None} if values.get("compile") == "auto" else {}))
+        return Request.of(**values)
     except UserError as error:
         name, _, fault = str(error).partition(" ")
         raise UserError(f"--{name.replace('_', '-')} {fault}" if name in PART_OF else str(error)) from error
@@ -25,13 +28,23 @@ def budget(name: str) -> Callable[[str], Any]:
     """For argparse: a sparsity or a tolerance, which may be a ramp, or have commas between the layers' values."""
 
     def parse(text: str) -> Any:
+        value: Any = text  # a ramp, or a mistake that `Request` puts into words
+        with suppress(ValueError):
+            value = tuple(map(float, text.split(","))) if "," in text else float(text)
         try:
-            numbers = () if ":" in text else tuple(map(float, text.split(",")))
-            return Request.of(**{name: numbers[0] if len(numbers) == 1 else numbers or text}).stated()[name]
+            return Request.of(**{name: value}).stated()[name]
         except (ValueError, TypeError) as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
     return parse
+
+
+def encoding_name(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"must be a text encoding, such as cp1250, got {text!r}") from error
+    return codecs.lookup(text).name
 
 
 def add_prompt_options(parser: argparse.ArgumentParser) -> None:

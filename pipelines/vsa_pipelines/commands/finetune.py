@@ -6,13 +6,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from vsa_pipelines.commands._options import request_of
+from vsa_pipelines.commands._options import encoding_name, request_of
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import clean_captions
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.record import recorded_arguments
-from vsa_pipelines.text import encoding_name
 
 HELP = "Fine-tune Wan or HunyuanVideo 1.5 with sparse attention on your own clips."
 

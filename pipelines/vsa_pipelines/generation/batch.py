@@ -11,13 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vsa_backend.models import settings_of
-from vsa_backend.models._internal import (
-    adapt_to_calls,
-    configure_progress_bar,
-    describe_call,
-    recorded_settings,
-)
+from vsa_backend.models._internal import configure_progress_bar, describe_call
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.files import check_not_inputs
 from vsa_pipelines.generation.inputs import Fingerprints, files_read
@@ -31,7 +25,6 @@ from vsa_pipelines.generation.running import announce, attention_of, load_aloud,
 from vsa_pipelines.generation.summary import describe_peak_memory, measured_error
 from vsa_pipelines.generation.writer import Made, Target, Writer
 from vsa_pipelines.machine import release_memory
-from vsa_pipelines.model.resolve import Job
 
 _NAMES_SHOWN = 10
 
@@ -125,22 +118,6 @@ def _exiting_on_signals() -> Iterator[None]:
         yield
 
 
-def _keep_short_videos_dense(job: Job, pipe: Any) -> None:
-    """For stock weights whose attention no option, preset, adapter or file has set. On a GPU that is faster."""
-    is_set = (
-        job.attention.stated() or job.preset.name or job.adapter or recorded_settings(job.model.transformer)
-    )
-    if is_set or settings_of(pipe).mode != "grouped":
-        return
-    sparse = attention_of(job, pipe)
-    adapt_to_calls(pipe, ["sparsity"])
-    if attention_of(job, pipe) != sparse:
-        say(
-            f"Attention is dense: on a GPU that is faster for a video of {job.tokens:,} tokens. "
-            "Give --sparsity to make it sparse."
-        )
-
-
 class _Batch:
     def __init__(
         self,
@@ -183,8 +160,7 @@ class _Batch:
             announce(first)
         if self._ranks.writes:  # now, since a training run may replace a LoRA while the videos are made
             self._found.inputs.described(job)
-        pipe = load_aloud(first)
-        _keep_short_videos_dense(first, pipe)
+        pipe = load_aloud(first, dense_if_faster=True)
         self._found.settle(load, pipe)
         if not share:
             return True

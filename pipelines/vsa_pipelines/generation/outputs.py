@@ -43,9 +43,7 @@ class OutputFolder:
         self._file = None if is_folder else path.name
         check_writable(self.path)
         self._ignores_case = ignores_case(self.path)
-        self._named: dict[
-            str, str
-        ] = {}  # the place of each row, by its file's name as the file system sees it
+        self._named: dict[str, str] = {}  # each row's place, by its file's name as the file system sees it
         self._check_subfolder = cache(self._check_subfolder_once)
 
     def takes(self, rows: Sequence[Row], seed: int, per_row: int, faults: Faults) -> list[Take]:

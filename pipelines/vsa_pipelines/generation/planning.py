@@ -19,7 +19,7 @@ class Task:
     take: Take
     video: Video
     tokens: int
-    pipeline: str  # tasks with the same one share a load
+    pipeline: str  # its class. Tasks with the same one share a loaded pipeline
 
     @property
     def work(self) -> int:
@@ -29,7 +29,7 @@ class Task:
 @dataclass(frozen=True)
 class Plan:
     tasks: Sequence[Task]
-    loads: dict[str, Job]  # by pipeline: for its largest video, with the command line's options alone
+    loads: dict[str, Job]  # by pipeline class. Each is for its largest video, and has no row's options
 
     def job(self, task: Task) -> Job:
         job = self.loads[task.pipeline]
@@ -42,6 +42,7 @@ def plan(options: Request, preset: Preset, takes: Sequence[Take], ranks: Ranks, 
     options, inputs = options.with_values(device=ranks.device(options.machine.device)), options.inputs
     size_of = cache(image_size)
     has_image, has_video = inputs.image is not None and bool(size_of(inputs.image)), inputs.video is not None
+    # By whether the video starts from an image, which may take another pipeline class.
     drafts = {has_image: find_model(options, preset, from_image=has_image, from_video=has_video)}
 
     @cache

@@ -9,8 +9,13 @@ import psutil
 import torch
 
 from vsa_backend._internal import Settings
-from vsa_backend.models import ShortSequenceWarning
-from vsa_backend.models._internal import configure_progress_bar, settings_in_call
+from vsa_backend.models import ShortSequenceWarning, settings_of
+from vsa_backend.models._internal import (
+    adapt_to_calls,
+    configure_progress_bar,
+    recorded_settings,
+    settings_in_call,
+)
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError, as_user_error, say
 from vsa_pipelines.demo.prompts import unnamed_attributes
@@ -68,11 +73,13 @@ def _cost_on_a_cpu(job: Job) -> str | None:
     )
 
 
-def load_aloud(job: Job) -> Any:
-    """`load`, and then what the job's attention and preset came to."""
+def load_aloud(job: Job, dense_if_faster: bool = False) -> Any:
+    """`load`, and then say what the job's attention and preset came to."""
     if job.model.folder == demo.MODEL:  # small on purpose
         warnings.simplefilter("ignore", ShortSequenceWarning)
     pipe = load(job)
+    if dense_if_faster:
+        _keep_short_videos_dense(job, pipe)
     attention = attention_of(job, pipe)
     if job.steps <= _FEW_STEPS and attention.sparsity != 0 and (dense := attention.dense_steps(job.steps)):
         say(
@@ -83,6 +90,20 @@ def load_aloud(job: Job) -> Any:
         say(f"Preset {job.preset.name}: {as_options(chosen)}")
     show_progress(pipe, "Denoising")
     return pipe
+
+
+def _keep_short_videos_dense(job: Job, pipe: Any) -> None:
+    """For stock weights whose attention no option, preset, adapter or file has set."""
+    is_set = job.attention.stated() or job.preset.name or job.adapter
+    if is_set or recorded_settings(job.model.transformer) or settings_of(pipe).mode != "grouped":
+        return
+    sparse = attention_of(job, pipe)
+    adapt_to_calls(pipe, ["sparsity"])
+    if attention_of(job, pipe) != sparse:
+        say(
+            f"Attention is dense: on a GPU that is faster for a video of {job.tokens:,} tokens. "
+            "Give --sparsity to make it sparse."
+        )
 
 
 def attention_of(job: Job, pipe: Any) -> Settings:
@@ -151,8 +172,7 @@ def _warn_if_not_drawable(pipe: Any, prompt: str) -> None:
 
 
 def _out_of_memory(job: Job) -> str:
-    stronger = {"none": "model", "model": "group", "group": "sequential"}.get(
-        str(job.options.speedups.offload)
-    )
+    present = str(job.speedups.chosen["offload"])
+    stronger = {"none": "model", "model": "group", "group": "sequential"}.get(present)
     offload = f"--offload {stronger}, or " if stronger else ""
     return f"{job.device} ran out of memory. Try {offload}a smaller --height, --width or --num-frames."

@@ -14,8 +14,7 @@ import diffusers
 import torch
 
 from vsa_pipelines.model.families.model import Model
-from vsa_pipelines.presets import write_defaults
-from vsa_pipelines.request import Request, Video
+from vsa_pipelines.request import Video
 
 # What pipelines call each setting. One that is not listed has the same name; each takes only some.
 _ARGUMENT_NAMES = {
@@ -50,7 +49,8 @@ def call(pipe: Any, model: Model, video: Video, /, *args: Any, **kwargs: Any) ->
 
 def with_defaults(model: Model, video: Video) -> Any:
     """The model's pipeline class, with these defaults. It keeps its name, so that it is saved as a stock one."""
-    stock, model = getattr(diffusers, model.pipeline), replace(model)  # without the skeletons
+    stock = getattr(diffusers, model.pipeline)
+    model = replace(model)  # a copy without the cached skeletons, which would be pickled with the pipeline
 
     class Pipeline(stock):  # type: ignore[misc, valid-type]
         @functools.wraps(stock.__call__)
@@ -67,9 +67,7 @@ def with_defaults(model: Model, video: Video) -> Any:
             return super().progress_bar(iterable, total)
 
         def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-            write_defaults(
-                Path(save_directory), Request(video=video)
-            )  # first, since it may upload the folder
+            model.save_defaults(Path(save_directory), video)  # first, since diffusers may upload the folder
             return super().save_pretrained(save_directory, *args, **kwargs)
 
         def __reduce__(self) -> tuple[Any, ...]:  # pickle cannot name this class

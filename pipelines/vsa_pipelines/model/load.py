@@ -84,11 +84,10 @@ def _as_texts(value: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
 
 def load(job: Job) -> Any:
     model = job.model
-    names = [part for part in model.used_parts if part.startswith("tokenizer")]
-    folder = model.folder_with(
-        names
-    )  # they are small, so a fault in them shows before the weights are fetched
-    parts = {part: load_part(model, folder, part, job.dtype) for part in names}
+    # The tokenizers come first: they are small, so a fault in them shows before the weights are fetched.
+    tokenizers = [part for part in model.used_parts if part.startswith("tokenizer")]
+    folder = model.folder_with(tokenizers)
+    parts = {part: load_part(model, folder, part, job.dtype) for part in tokenizers}
     parts["scheduler"] = model.scheduler(job.video)
     folder = model.weights_folder(without=job.transformers)
     for part, contents in transformer_contents(model, job.transformers, folder).items():
@@ -104,7 +103,7 @@ def load(job: Job) -> Any:
     with as_user_error():
         if job.adapter is not None:
             load_adapter(pipe, job.adapter)
-        # As a user's own pipeline would have them. `fast` must yet see whether the weights have gates.
+        # The model's own settings come first. Those of `fast` wait until it is known whether the weights have gates.
         stated = job.options if job.preset.is_fast else job.wanted
         apply_vsa(pipe, **job.defaults.attention.overridden_by(stated.attention).stated())
     apply_job(pipe, job)

@@ -65,7 +65,7 @@ class Draft:
 
     @property
     def steps(self) -> int:
-        """How many run: on a video, only the last."""
+        """How many run. Redrawing a video runs only the last of them."""
         inputs = self.options.inputs
         return int((self.video.steps or 0) * (1 if inputs.video is None else inputs.strength or STRENGTH))
 
@@ -85,7 +85,7 @@ class Job(Draft):
     backend: str  # what `auto` comes to
     target: Target
     speedups: Applied  # as the apply stage will choose them
-    read: Callable[[Video, Inputs], dict[str, Any]]  # keeps the latest, which the next row often shares
+    read: Callable[[Video, Inputs], dict[str, Any]]  # `read_conditions`, with its latest result kept
 
     @property
     def device(self) -> torch.device:
@@ -93,6 +93,7 @@ class Job(Draft):
 
     @property
     def conditions(self) -> dict[str, Any]:
+        """The image or video, as keywords of the call. Rows that follow each other with the same one read it once."""
         return self.read(Video(*self.video.size, self.video.fps), replace(self.options.inputs, seed=None))
 
     @property
@@ -153,10 +154,10 @@ def find_model(
     else:
         model = open_model(DEMO_NAME if name is None else name, weights.revision)
 
+    model = model.starting_from(from_image, from_video)
     defaults = model.defaults()
     if folder is not None:  # an adapter records the sparsity that it was trained for
         defaults = defaults.without("sparsity").overridden_by(read_defaults(folder))
-    model = model.starting_from(from_image, from_video)
     model.check_release(from_image)
     return Draft(model, folder, defaults, preset, options, _video(model, defaults.video, wanted.video))
 
@@ -183,8 +184,8 @@ def _made_for(adapter: Path) -> list[Any]:
 def _video(model: Model, defaults: Video, wanted: Video) -> Video:
     """A distilled model's sampler fixes the steps and the noise levels, and turns guidance off."""
     sampler = wanted.sampler or defaults.sampler or "model"
-    if sampler not in (*model.samplers, *model.distilled_samplers):
-        raise UserError(f"the {sampler} sampler is for other models than this {model.pipeline}.")
+    if sampler not in (own := (*model.samplers, *model.distilled_samplers)):
+        raise UserError(f"the {sampler} sampler is not for a {model.pipeline}. Choose {' or '.join(own)}.")
     if steps := model.distilled_samplers.get(sampler):
         check_steps(sampler, steps, wanted.steps or steps)
         if wanted.flow_shift is not None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Event
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,9 +21,8 @@ from tests.pipelines.helpers import TINY, decode, edit_json, save
 from tests.test_docs import run_page
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
-from vsa_pipelines.generation import job, text_ahead, writer
+from vsa_pipelines.generation import running, writer
 from vsa_pipelines.generation.records import INDEX_FILE, read_record
-from vsa_pipelines.model.placement import Placement
 
 SMALL = replace(TINY, height=32, width=32, num_frames=5, steps=1)
 ROWS = [
@@ -183,7 +183,7 @@ def test_a_video_with_other_settings_is_named_and_kept(batch, output, monkeypatc
         said = batch("-o", output, "--resume", *options, status=1).err
         assert all(f"{name} was made with {change}" in said for name in before)
     batch("-o", output, "--resume", "--dense-layers", 1, "--guidance", 2)  # what they were by default
-    monkeypatch.delattr(job.Job, "load")
+    monkeypatch.delattr(running, "load")
     assert "Found 3 of 3" in batch("-o", output, "--resume").err
     assert videos("out") == before
 
@@ -224,9 +224,9 @@ def test_more_seeds_and_an_inserted_row_add_only_what_is_missing(batch, tmp_path
 
 
 def test_a_row_that_fails_is_reported_and_the_rest_go_on(batch, monkeypatch):
-    run, write = job.Job.run, writer.write_video
+    run, write = running.run, writer.write_video
     with monkeypatch.context() as patch:
-        patch.setattr(job.Job, "run", lambda *args: 1 / 0 if args[2] == "a cat" else run(*args))
+        patch.setattr(running, "run", lambda *args: 1 / 0 if args[2] == "a cat" else run(*args))
         patch.setattr(
             writer,
             "write_video",
@@ -266,44 +266,36 @@ def test_the_first_versions_of_the_record_and_the_index_are_read(vsa, tmp_path):
 
 
 def test_the_next_video_is_denoised_while_one_is_written(batch, monkeypatch):
-    started, run, write = {prompt: Event() for prompt in PROMPTS}, job.Job.run, writer.write_video
+    started, run, write = {prompt: Event() for prompt in PROMPTS}, running.run, writer.write_video
 
     def held(*args):
         assert started["a dog"].wait(20)
         write(*args)
 
-    monkeypatch.setattr(job.Job, "run", lambda *args: started[args[2]].set() or run(*args))
+    monkeypatch.setattr(running, "run", lambda *args: started[args[2]].set() or run(*args))
     monkeypatch.setattr(writer, "write_video", held)
     assert batch().out.count("Wrote") == 3
 
 
-def test_with_model_offload_the_text_encoder_runs_for_several_prompts_in_a_row(batch, monkeypatch):
-    """The offload is only a name here: the weights stay on the CPU."""
-    order = []
-
-    def move(_, pipe):
-        pipe.text_encoder.register_forward_hook(lambda *_: order.append("t"))
-        pipe.transformer.register_forward_hook(lambda *_: order.append("d"))
-
-    batch("-o", "plain/")
-    monkeypatch.setattr(Placement, "move", move)
-    monkeypatch.setattr(Placement, "offload", property(lambda _: "model", lambda *_: None), raising=False)
-    monkeypatch.setattr(text_ahead, "_MOST_PROMPTS", 2)
-    batch()
-    assert "".join(order) == "ttttddddttdd"  # guidance makes two of each
-    assert videos("out") == videos("plain")
+def test_rows_of_few_and_of_many_steps_share_one_load_under_fast(vsa, model, tmp_path, monkeypatch):
+    options = ["--model", model, "--preset", "fast", "--guidance", 1, "--num-frames", 1]
+    for steps in 5, 20:
+        vsa("generate", "a cat", *options, "--steps", steps, "-o", f"alone/{steps}.mp4")
+    monkeypatch.setattr(running, "load", load := Mock(wraps=running.load))
+    (tmp_path / "p.csv").write_text("prompt,steps,output\na cat,5,5\na cat,20,20")
+    said = vsa("generate", "--prompt-file", "p.csv", *options, "-o", "out/").out
+    assert load.call_count == 1 and videos("out") == videos("alone")
+    assert "5 of 5 passes run" in said and "9 of 20 passes run" in said
 
 
 @pytest.mark.parametrize("family", ["hunyuan", "hunyuan15", "cogvideox", "ltx", "ltx2"])
-def test_every_family_takes_a_rows_settings_and_text_from_ahead(vsa, tmp_path, monkeypatch, family):
+def test_every_family_takes_a_rows_settings(vsa, tmp_path, family):
     model = save(
         getattr(tiny, f"tiny_{family}_pipeline")(),
         tmp_path / "model",
         replace(SMALL, height=64, width=64, num_frames=9),
     )
     vsa("generate", "a dog", "--model", model, "--guidance", 4, "--steps", 2, "-o", "alone.mp4")
-    monkeypatch.setattr(Placement, "move", lambda *_: None)
-    monkeypatch.setattr(Placement, "offload", property(lambda _: "model", lambda *_: None), raising=False)
     (tmp_path / "p.csv").write_text("prompt,guidance,steps\na cat,,2\na dog,4,2")
     vsa("generate", "--prompt-file", "p.csv", "--model", model)
     assert np.array_equal(decode(tmp_path / "alone.mp4"), decode(tmp_path / "video-002.mp4"))

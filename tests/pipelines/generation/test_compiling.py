@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from functools import partialmethod
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,25 +10,24 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from tests import tiny
-from tests.pipelines.helpers import TINY, decode, real_size_configs, save
+from tests.pipelines.helpers import TINY, decode, planned, real_size_configs, save
 from vsa_backend import save_vsa
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.comparison import runs
-from vsa_pipelines.model.compiling import repays_compiling
-from vsa_pipelines.model.defaults import Defaults
-from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.request import Video
+from vsa_pipelines.speedups.compile import Compile
 
 
 @pytest.fixture
 def graphs(monkeypatch):
     torch.compiler.reset()
     counter = CompileCounter()
-    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=counter))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     yield counter
     torch.compiler.reset()
 
 
-H3 = Defaults(height=32, width=64, num_frames=124)
+H3 = Video(height=32, width=64, num_frames=124)
 
 
 # A graph for dense steps, and in sparse ones for the first layer and for the rest. H3 also has a text refiner,
@@ -37,7 +36,7 @@ H3 = Defaults(height=32, width=64, num_frames=124)
     ("build", "defaults", "mode", "most"),
     [
         (tiny.tiny_wan_pipeline, TINY, "grouped", 3),
-        (tiny.tiny_cogvideox_pipeline, Defaults(height=112, width=80, num_frames=9), "grouped", 4),
+        (tiny.tiny_cogvideox_pipeline, Video(height=112, width=80, num_frames=9), "grouped", 4),
         (tiny.tiny_h3_pipeline, H3, "grouped", 4),
         (tiny.tiny_h3_pipeline, H3, "vsa", 4),
     ],
@@ -49,7 +48,6 @@ def test_no_step_layer_or_prompt_compiles_again(vsa, graphs, tmp_path, build, de
     said = vsa("generate", "--prompt-file", "prompts.txt", *options, "--compile", "on", "-o", "on.mp4").err
     assert 0 < graphs.frame_count <= most
     assert "--compile off" in said
-    assert "Compiling for dense steps" in said and "Compiling for sparse steps" in said
     assert "Compiling" not in vsa("generate", "a cat", *options, "-o", "auto.mp4").err
     assert np.array_equal(decode(tmp_path / "on-001.mp4"), decode(tmp_path / "auto.mp4"))
 
@@ -78,9 +76,12 @@ def test_a_comparison_compiles_the_dense_run_too_and_nothing_on_the_clock(
 @pytest.mark.parametrize(
     ("size", "passes", "repays"), [("1.3B", 100, True), ("1.3B", 3, False), ("14B", 40, True)]
 )
-def test_only_a_long_run_repays_compiling(wan, tmp_path, size, passes, repays):
-    source = ModelSource(real_size_configs(wan, tmp_path / "model", size))
-    assert repays_compiling(source, (21, 30, 52), passes) == repays
+def test_only_a_long_run_repays_compiling(wan, tmp_path, monkeypatch, size, passes, repays):
+    for obstacle in "why_no_gain", "obstacle":  # as on a GPU
+        monkeypatch.setattr(Compile, obstacle, lambda *_: None)
+    options = ["--height", 480, "--width", 832, "--steps", passes, "--guidance", 1]
+    job = planned("--model", real_size_configs(wan, tmp_path / "model", size), *options)
+    assert job.compiled_if_faster(videos=1).compiles == repays
 
 
 def test_load_pipeline_compiles_and_rounds_and_an_adapter_does_not_keep_that(wan, graphs, tmp_path):

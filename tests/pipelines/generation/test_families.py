@@ -10,16 +10,15 @@ from PIL import Image
 from transformers import T5EncoderModel
 
 from tests import tiny
-from tests.pipelines.helpers import TINY, decode, edit_json, save, without_weights
+from tests.pipelines.helpers import TINY, decode, edit_json, planned, save, without_weights
 from tests.tiny.parts import letter_tokenizer, t5_encoder
 from vsa_pipelines import load_pipeline
-from vsa_pipelines.model.conditions import conditions, read_image
-from vsa_pipelines.model.choosing import choose_model
-from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.model.conditions import read_image
+from vsa_pipelines.request import Video
 from vsa_pipelines.video import write_video
 
 # Each makes the grid 3x7x5 or, with two latent frames to a token, 2x7x5: two tiles.
-SMALL = Defaults(height=112, width=80, num_frames=9, steps=2)
+SMALL = Video(height=112, width=80, num_frames=9, steps=2)
 IMAGE = ["--image", "first.png", "--height", 112]
 
 
@@ -199,8 +198,8 @@ def test_an_image_sets_the_shape_and_the_first_latent_frame(vsa, tmp_path):
 
 def test_vace_keeps_the_image_and_generates_the_rest(tmp_path):
     folder = save(tiny.tiny_wan_vace_pipeline(), tmp_path, SMALL)
-    model = choose_model(folder, None, Defaults(), mode=None, from_image=True)
-    given = conditions(model, Image.new("RGB", (9, 9), "red"), None)
+    Image.new("RGB", (9, 9), "red").save(tmp_path / "first.png")
+    given = planned("--model", folder, "--image", tmp_path / "first.png", "--height", 112).conditions
     assert [frame.getpixel((79, 31)) for frame in given["video"]] == [(255, 0, 0)] + [(128, 128, 128)] * 8
     assert [frame.getpixel((79, 31)) for frame in given["mask"]] == [0] + [255] * 8
 
@@ -223,7 +222,7 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
         ("WanPipeline", ["--image", "first.png"], "makes video from text alone"),
         ("LTXPipeline", ["--video", "source.mp4"], "--video needs a text-to-video Wan 2.1 or CogVideoX"),
         ("CosmosTextToWorldPipeline", [], "pip install cosmos_guardrail"),
-        ("LTXPipeline", ["--sampler", "fastwan"], "is for distilled Wan models"),
+        ("LTXPipeline", ["--sampler", "fastwan"], "is not for a LTXPipeline. Choose model"),
     ],
 )
 def test_what_a_family_lacks_is_named(vsa, wan, tmp_path, class_name, options, message):

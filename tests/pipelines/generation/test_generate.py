@@ -15,7 +15,8 @@ from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import gate_parameters
 from vsa_pipelines import demo, load_pipeline
-from vsa_pipelines.model.defaults import Defaults, write_defaults
+from vsa_pipelines.presets import write_defaults
+from vsa_pipelines.request import Request
 from vsa_pipelines.video import write_video
 
 CALL = {"height": 80, "width": 96, "num_frames": 17, "num_inference_steps": 2, "guidance_scale": 2.0}
@@ -34,7 +35,7 @@ def adapted(tmp_path_factory):
         gate.data.normal_(generator=seeded())
     folder = tmp_path_factory.mktemp("trained") / "adapter"
     save_vsa(pipe, folder)
-    write_defaults(folder, Defaults(num_frames=9, text_length=12))
+    write_defaults(folder, Request.of(num_frames=9, text_length=12))
     return pipe, folder
 
 
@@ -45,7 +46,7 @@ def test_the_command_writes_what_the_one_liner_makes_and_says_what_it_did(vsa, w
     assert "2/2" in finished.err  # the progress bar
     assert re.fullmatch(
         r"Wrote new.cat.mp4: mode grouped, 1 of 3 tiles kept \(first 1 step and 1 layer dense\), "
-        r"backend torch, [\d.]+ s, peak memory [\d.]+ GiB\n",
+        r"backend torch, 4 of 4 passes run in 1 dense and 1 sparse steps, [\d.]+ s, peak memory [\d.]+ GiB\n",
         finished.out,
     )
     pipe = tiny_wan_pipeline()

@@ -1,21 +1,24 @@
 """Prompt files, output names and limits, as people use them."""
 
+import copy
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests import tiny
-from tests.pipelines.helpers import decode, read_prompts, save
+from tests.pipelines.helpers import TINY, decode, read_prompts, save
 from vsa_backend import apply_vsa, save_vsa
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
-from vsa_pipelines.generation.job import Job
+from vsa_pipelines.generation import batch
 from vsa_pipelines.generation.outputs import OutputFolder, Take
+from vsa_pipelines.presets import read_defaults
 from vsa_pipelines.video import write_video
 
 QUICK = ["--num-frames", 1, "--steps", 1]
@@ -59,14 +62,14 @@ def test_a_file_of_comments_or_past_the_limit_is_refused(tmp_path):
 
 
 def test_a_run_that_finishes_first_keeps_its_video(vsa, wan, tmp_path, monkeypatch):
-    video = Job.video
+    video = batch.make_video
 
     def while_another_run_finishes(*args):
         with OutputFolder("videos/").claimed("video-001.mp4") as path:
             path.write_text("the other run's")
         return video(*args)
 
-    monkeypatch.setattr(Job, "video", while_another_run_finishes)
+    monkeypatch.setattr(batch, "make_video", while_another_run_finishes)
     assert "video-002.mp4" in vsa("generate", "a cat", "--model", wan, "-o", "videos/", *QUICK).out
     assert (tmp_path / "videos/video-001.mp4").read_text() == "the other run's"
     assert len(decode(tmp_path / "videos/video-002.mp4")) == 1
@@ -132,8 +135,13 @@ def test_an_adapter_with_no_model_asks_for_it(vsa, tmp_path):
     assert "Name its model with --model" in vsa("generate", "a cat", "--adapter", "adapter", status=1).err
 
 
-def test_a_loaded_pipeline_can_be_pickled(wan):
-    pipe = load_pipeline(wan, device="cpu")
-    copy = pickle.loads(pickle.dumps(pipe))
-    videos = [each("a cat", generator=torch.Generator().manual_seed(0)).frames for each in (pipe, copy)]
-    assert np.array_equal(*videos)
+def test_a_loaded_pipeline_keeps_its_defaults_when_it_is_saved_copied_or_pickled(wan, tmp_path):
+    def latents(pipe):
+        return pipe("a cat", generator=torch.Generator().manual_seed(0), output_type="latent").frames
+
+    pipe = load_pipeline(wan, device="cpu", sparsity=0.6, flow_shift=7)
+    pipe.save_pretrained(tmp_path / "saved")
+    assert read_defaults(tmp_path / "saved").video == replace(TINY, flow_shift=7)
+    saved, want = load_pipeline(tmp_path / "saved", device="cpu"), latents(pipe)
+    for other in saved, copy.deepcopy(pipe), pickle.loads(pickle.dumps(pipe)):
+        assert torch.equal(latents(other), want)

@@ -16,7 +16,9 @@ from tqdm import tqdm
 from tests import FIXTURES, tiny
 from tests.pipelines.generation.test_batches import SMALL, index, videos
 from tests.pipelines.helpers import planned, save
-from vsa_pipelines.generation import job, records, writer
+from vsa_pipelines import demo
+from vsa_pipelines.generation import batch, records, running, writer
+from vsa_pipelines.generation.inputs import Fingerprints
 from vsa_pipelines.generation.records import INDEX_FILE, read_record
 from vsa_pipelines.video import write_video
 
@@ -62,6 +64,10 @@ def three(vsa, original):
     )
 
 
+def record_of(job):
+    return records.record_of(job, [], "a cat", Fingerprints().described(job))
+
+
 def retrain(path):
     save_file({name: tensor + 1 for name, tensor in load_file(path).items()}, path)
 
@@ -70,7 +76,7 @@ def test_inputs_are_recorded_without_folders_and_found_by_content(vsa, own, tmp_
     vsa("generate", *with_all_inputs(own))
     assert all(b"private" not in file.read_bytes() for file in Path("out").iterdir())
     assert read_record(Path("out/video-001.mp4"))["options"]["lora"] == ["style.safetensors:0.5"]
-    monkeypatch.delattr(job.Job, "load")
+    monkeypatch.delattr(running, "load")
     own = own.rename(tmp_path / "moved")
     (own / "model/notes.txt").touch()
     assert "Found 1 of 1" in vsa("generate", *with_all_inputs("moved")).err
@@ -90,11 +96,11 @@ def test_inputs_are_recorded_without_folders_and_found_by_content(vsa, own, tmp_
 
 
 def test_an_adapter_and_a_video_go_by_content(tmp_path):
-    adapter = shutil.copytree(job.demo.ADAPTER, tmp_path / "adapter")
+    adapter = shutil.copytree(demo.ADAPTER, tmp_path / "adapter")
 
     def described(level):
         write_video(np.full((1, 32, 32, 3), level), tmp_path / "in.mp4", 16)
-        return records.described_inputs(
+        return Fingerprints().described(
             planned("--adapter", adapter, "--video", tmp_path / "in.mp4", *DEMO[:-2])
         )
 
@@ -107,8 +113,8 @@ def test_an_adapter_and_a_video_go_by_content(tmp_path):
 
 def test_a_whole_pipeline_given_as_the_adapter_is_recorded_as_the_model(weightless):
     with pytest.warns(UserWarning, match="whole fine-tuned pipeline"):
-        comment = records.video_metadata(planned("--adapter", weightless), [], "a cat")["comment"]
-    assert json.loads(comment)["options"]["model"] == "weightless" and str(weightless.parent) not in comment
+        record = record_of(planned("--adapter", weightless))
+    assert record["options"]["model"] == "weightless" and str(weightless.parent) not in json.dumps(record)
 
 
 def test_a_lora_is_recorded_with_its_expert_and_scale(original, tmp_path):
@@ -117,7 +123,7 @@ def test_a_lora_is_recorded_with_its_expert_and_scale(original, tmp_path):
         original / "style.safetensors",
     )
     both = planned("--model", model, "--lora", f"low={lora}:-2", "--lora", lora)
-    options = json.loads(records.video_metadata(both, [], "a cat")["comment"])["options"]
+    options = record_of(both)["options"]
     assert options["lora"] == ["low=style.safetensors:-2.0", "style.safetensors"]
 
 
@@ -125,7 +131,7 @@ def test_a_hub_model_goes_by_its_commit(weightless, tmp_path, monkeypatch):
     snapshot = shutil.copytree(weightless, tmp_path / "models--me--wan/snapshots/c0ffee")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshot))
     for name in "me/wan", snapshot:
-        described = records.described_inputs(planned("--model", name))
+        described = Fingerprints().described(planned("--model", name))
         assert described == {"model": {"name": "me/wan", "fingerprint": "c0ffee"}}
 
 
@@ -242,14 +248,14 @@ def test_a_line_that_is_added_while_the_index_is_mended_is_kept(tmp_path, monkey
 
 
 def test_a_file_that_appears_meanwhile_is_left_and_ours_is_kept(three, monkeypatch):
-    video = job.Job.video
+    video = batch.make_video
 
     def while_another_job_finishes(*args):
         for name in "a-0.mp4", "a-1.mp4":
             Path(name).write_bytes(b"theirs")
         return video(*args)
 
-    monkeypatch.setattr(job.Job, "video", while_another_job_finishes)
+    monkeypatch.setattr(batch, "make_video", while_another_job_finishes)
     said = three("-o", "a.mp4", "--resume", status=1).err
     assert said.count("appeared meanwhile") == 2 and "2 failed, 1 were made" in said
     assert videos(".")["a-0.mp4"] == videos(".")["a-1.mp4"] == b"theirs"

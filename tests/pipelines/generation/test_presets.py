@@ -13,8 +13,9 @@ from tests.pipelines.helpers import decode, edit_json, planned, without_weights
 from vsa_backend import Ramp
 from vsa_backend.models import settings_of
 from vsa_pipelines import load_pipeline
-from vsa_pipelines.model.presets import FAST, read_preset
-from vsa_pipelines.model.speedups import fitted
+from vsa_pipelines.presets import FAST, read_preset
+from vsa_pipelines.request import Request
+from vsa_pipelines.speedups.applying import choose
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
 
@@ -57,9 +58,9 @@ def test_a_comparisons_dense_run_has_no_cache_and_no_fp8(vsa, wan, tmp_path):
 
 def test_fast_says_what_it_leaves_out_and_a_short_run_starts_dense(vsa, wan):
     finished = vsa("generate", "a cat", "--model", wan, "--preset", "fast", "--steps", 3, "--num-frames", 1)
-    assert "leaves out --cache taylor:3: 3 steps are too few" in finished.err
-    assert "leaves out --quantize fp8: it saves time only on a GPU" in finished.err
-    assert "(first 1 step and 2 layers dense), backend torch, int8" in finished.out
+    assert "leaves out quantize: it saves time only on a GPU" in finished.err
+    assert "--dense-fraction 0.01 --dense-layers 2 --precision int8\n" in finished.err  # and no --cache
+    assert "Dense steps: 1 of only 3" in finished.err and "int8, 6 of 6 passes run" in finished.out
 
 
 @pytest.mark.filterwarnings("ignore:preset fast leaves out")
@@ -71,32 +72,25 @@ def test_fast_says_what_it_leaves_out_and_a_short_run_starts_dense(vsa, wan):
         ({"mode": "vsa"}, (0.875, None, 0, 0)),
     ],
 )
-def test_fast_gives_way_to_arguments_and_to_gates(wan, tmp_path, given, want):
-    model = tmp_path / "model"
-    model.mkdir()
-    for part in wan.iterdir():
-        if part.name != "vsa_defaults.json":  # its two steps are too few
-            (model / part.name).symlink_to(part)
-    got = settings_of(load_pipeline(model, device="cpu", preset="fast", **given))
+def test_fast_gives_way_to_arguments_and_to_gates(wan, given, want):
+    got = settings_of(load_pipeline(wan, device="cpu", preset="fast", **given))
     assert (got.sparsity, got.tolerance, got.dense_fraction, got.dense_layers) == want
     assert got.precision == "int8"
 
 
-@pytest.mark.filterwarnings("ignore:preset fast leaves out")
 @pytest.mark.parametrize(("capability", "left_out"), [((9, 0), set()), ((8, 0), {"quantize"})])
 def test_fast_on_a_gpu(weightless, monkeypatch, capability, left_out):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    monkeypatch.setattr("vsa_pipelines.model.speedups.device_obstacle", lambda _: None)
-    short, gpu = planned("--model", weightless).model, torch.device("cuda")
-    long = replace(short, settings=replace(short.settings, height=480, width=832, num_frames=81))
-    got = fitted(FAST, {}, long, gpu, 50)
-    assert FAST.speedups.keys() - got.speedups.keys() == left_out and got.without_gates == FAST.without_gates
-    assert fitted(FAST, {}, short, gpu, 50).without_gates == {"sparsity": 0}
+    for obstacle in "device_obstacle", "build_obstacle":
+        monkeypatch.setattr(f"vsa_pipelines.speedups.compile.{obstacle}", lambda *_: None)
+    target = replace(planned("--model", weightless).target, device=torch.device("cuda"))
+    got = choose(target, FAST, Request())
+    assert FAST.request.speedups.stated().keys() - got.chosen.keys() == got.left_out.keys() == left_out
     if left_out:
         with pytest.raises(ValueError, match="FP8 needs an NVIDIA GPU from Ada"):
-            fitted(FAST, {"quantize": "fp8"}, long, gpu, 50)
+            choose(target, FAST, Request.of(quantize="fp8"))
 
 
 def test_fast_decoding_is_close_and_leaves_encoding_alone():
@@ -116,14 +110,14 @@ def test_a_cache_that_cannot_work_is_refused_as_an_option_and_left_out_of_a_pres
         said = vsa("generate", "a cat", "--model", "model", "--cache", cache, status=1).err
         assert f"--cache {cache} cannot be used" in said and "WanVACEPipeline" in said
     (tmp_path / "sea.json").write_text('{"cache": "sea"}')
-    with pytest.warns(UserWarning, match="sea.json leaves out --cache sea"):
-        assert planned("--model", "model", "--preset", "sea.json").speedups.cache is None
+    speedups = planned("--model", "model", "--preset", "sea.json").speedups
+    assert "cache" not in speedups.chosen and "WanVACEPipeline" in speedups.left_out["cache"]
 
 
 def test_a_version_1_defaults_file_is_a_preset():
     path = FIXTURES / "defaults_v1" / "vsa_defaults.json"
     preset = read_preset(path)
-    assert {"format_version": 1, **preset.video.stated(), **preset.attention} == json.loads(path.read_text())
+    assert {"format_version": 1, **preset.request.stated()} == json.loads(path.read_text())
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import pytest
 
 from tests.pipelines.helpers import read_prompts
 from vsa_pipelines.console import UserError
+from vsa_pipelines.files import ignores_case
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.prompts import Faults, Row, clean_prompt, read_rows
-from vsa_pipelines.model.defaults import Defaults
+from vsa_pipelines.request import Request
 
 ROWS = [
-    Row("", "a cat, asleep", seed=7, output="cat", settings=Defaults(guidance=4.5, num_frames=9)),
+    Row("", "a cat, asleep", "cat", Request.of(seed=7, guidance=4.5, num_frames=9)),
     Row("", "a dog"),
 ]
 COLUMNS = {"prompt": ["a cat, asleep", "a dog"], "seed": [7, None], "output": ["cat", None]}
@@ -45,6 +46,10 @@ def write(tmp_path, monkeypatch):
         return Path(name)
 
     return written
+
+
+def seeded(prompt, seed):
+    return Row("", prompt, request=Request.of(seed=seed))
 
 
 def rows_in(path):
@@ -85,7 +90,7 @@ def test_every_prompt_is_read_whole(write, name, text, prompts):
 def test_a_prompt_keeps_its_line_breaks_and_spacing(write, prompt):
     assert clean_prompt(prompt) == prompt
     assert read_prompts(write("p.json", json.dumps([prompt]))) == [prompt]
-    assert rows_in(write("p.csv", f'prompt,seed\n"{prompt}",7\n')) == [Row("", prompt, 7)]
+    assert rows_in(write("p.csv", f'prompt,seed\n"{prompt}",7\n')) == [seeded(prompt, 7)]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,7 @@ def test_a_prompt_keeps_its_line_breaks_and_spacing(write, prompt):
     ],
 )
 def test_prompts_past_the_limit_are_refused_before_any_row_is_made(write, monkeypatch, name, layout):
-    monkeypatch.setattr("vsa_pipelines.generation.prompts.MOST_PROMPTS", 3)
+    monkeypatch.setattr("vsa_pipelines.generation.prompts.MOST_VIDEOS", 3)
     assert len(rows_in(write(name, layout(["a", "b", "c"])))) == 3
     monkeypatch.delattr("vsa_pipelines.generation.prompts.Row")
     with pytest.raises(UserError, match=f"{name} has more than 3 prompts"):
@@ -113,7 +118,7 @@ def test_what_stands_beside_a_list_of_records_is_used_or_named(write, key):
     records = ["a cat", {"prompt": "a dog", "seed": 6}, {"prompt": "a fox", "seed": None}]
     with pytest.warns(UserWarning, match="not used: version"):
         rows = rows_in(write("p.json", json.dumps({"seed": 5, "version": 2, key: records})))
-    assert rows == [Row("", "a cat", 5), Row("", "a dog", 6), Row("", "a fox", 5)]
+    assert rows == [seeded("a cat", 5), seeded("a dog", 6), seeded("a fox", 5)]
 
 
 def test_a_prompt_that_is_taken_for_a_comment_is_shown(write, capsys):
@@ -164,6 +169,16 @@ def names(output, outputs, per_row=1):
     return dict(zip(folder.names(takes), (take.seed for take in takes), strict=True))
 
 
+def test_names_that_differ_in_case_are_refused_only_where_they_are_one_file(write, monkeypatch):
+    write("probe", "")
+    assert ignores_case(Path("out/new")) == Path("PROBE").exists() and len(list(Path().iterdir())) == 1
+    monkeypatch.setattr("vsa_pipelines.generation.outputs.ignores_case", lambda _: False)
+    assert list(names("out/", ["cat", "CAT"])) == ["cat.mp4", "CAT.mp4"]
+    monkeypatch.setattr("vsa_pipelines.generation.outputs.ignores_case", lambda _: True)
+    with pytest.raises(UserError, match=r"line 2: CAT\.mp4 is also the output of line 1"):
+        names("out/", ["cat", "CAT"])
+
+
 def test_names_and_seeds(write):
     assert names("a.mp4", [None, "sub\\v1.5", None]) == {"a-001.mp4": 5, "sub/v1.5.mp4": 5, "a-003.mp4": 5}
     assert names("a.mp4", [None], per_row=2) == {"a-0.mp4": 5, "a-1.mp4": 6}
@@ -177,7 +192,7 @@ def test_names_and_seeds(write):
             (name, "out of the output folder")
             for name in ("../a", "b/../../a", "..\\a", "/a", "C:\\a", "up/a", "link")
         ),
-        ("CAT.mp4", "also the output of line 1"),
+        ("cat.mp4", "also the output of line 1"),
         ("a.gif", "written as mp4"),
         ("a/", "not a file's name"),
         ("é" * 126, "over 255 bytes"),

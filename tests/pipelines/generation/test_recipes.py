@@ -1,6 +1,7 @@
 """LoRAs, single-file transformers, shifts and revisions, and making a video again from its metadata."""
 
 import json
+from dataclasses import replace
 
 import av
 import gguf
@@ -16,7 +17,7 @@ from tests.models import cases
 from tests.pipelines.helpers import TINY, decode, save
 from vsa_backend import apply_vsa, save_vsa
 from vsa_pipelines import load_pipeline
-from vsa_pipelines.generation.job import Job
+from vsa_pipelines.generation import running
 
 CALL = {"height": 80, "width": 96, "num_frames": 17, "max_sequence_length": 16}
 
@@ -70,13 +71,14 @@ def files(tmp_path_factory):
 @pytest.fixture
 def latents(monkeypatch):
     """Of each video that the commands make."""
-    made, video = [], Job.video
+    made, run = [], running.run
 
-    def recording(job, pipe, prompt):
-        made.append(job.run(pipe, prompt, "latent").frames)
-        return video(job, pipe, prompt)
+    def recording(job, pipe, prompt, output_type):
+        if output_type != "latent":
+            made.append(run(job, pipe, prompt, "latent").frames)
+        return run(job, pipe, prompt, output_type)
 
-    monkeypatch.setattr(Job, "video", recording)
+    monkeypatch.setattr(running, "run", recording)
     return made
 
 
@@ -107,12 +109,23 @@ def test_the_four_step_recipe_equals_the_same_in_stock_diffusers(vsa, wan, files
         files / "wan-Q8_0.gguf",
     ]
     recipe += ["--flow-shift", 5, "--steps", 4, "--guidance", 1]
-    assert "Dense steps: 1 of only 4" in vsa("generate", "a cat", *recipe, "--sparsity", 0).err
-    vsa("compare", "a cat", *recipe, "--sparsity", 0.6, "-o", "out")
+    assert "Dense steps" not in vsa("generate", "a cat", *recipe, "--sparsity", 0).err
+    assert "Dense steps: 1 of only 4" in vsa("compare", "a cat", *recipe, "--sparsity", 0.6, "-o", "out").err
     generated, _, dense, sparse = latents
     torch.testing.assert_close(generated, want, atol=1e-5, rtol=1e-5)
     assert torch.equal(dense, want)
     assert not torch.equal(sparse, want)
+
+
+@pytest.mark.filterwarnings("ignore:preset fast leaves out")
+def test_fast_called_with_few_steps_gives_the_commands_latents(vsa, latents, tmp_path):
+    model = save(
+        tiny.tiny_wan_pipeline(num_layers=3), tmp_path / "model", replace(TINY, steps=50, guidance=1)
+    )
+    said = vsa("generate", "a cat", "--model", model, "--preset", "fast", "--steps", 6).out
+    assert "6 of 6 passes run in 1 dense and 5 sparse steps" in said
+    pipe = load_pipeline(model, preset="fast", device="cpu")
+    assert torch.equal(stock_latents(pipe, num_inference_steps=6), latents[0])
 
 
 def test_the_dense_run_keeps_the_users_lora_and_not_the_adapters(vsa, wan, files, latents, tmp_path):
@@ -219,6 +232,12 @@ def test_a_shift_reaches_each_kind_of_scheduler(tmp_path):
     assert load_pipeline(hunyuan, flow_shift=17, device="cpu").scheduler.shift == 17
     with pytest.raises(ValueError, match=r"CogVideoXDDIMScheduler\) has no shift"):
         load_pipeline(save(tiny.tiny_cogvideox_pipeline(), tmp_path / "cogvideox"), flow_shift=3)
+
+
+def test_a_saved_fastwan_scheduler_refuses_a_shift(wan, tmp_path):
+    load_pipeline(wan, sampler="fastwan", device="cpu").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"FastWanScheduler\) has no shift"):
+        load_pipeline(tmp_path, sampler="model", flow_shift=3)
 
 
 def test_a_video_can_be_made_again_from_its_metadata(vsa, wan, files, tmp_path):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests.pipelines.helpers import edit_json, read_prompts, without_weights
+from vsa_pipelines.commands._options import budget
 from vsa_pipelines.console import UserError
-from vsa_pipelines.generation.options import parse_sparsity
-from vsa_pipelines.model.source import Geometry
+from vsa_pipelines.model.geometry import Geometry
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_sparsity_is_the_share_dropped(vsa, sparsity):
 
 @given(st.lists(st.floats(0, 1, exclude_max=True), min_size=2))
 def test_a_sparsity_for_each_layer_is_read_exactly(values):
-    assert parse_sparsity(", ".join(map(str, values))) == tuple(values)
+    assert budget("sparsity")(", ".join(map(str, values))) == tuple(values)
 
 
 @pytest.mark.parametrize(("content", "message"), [(b" \n\n", "is empty"), (b"\x89PNG\0\0", "not plain text")])

@@ -11,7 +11,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, LTXConditionPipeline
 
 from tests import tiny
-from tests.pipelines.helpers import TINY, decode, save
+from tests.pipelines.helpers import TINY, decode, planned, save
 from tests.tiny.parts import CHANNELS, build
 from vsa_pipelines import load_pipeline
 
@@ -99,12 +99,12 @@ def test_each_seed_has_its_own_added_noise(noisy):
 )
 def test_no_cache_goes_with_a_scheduler_that_adds_noise(vsa, wan, tmp_path, name, config):
     model = with_scheduler(wan, tmp_path / "model", getattr(diffusers, name)(**config))
-    shutil.rmtree(model / "tokenizer")  # so that the run ends once it is planned
+    shutil.rmtree(model / "tokenizer")  # so that the refusal must come before loading
     options = "generate", "a cat", "--model", model, "--steps", 12
     assert (
         f"--cache taylor cannot be used: {name} adds noise" in vsa(*options, "--cache=taylor", status=1).err
     )
-    assert f"leaves out --cache taylor:3: {name} adds noise" in vsa(*options, "--preset=fast", status=1).err
+    assert f"{name} adds noise" in planned("--model", model, "--preset=fast").speedups.left_out["cache"]
 
 
 @pytest.mark.parametrize("cache", ["taylor", "sea:1.2", "first-block:9"])

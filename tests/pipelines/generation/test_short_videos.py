@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from tests.pipelines.helpers import planned
-from vsa_backend.models import settings_of
-from vsa_pipelines.model.placement import Placement
+from vsa_pipelines.generation.running import attention_of, load_aloud
 
 
 @pytest.mark.parametrize(
@@ -24,9 +23,11 @@ from vsa_pipelines.model.placement import Placement
 def test_a_short_video_is_dense_unless_a_setting_is_named(
     wan, capsys, monkeypatch, device, options, sparsity
 ):
-    monkeypatch.setattr(Placement, "move", lambda *_: None)
     monkeypatch.setattr("vsa_backend.fallback.gpu_obstacle", lambda *_: None)
     job = planned("--model", wan, *options)
-    job = replace(job, placement=replace(job.placement, device=torch.device(device)))
-    assert settings_of(job.load(dense_if_faster=True)).sparsity == sparsity
-    assert ("Attention is dense: this video has 150 tokens" in capsys.readouterr().err) == (sparsity == 0)
+    job = replace(job, target=replace(job.target, device=torch.device(device)))
+    assert attention_of(job, load_aloud(job, dense_if_faster=True)).sparsity == sparsity
+    said = capsys.readouterr().err
+    assert (
+        ("that is faster for a video of 150 tokens" in said) == (sparsity == 0) == ("Dense steps" not in said)
+    )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -16,8 +17,9 @@ from tests.tiny.h3 import make_fasth3
 from vsa_backend import apply_vsa
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
-from vsa_pipelines.model.defaults import Defaults, write_defaults
-from vsa_pipelines.model.placement import Placement
+from vsa_pipelines.presets import write_defaults
+from vsa_pipelines.request import Request, Video
+from vsa_pipelines.speedups.offload import Offload
 from vsa_pipelines.video import as_frames, as_sound, write_video
 
 H3_SIZE = {"height": 32, "width": 64, "num_frames": 124}  # a grid of 37x1x2
@@ -30,12 +32,12 @@ def models(tmp_path_factory):
     (folder / "saved").rename(folder / "h3")  # its index still names the folder that it was saved in
     shutil.copytree(folder / "h3", folder / "fasth3")
     make_fasth3(folder / "fasth3")
-    write_defaults(folder / "h3", Defaults(**H3_SIZE, steps=2))
-    write_defaults(folder / "fasth3", Defaults(**H3_SIZE))
+    write_defaults(folder / "h3", Request.of(**H3_SIZE, steps=2))
+    write_defaults(folder / "fasth3", Request.of(**H3_SIZE))
     save(
         tiny_ltx2_pipeline(),
         folder / "ltx2",
-        Defaults(height=224, width=160, num_frames=17, steps=2, text_length=8),
+        Video(height=224, width=160, num_frames=17, steps=2, text_length=8),
     )
     edit_json(folder / "ltx2" / "model_index.json", connectors=["ltx2", "LTX2TextConnectors"])  # as released
     return folder
@@ -124,7 +126,7 @@ def test_compare_has_a_track_for_each_video(vsa, models, tmp_path, name, caplog)
 def test_offloading_changes_nothing(models, name, device, offload):
     def audio(offload):
         pipe = load_pipeline(models / name, device="cpu", backend="torch")
-        Placement(torch.device(device), torch.float32, offload).move(pipe)
+        Offload(offload).apply(pipe, SimpleNamespace(device=torch.device(device), offloading="none"))
         return pipe(prompt="a cat", generator=torch.Generator().manual_seed(0), output_type="np").audio
 
     torch.testing.assert_close(audio(offload), audio("none"))
@@ -226,6 +228,14 @@ def test_h3_starts_from_an_image(vsa, models, tmp_path, monkeypatch):
     assert (first[:, 0] > 0).all() and (first[:, 1:] < 0).all()
 
 
+def test_a_saved_fasth3_keeps_its_size_and_its_noise_levels(models, tmp_path):
+    pipe = load_pipeline(models / "fasth3", device="cpu")
+    pipe.save_pretrained(str(tmp_path))
+    want, saved = planned("--model", models / "fasth3"), planned("--model", tmp_path)
+    assert (saved.video, saved.model.recipe) == (want.video, want.model.recipe)
+    assert saved.video.height == H3_SIZE["height"] and len(saved.model.recipe.timesteps) == 8
+
+
 def test_fasth3_warns_of_an_image(models, tmp_path):
     Image.new("RGB", (64, 32)).save(tmp_path / "first.png")
     with pytest.warns(UserWarning, match="distilled on text alone"):
@@ -236,5 +246,5 @@ def test_fasth3_warns_of_an_image(models, tmp_path):
 def test_fasth3_without_its_recipe_is_known_by_its_gates_or_name(vsa, models, tmp_path, copy, name):
     (copy(models / "fasth3", tmp_path / name) / "fastvideo_inference.json").unlink()
     assert "has no fastvideo_inference.json" in vsa("generate", "a cat", "--model", name, status=1).err
-    write_defaults(tmp_path / name, Defaults(steps=8, sparsity=0.8))
+    write_defaults(tmp_path / name, Request.of(steps=8, sparsity=0.8))
     assert planned("--model", name).steps == 8

@@ -14,10 +14,12 @@ from safetensors import SafetensorError, safe_open
 
 from vsa_backend.models._internal import GATES, fasth3, recorded_settings
 from vsa_pipelines.console import UserError
+from vsa_pipelines.files import write_json
 from vsa_pipelines.model.families.model import Model, Pipelines
 from vsa_pipelines.model.geometry import Geometry
 from vsa_pipelines.presets import DEFAULTS_FILE, read_defaults
 from vsa_pipelines.request import Video
+from vsa_pipelines.text import read_json_object
 
 FPS = 24
 SHORTEST, LONGEST = 5, 15  # seconds
@@ -32,6 +34,11 @@ class H3(Model):
     def release_settings(self) -> Iterator[Video]:
         if self.recipe is not None:
             yield Video(steps=len(self.recipe.timesteps))
+
+    def save_defaults(self, folder: Path, video: Video) -> None:
+        super().save_defaults(folder, video)
+        if self.recipe is not None:  # it alone has FastH3's noise levels
+            write_json(folder / fasth3.RECIPE_FILE, read_json_object(self.folder / fasth3.RECIPE_FILE))
 
     def check(self, video: Video) -> None:
         super().check(video)

@@ -22,7 +22,7 @@ from vsa_pipelines.console import UserError
 from vsa_pipelines.model.families.training import Training
 from vsa_pipelines.model.geometry import Geometry
 from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.presets import read_defaults
+from vsa_pipelines.presets import read_defaults, write_defaults
 from vsa_pipelines.request import Request, Video
 
 Pipelines = Mapping[str, Literal["refused", "optional", "required"]]  # by class: whether it takes an image
@@ -54,7 +54,7 @@ class Model(ModelSource):
         return (folder.parents[1].name if folder.parent.name == "snapshots" else folder.name).lower()
 
     def starting_from(self, image: bool, video: bool) -> Self:
-        """With the pipeline that takes these."""
+        """This model with the pipeline class that takes an image, a video, or text alone."""
         pipeline = self.pipeline_from_image() if image else self.pipeline
         if image and self.pipelines[pipeline] == "refused":
             raise UserError(
@@ -85,6 +85,10 @@ class Model(ModelSource):
         sparsity = None if recorded_settings(self.transformer) else self.trained_sparsity()
         return Request.of(**video.stated(), sparsity=sparsity).overridden_by(read_defaults(self.folder))
 
+    def save_defaults(self, folder: Path, video: Video) -> None:
+        """Beside a saved pipeline. Its sparsity is in its transformer's config."""
+        write_defaults(folder, Request(video=video))
+
     def release_settings(self) -> Iterator[Video]:
         """Where this release differs from the `usual`."""
         return iter(())
@@ -98,7 +102,7 @@ class Model(ModelSource):
             raise UserError(f"guidance_2 is for a second expert, and {self.name} has none. Leave it out.")
 
     def check_release(self, from_image: bool) -> None:
-        """The same, whatever the video's settings."""
+        """Raise if this release cannot run here, whatever the video's settings."""
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -122,7 +126,7 @@ class Model(ModelSource):
         return self.geometry.grid(*video.size)
 
     def shaped_like(self, picture: tuple[int, int], video: Video, is_given: bool) -> tuple[int, int]:
-        """(height, width) for a video that starts from a picture of this (width, height)."""
+        """(height, width) for a video that starts from a picture of this (width, height), unless a size `is_given`."""
         height, width, _ = video.size
         return (
             (height, width) if is_given else self.geometry.size_like(picture[0] / picture[1], height * width)
@@ -132,7 +136,7 @@ class Model(ModelSource):
         return torch.bfloat16
 
     def dtype_of(self, part: str, dtype: torch.dtype) -> torch.dtype:
-        """When the transformer is in `dtype`."""
+        """That part's dtype, when the transformer is in `dtype`."""
         return dtype
 
     def scheduler(self, video: Video) -> Any:

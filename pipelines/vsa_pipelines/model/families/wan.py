@@ -50,17 +50,20 @@ class Wan(Model):
         return _SIZES.get(self.transformer.config.num_attention_heads)
 
     @property
+    def _was_saved_with_fastwan(self) -> bool:
+        return "FastWanScheduler" in self.index.get("scheduler", ())
+
+    @property
     def _is_fastwan(self) -> bool:
-        saved_with_sampler = "FastWanScheduler" in self.index.get("scheduler", ())
-        return "fastwan" in self.own_name or self.index["_class_name"] == _FASTWAN or saved_with_sampler
+        is_named = "fastwan" in self.own_name or self.index["_class_name"] == _FASTWAN
+        return is_named or self._was_saved_with_fastwan
 
     def release_settings(self) -> Iterator[Video]:
         size, is_480p, from_image = self._size, "480p" in self.own_name, self.index["_class_name"] == _IMAGE
         if from_image:
             yield Video(steps=40)
-        if size is not None:  # most releases store a shift of 3, which the authors advise only for 480p
-            shift = 16.0 if self.pipeline == _VACE else None if size == "1.3B" or is_480p else 5.0
-            yield Video(negative_prompt=NEGATIVE_PROMPT, flow_shift=shift)
+        if size is not None:
+            yield Video(negative_prompt=NEGATIVE_PROMPT, flow_shift=self._authors_shift(from_image, is_480p))
         if size == "14B" and not is_480p:
             yield AT_720P
         if size == "5B":
@@ -69,11 +72,18 @@ class Wan(Model):
             yield (
                 Video(steps=40, guidance=3.5) if from_image else Video(steps=40, guidance=4.0, guidance_2=3.0)
             )
-            yield Video() if self.pipeline == _VACE else Video(flow_shift=5.0 if from_image else 12.0)
         if self._is_fastwan:  # FastVideo, scripts/inference
             yield Video(sampler="fastwan")
             if size == "1.3B" or (size == "14B" and is_480p):
                 yield Video(height=448, num_frames=61)
+
+    def _authors_shift(self, from_image: bool, is_480p: bool) -> float | None:
+        """Most releases store a shift of 3, which the authors advise only for 480p."""
+        if self.pipeline == _VACE:
+            return 16.0
+        if self._size == "14B" and self._has_experts:
+            return 5.0 if from_image else 12.0
+        return None if self._size == "1.3B" or is_480p else 5.0
 
     def trained_sparsity(self) -> float | None:
         if (by_name := releases.release_sparsity(self.own_name)) is not None:
@@ -87,7 +97,7 @@ class Wan(Model):
         return torch.float32 if part in ("vae", "image_encoder") else dtype
 
     def scheduler(self, video: Video) -> Any:
-        if video.sampler == "fastwan" or self.parts["scheduler"][1] == "FastWanScheduler":
+        if video.sampler == "fastwan" or (self._was_saved_with_fastwan and video.flow_shift is None):
             return fastwan.FastWanScheduler()
         return super().scheduler(video)
 
