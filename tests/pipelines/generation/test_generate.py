@@ -103,7 +103,7 @@ def test_an_adapter_for_another_model_is_refused(vsa, adapted, tmp_path):
 def test_with_no_model_the_demo_and_its_adapter_run(vsa, wan, adapted, monkeypatch, options, kept):
     monkeypatch.setattr(demo, "MODEL", wan)
     monkeypatch.setattr(demo, "ADAPTER", adapted[1])
-    finished = vsa("generate", "a red circle", "--steps", 1, *options)
+    finished = vsa("generate", "a red circle", "--steps", 2, *options)
     assert demo.DESCRIPTION in finished.err
     assert ("with its VSA adapter" in finished.err) == ("mode vsa" in kept)
     assert kept in finished.out

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests import FIXTURES
-from tests.pipelines.helpers import decode, edit_json, planned, without_weights
+from tests import FIXTURES, tiny
+from tests.pipelines.helpers import decode, planned, save, without_weights
 from vsa_backend import Ramp
 from vsa_backend.models import settings_of
 from vsa_pipelines import load_pipeline
@@ -104,8 +104,8 @@ def test_fast_decoding_is_close_and_leaves_encoding_alone():
     assert got.dtype == torch.float32 and 0 < (got - want).norm() / want.norm() < 0.05
 
 
-def test_a_cache_that_cannot_work_is_refused_as_an_option_and_left_out_of_a_preset(vsa, wan, tmp_path):
-    edit_json(without_weights(wan, tmp_path / "model") / "model_index.json", _class_name="WanVACEPipeline")
+def test_a_cache_that_cannot_work_is_refused_as_an_option_and_left_out_of_a_preset(vsa, tmp_path):
+    without_weights(save(tiny.tiny_wan_vace_pipeline(), tmp_path / "vace"), tmp_path / "model")
     for cache in "sea", "first-block":
         said = vsa("generate", "a cat", "--model", "model", "--cache", cache, status=1).err
         assert f"--cache {cache} cannot be used" in said and "WanVACEPipeline" in said

@@ -27,7 +27,7 @@ from vsa_pipelines.model.geometry import Geometry
         (["--num-frames", 0], "--num-frames must be a whole number above 0"),
         (["--fps", "nan"], "--fps must be a number"),
         (["--seed", -1], "--seed must be"),
-        (["--dense-fraction", 20], "--dense-fraction is a share"),
+        (["--dense-fraction", 20], "--dense-fraction is the share"),
         (["-o", "file/out.mp4"], "cannot write to file"),
         (["-o", "out.gif"], "written as mp4"),
         (["--device", "gpu"], "'gpu' is not a device"),

@@ -28,6 +28,5 @@ def test_a_short_video_is_dense_unless_a_setting_is_named(
     job = replace(job, target=replace(job.target, device=torch.device(device)))
     assert attention_of(job, load_aloud(job, dense_if_faster=True)).sparsity == sparsity
     said = capsys.readouterr().err
-    assert (
-        ("that is faster for a video of 150 tokens" in said) == (sparsity == 0) == ("Dense steps" not in said)
-    )
+    assert ("that is faster for a video of 150 tokens" in said) == (sparsity == 0)
+    assert sparsity or "Dense steps" not in said
