@@ -33,8 +33,9 @@ class Plan:
 
     def job(self, task: Task) -> Job:
         job = self.loads[task.pipeline]
-        options = job.options.overridden_by(task.take.row.request).with_values(seed=task.take.seed)
-        return replace(job, options=options, video=task.video)
+        image = task.take.row.request.inputs.image or job.options.inputs.image
+        inputs = replace(job.options.inputs, seed=task.take.seed, image=image)
+        return replace(job, options=replace(job.options, inputs=inputs), video=task.video)
 
 
 def plan(options: Request, preset: Preset, takes: Sequence[Take], ranks: Ranks, faults: Faults) -> Plan:
@@ -58,7 +59,7 @@ def plan(options: Request, preset: Preset, takes: Sequence[Take], ranks: Ranks, 
         return draft
 
     # If no row sets anything but its seed, a fault is the command line's.
-    by_line = any(take.row.request.stated().keys() - {"seed"} for take in takes)
+    by_line = any(take.row.request.inputs.image or take.row.request.video.stated() for take in takes)
     tasks, largest = [], dict[str, Draft]()
     for take in takes:
         with faults.at(take.row.place if by_line else ""):

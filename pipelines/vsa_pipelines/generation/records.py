@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,9 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
     if inputs is not None:
         record["inputs"] = inputs
     record["defaults"] = {name: value for name, value in settings.items() if name not in chosen}
-    record["attention_given"] = stored_settings(replace(job.attention, backend=None).stated())
+    given = job.attention.stated()
+    given.pop("backend", None)
+    record["attention_given"] = stored_settings(given)
     if job.preset.name is not None:  # the options hold all that it chose
         record["preset"] = own_name(job.preset.name)
     if len(attention) > 1:

@@ -129,7 +129,8 @@ def _without_a_file(found: Survey, positions: list[int], records: Records) -> li
     Each goes to a task with all its settings, or else with all but the attention's, or else to one with its prompt
     and seed, which refuses it.
     """
-    prompts = {on_one_line(record["prompt"]) for record in records.values()}
+    asked = [(on_one_line(task.take.row.prompt), str(task.take.seed)) for task in found.plan.tasks]
+    recorded = {_prompt_and_seed(record) for record in records.values()}
     keys = _identity_and_attention, identity, _prompt_and_seed
     for key, fingerprinted in itertools.product(keys, (True, False)):
         groups: dict[Hashable, Records] = defaultdict(dict)
@@ -139,15 +140,15 @@ def _without_a_file(found: Survey, positions: list[int], records: Records) -> li
         untaken, left = {name: list(group) for name, group in groups.items()}, []
         for position in positions:
             task = found.plan.tasks[position]
-            may_match = groups and on_one_line(task.take.row.prompt) in prompts
+            may_match = groups and asked[position] in recorded
             if may_match and (paths := untaken.get(name := key(found.wanted(task, fingerprinted)))):
                 path = paths.pop()  # the newest
                 found.judge(task, path, records.pop(path), groups[name] if key is identity else None)
             else:
                 left.append(position)
         positions = left
-    asked = {(on_one_line(task.take.row.prompt), str(task.take.seed)) for task in found.plan.tasks}
-    if others := [path for path, record in records.items() if _prompt_and_seed(record) not in asked]:
+    unasked = recorded.difference(asked)
+    if others := [path for path, record in records.items() if _prompt_and_seed(record) in unasked]:
         say(f"No row has the prompt and seed of {len(others):,} of the videos there, such as {others[0]}")
     return positions
 

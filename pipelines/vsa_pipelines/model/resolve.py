@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +53,7 @@ class Draft:
     @property
     def attention(self) -> Attention:
         """What is still open is decided by `apply_vsa`, which sees the weights."""
-        return self.defaults.attention.overridden_by(self.wanted.attention)
+        return _in_turn(self.defaults.attention, self.preset.request.attention, self.options.attention)
 
     @property
     def seed(self) -> int:
@@ -125,6 +125,11 @@ class Job(Draft):
             return self
         preset = replace(self.preset, request=self.preset.request.with_values(compile="on"))
         return replace(self, preset=preset, speedups=choose(self.target, preset, self.options))
+
+
+@lru_cache(maxsize=1)  # every row of a batch asks, and each override checks the settings again
+def _in_turn(*sources: Attention) -> Attention:
+    return reduce(Attention.overridden_by, sources)
 
 
 def resolve(options: Request, preset: Preset) -> Job:

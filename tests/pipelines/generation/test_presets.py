@@ -83,8 +83,8 @@ def test_fast_on_a_gpu(weightless, monkeypatch, capability, left_out):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    for obstacle in "device_obstacle", "build_obstacle":
-        monkeypatch.setattr(f"vsa_pipelines.speedups.compile.{obstacle}", lambda *_: None)
+    for check in "compile.device_obstacle", "compile.build_obstacle", "quantize._trial_failure":
+        monkeypatch.setattr(f"vsa_pipelines.speedups.{check}", lambda *_: None)
     target = replace(planned("--model", weightless).target, device=torch.device("cuda"))
     got = choose(target, FAST, Request())
     assert FAST.request.speedups.stated().keys() - got.chosen.keys() == got.left_out.keys() == left_out
