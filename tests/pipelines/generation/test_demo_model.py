@@ -25,8 +25,8 @@ def test_the_demo_draws_what_a_prompt_says(vsa, tmp_path, options, attention, pr
 
 
 def test_a_tolerance_takes_the_demo_without_its_gated_adapter():
-    assert planned().model.adapter == demo.ADAPTER
-    assert planned("--tolerance", 0.1).model.adapter is None
+    assert planned().adapter == demo.ADAPTER
+    assert planned("--tolerance", 0.1).adapter is None
 
 
 def test_a_prompt_that_the_demo_cannot_draw_gets_a_warning(vsa):
