@@ -1,8 +1,11 @@
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
+import torch
 from diffusers import HunyuanVideo15Pipeline, MiniMaxH3ModularPipeline
 from matplotlib.figure import Figure
+from torch._dynamo.testing import CompileCounter
 
 from tests.pipelines.helpers import save, save_undrawn, without_weights
 from tests.shortcuts import each_grouping_once
@@ -69,6 +72,16 @@ def wan(tmp_path_factory):
 def weightless(wan):
     """Whatever the command says about this model, it says before any weights load."""
     return without_weights(wan, wan.with_name("weightless"))
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """A compiler that only counts graphs stands in for Inductor."""
+    torch.compiler.reset()
+    counter = CompileCounter()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+    yield counter
+    torch.compiler.reset()
 
 
 @pytest.fixture

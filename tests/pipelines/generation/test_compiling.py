@@ -1,13 +1,11 @@
-"""`--compile` and `--precision`, through the commands. A compiler that only counts graphs stands in for Inductor."""
+"""`--compile` and `--precision`, through the commands."""
 
 import json
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 
 from tests import tiny
 from tests.pipelines.helpers import TINY, decode, planned, real_size_configs, save
@@ -16,16 +14,6 @@ from vsa_pipelines import load_pipeline
 from vsa_pipelines.comparison import runs
 from vsa_pipelines.request import Video
 from vsa_pipelines.speedups.compile import Compile
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    torch.compiler.reset()
-    counter = CompileCounter()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
-    yield counter
-    torch.compiler.reset()
-
 
 H3 = Video(height=32, width=64, num_frames=124)
 
@@ -66,7 +54,7 @@ def test_a_comparison_compiles_the_dense_run_too_and_nothing_on_the_clock(
     precisions = ["--precision", "native", "--precision", "int8"]
     vsa("compare", "cat", "--model", wan, "--compile=on", "--sparsity", 0.6, 0.8, 0.2, *precisions, "-oout")
     assert all(0 < before == after for before, after in counts) and len(counts) == 7
-    assert graphs.frame_count > 8  # PyTorch's usual limit
+    assert graphs.frame_count <= 5  # the sparsities share their graphs
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert [run["label"] for run in report["runs"]][:2] == ["sparsity 0.6", "sparsity 0.6, int8"]
     assert [run["precision"] for run in report["runs"]] == ["native", "int8"] * 3

@@ -10,7 +10,6 @@ import diffusers
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, FlowMatchEulerDiscreteScheduler, WanModularPipeline, WanPipeline
-from torch._dynamo.testing import CompileCounter
 
 from tests.models import intercepted_cases
 from tests.models.cases import add_trained_lora
@@ -45,15 +44,6 @@ def passes_run(pipe, **arguments):
 def with_preset(pipe=None, **options):
     on_the_cpu(pipe := pipe or tiny_wan_pipeline(), **options)
     return pipe
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    torch.compiler.reset()
-    counter = CompileCounter()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
-    yield counter
-    torch.compiler.reset()
 
 
 def test_each_call_decides_on_its_cache_and_logs_what_it_did(caplog):
