@@ -133,7 +133,7 @@ def _mass_kept(pipe: Any, settings: Video) -> dict[str, Any]:
 
     def record(layer: int, view: LayerView) -> None:
         for name, kept in _selections(view).items():
-            shares[name][layer].append(view.share_kept(kept))
+            shares[name][layer].append(view.mass_kept(kept))
 
     with watch_layers(pipe, record):
         sample(pipe, settings, HELD_OUT)

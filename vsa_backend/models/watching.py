@@ -69,7 +69,7 @@ class LayerView:
         """The mean of [batch, heads, query tiles], in which a tile counts once for each of its tokens."""
         return (rows.mean((0, 1)) * tile_sizes(self.tiling, rows.device)).sum() / self.tiling.video_tokens
 
-    def share_kept(self, kept: Tensor) -> float:
+    def mass_kept(self, kept: Tensor) -> float:
         """How much of the mass a mask of tile pairs keeps. What falls on text is never dropped."""
         return 1 - self.token_mean(self.mass.masked_fill(kept, 0).sum(-1)).item()
 

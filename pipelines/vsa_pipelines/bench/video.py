@@ -21,7 +21,6 @@ from vsa_pipelines.console import say
 from vsa_pipelines.presets import FAST
 from vsa_pipelines.speedups.applying import apply_preset
 from vsa_pipelines.speedups.cache import Cache, taylor_runs
-from vsa_pipelines.speedups.compile import room_for_graphs
 from vsa_pipelines.speedups.decode import decode_in_bf16
 from vsa_pipelines.speedups.quantize import multiplying_obstacle
 
@@ -43,7 +42,7 @@ class _Pipeline(DiffusionPipeline):
     @torch.no_grad()
     def __call__(self, inputs: Arguments, steps: int, branches: int = 1, stop: int | None = None) -> Tensor:
         """The last pass's video, after all the steps or the first `stop`."""
-        with room_for_graphs(), self.progress_bar(total=steps) as bar:
+        with self.progress_bar(total=steps) as bar:
             for _ in range(stop or steps):
                 videos = [self.transformer(**inputs, return_dict=False)[0] for _ in range(branches)]
                 bar.update()

@@ -10,6 +10,14 @@ from typing import Any
 from vsa_pipelines.console import UserError
 from vsa_pipelines.request import DTYPES, OFFLOADS, PART_OF, SAMPLERS, STRENGTH, Request
 
+_BUDGETS = {
+    "sparsity": (
+        "SHARE",
+        "tiles dropped; one a layer: 0,0.8,0.9; a ramp: 0.6:0.95 (default: the model's, else 0.875)",
+    ),
+    "tolerance": ("ERROR", "relative error that each head may have, in grouped mode: 0.05; a ramp: 0.02:0.1"),
+}
+
 
 def request_of(args: argparse.Namespace, names: Iterable[str] = PART_OF, **changes: Any) -> Request:
     """What these options ask for. An error names the option."""
@@ -24,7 +32,7 @@ def request_of(args: argparse.Namespace, names: Iterable[str] = PART_OF, **chang
         raise UserError(f"--{name.replace('_', '-')} {fault}" if name in PART_OF else str(error)) from error
 
 
-def budget(name: str) -> Callable[[str], Any]:
+def _budget(name: str) -> Callable[[str], Any]:
     """For argparse: a sparsity or a tolerance, which may be a ramp, or have commas between the layers' values."""
 
     def parse(text: str) -> Any:
@@ -118,7 +126,7 @@ def add_video_options(parser: argparse.ArgumentParser) -> None:
 def add_attention_options(
     parser: argparse.ArgumentParser, repeatable: bool = False
 ) -> argparse._ArgumentGroup:
-    """Returns the group, to which each command adds its own --sparsity and --tolerance."""
+    """Returns the group, for `add_budget_options`."""
     group = parser.add_argument_group("sparse attention")
     add = group.add_argument
     add(
@@ -144,6 +152,14 @@ def add_attention_options(
     add("--dense-layers", type=int, metavar="N", help="first layers kept dense (default: 1; vsa: 0)")
     add("--backend", choices=("auto", "triton", "torch"), help="default: triton on a GPU, torch elsewhere")
     return group
+
+
+def add_budget_options(group: argparse._ActionsContainer, use_of_several: str | None = None) -> None:
+    """--sparsity and --tolerance. Each takes several values if the command has a use for them."""
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []} if use_of_several else {}
+    for name, (metavar, meaning) in _BUDGETS.items():
+        described = f"{meaning}. {use_of_several}" if use_of_several else meaning
+        group.add_argument(f"--{name}", type=_budget(name), metavar=metavar, help=described, **several)
 
 
 def check_min_psnr(value: float | None) -> None:

@@ -44,25 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model_options(parser)
     options.add_video_options(parser)
-    add = options.add_attention_options(parser, repeatable=True).add_argument
-    add(
-        "--sparsity",
-        type=options.budget("sparsity"),
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SHARE",
-        help="shares of tiles dropped, a run each: 0.875; per layer 0,0.9; a ramp 0.6:0.95 (default: the model's)",
-    )
-    add(
-        "--tolerance",
-        type=options.budget("tolerance"),
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="ERROR",
-        help="relative errors that each head may have, a run each, in grouped mode: 0.05; a ramp 0.02:0.1",
-    )
+    options.add_budget_options(options.add_attention_options(parser, repeatable=True), "A run for each value")
 
 
 def run(args: argparse.Namespace) -> None:

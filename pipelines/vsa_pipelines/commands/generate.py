@@ -17,19 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model_options(parser)
     options.add_video_options(parser)
-    add = options.add_attention_options(parser).add_mutually_exclusive_group().add_argument
-    add(
-        "--sparsity",
-        type=options.budget("sparsity"),
-        metavar="SHARE",
-        help="share of tiles dropped; one a layer: 0,0.8,0.9; a ramp: 0.6:0.95 (default: the model's, else 0.875)",
-    )
-    add(
-        "--tolerance",
-        type=options.budget("tolerance"),
-        metavar="ERROR",
-        help="relative error that each head may have, in place of a sparsity: 0.05; a ramp: 0.02:0.1",
-    )
+    options.add_budget_options(options.add_attention_options(parser).add_mutually_exclusive_group())
     add = parser.add_argument_group("batches").add_argument
     add(
         "--num-videos",

@@ -26,14 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(parser)
     options.add_video_options(parser)
     group = options.add_attention_options(parser).add_mutually_exclusive_group()
-    for name, parse, metavar in (
-        ("--sparsity", options.budget("sparsity"), "SHARE"),
-        ("--tolerance", options.budget("tolerance"), "ERROR"),
-    ):
-        group.add_argument(
-            name, type=parse, nargs="+", action="extend", default=[], metavar=metavar,
-            help="values or ramps to choose among, in place of the search's own ramps",
-        )  # fmt: skip
+    options.add_budget_options(group, "The search chooses among these values, in place of its own ramps")
 
 
 def run(args: argparse.Namespace) -> None:

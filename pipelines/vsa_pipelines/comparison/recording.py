@@ -73,7 +73,7 @@ class Recorder:
             top_k = budget.top_k(view.tiling.video_tiles)
             errors, shares = view.error_and_share(top_k, budget.tolerance, settings.precision == "int8").cpu()
             kept = view.selection(top_k, budget.tolerance).to_mask()
-            figures = errors.mean(), errors.max(), shares.mean(), view.share_kept(kept)
+            figures = errors.mean(), errors.max(), shares.mean(), view.mass_kept(kept)
             self._figures[number, :, layer, step.number] = figures
             # The last that runs up to the middle step stays: a cache may skip that one.
             if number == 0 and layer == self._snapshot_layer and step.number <= step.total // 2:

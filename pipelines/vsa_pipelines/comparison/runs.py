@@ -26,7 +26,6 @@ from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.presets import Preset
 from vsa_pipelines.request import Request
 from vsa_pipelines.speedups.applying import apply_request
-from vsa_pipelines.speedups.compile import room_for_graphs
 from vsa_pipelines.video import Frames, Sound
 
 
@@ -243,11 +242,10 @@ def _on_disk(frames: Frames) -> Frames:
 
 
 def timed_video(job: Job, pipe: Any, prompt: str, title: str, warm: bool) -> Timed:
-    with room_for_graphs():
-        if not warm:
-            _warm_up(job, pipe, prompt)
-        running.show_progress(pipe, title)
-        return timed_run(job, pipe, prompt)
+    if not warm:
+        _warm_up(job, pipe, prompt)
+    running.show_progress(pipe, title)
+    return timed_run(job, pipe, prompt)
 
 
 def _settings_in(
@@ -291,7 +289,7 @@ def _observe(job: Job, pipe: Any, prompt: str, by_mode: Sequence[Mapping[str, Se
         recorder = Recorder(job, settings)
         apply_vsa(pipe, **vars(settings[0]))
         running.show_progress(pipe, "Measuring attention")
-        with room_for_graphs(), recorder.watching(pipe):
+        with recorder.watching(pipe):
             frames, _ = running.make_video(job, pipe, prompt)
         assert recorder.snapshot is not None
         snapshots.append((recorder.snapshot, frames))

@@ -133,7 +133,10 @@ def choose(target: Target, preset: Preset, options: Request) -> Applied:
     target, earlier = replace(target, chosen=chosen), target.earlier
     for name, text in vars(preset.request.speedups.overridden_by(options.speedups)).items():
         kind, is_option = speedup_class(name), name in options.speedups.stated()
-        asked = None if text in (None, kind.off) else kind.parse(name, text)
+        try:
+            asked = None if text in (None, kind.off) else kind.parse(name, text)
+        except UserError as error:
+            raise UserError(str(error) if is_option else f"{preset.name}: {error}") from error
         if name in earlier and (text is None or not kind.can_be_removed):
             if is_option and text == kind.off:
                 raise UserError(f"{name} {earlier[name]} cannot be undone. Load the pipeline again.")

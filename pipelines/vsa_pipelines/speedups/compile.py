@@ -1,7 +1,6 @@
 """`--compile`: compiling a transformer's blocks, which fuses the norms and elementwise work between the products."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
@@ -66,11 +65,6 @@ class _Forward:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy runs eagerly, as that of any compiled module does."""
         return _Forward, (self.eager,)
-
-
-def room_for_graphs() -> AbstractContextManager[None]:
-    """For runs with many settings, each of which takes graphs. Past its limit PyTorch would run blocks eagerly."""
-    return torch.compiler.config.patch(recompile_limit=128)  # type: ignore[attr-defined]
 
 
 def repays_compiling(target: Target, passes: int) -> bool:
