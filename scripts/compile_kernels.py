@@ -23,6 +23,7 @@ from vsa_backend import kernels
 from vsa_backend.kernels import launch, norm_rope
 from vsa_backend.kernels.attention.schedule import LONG_ROW
 from vsa_backend.kernels.selection import indexer, mass, tokens
+from vsa_backend.ops import fused
 from vsa_backend.ops.stages import Inputs
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
@@ -30,6 +31,17 @@ from vsa_backend.tiles import Tiling
 
 # KiB that one program may use, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def launch_rows() -> None:
+    """At the widths of Wan 14B. Before Ada there is only the wide form."""
+    x, hidden = (torch.zeros(1, 2, width, dtype=torch.bfloat16) for width in (5120, 13824))
+    table = torch.zeros(1, 6, x.shape[-1])
+    vectors = fused.Vectors(table, table.to(x.dtype).expand(1, 2, -1, -1), table[0, 0], table[0, 1])
+    forms = fused.Forms(wide=True, rounded=launch.has_fp8(x.device))
+    with mock.patch.object(fused, "has_kernels", lambda x: True):
+        fused.add_and_norm(x, x, vectors, gate=2, norm=fused.Norm(forms, 1e-6, shift=3))
+        fused.gelu(hidden, forms)
 
 
 def launch_everything(dim: int, only_int8: bool) -> None:
@@ -87,6 +99,7 @@ def compile_for(architecture: int, dim: int, only_int8: bool) -> list[Any]:
         mock.patch.object(launch, "architecture", lambda device: architecture),
     ):
         launch_everything(dim, only_int8)
+        launch_rows()
     return list(dict.fromkeys(compiled))
 
 
@@ -114,7 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", type=int, nargs="*", default=list(SHARED_MEMORY))
     parser.add_argument("--head-dim", type=int, default=128)
-    parser.add_argument("--only-int8", action="store_true", help="the forward of precision=int8 alone")
+    parser.add_argument("--only-int8", action="store_true", help="the 8-bit forwards alone")
     args = parser.parse_args()
     faults = []
     for architecture in args.architectures:

@@ -10,16 +10,16 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from vsa_backend._internal import fused
 from vsa_backend.models._internal import GATES, INDEXERS, float32_modules
 from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
-_ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
+ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
 # Modulation sees one row and steers all tokens, so rounding it would cost quality and gain no time.
 _STAYS_WIDE = re.compile(rf"norm|adaln|modulation|lora_|{GATES.attribute}|{INDEXERS.attribute}")
-_SAME_INPUT = re.compile(r"(.*)\.to_[qkv](?:\.base_layer)?")
+_SAME_INPUT = re.compile(r"(.*)\.to_([qkv])(?:\.base_layer)?")
 
 
 class Quantize(Speedup):
@@ -63,23 +63,35 @@ def multiplying_obstacle(device: torch.device) -> str | None:
 def _trial_failure(device: torch.device) -> str | None:
     """Some builds of PyTorch, such as those for Windows, lack the product with a scale for each row."""
     try:
-        rows, scale = rounded(torch.ones(_ALIGNMENT, _ALIGNMENT, device=device))
-        Fp8ProductLinear(rows, scale, scale.flatten(), torch.bfloat16).on_tensor_cores(rows, scale)
+        rows, scale = fused.rounded(torch.ones(ALIGNMENT, ALIGNMENT, device=device))
+        _on_tensor_cores(rows, scale, rows, scale, scale.flatten())
     except (RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         return f"this build of PyTorch cannot multiply in FP8 with a scale for each row: {cause}"
     return None
 
 
-def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """In FP8, with the fp32 scale [rows, 1] of each row. Inductor fuses this into the norm or GELU before it."""
-    scale = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / _LARGEST
-    return (rows / scale).to(torch.float8_e4m3fn).contiguous(), scale
-
-
 def widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`scale` is [rows, 1]. The product is taken in fp32, so it is rounded once."""
     return (weight.float() * scale).to(dtype)
+
+
+def product(rows: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer on rounded rows, in bf16. A CPU simulates it in fp32."""
+    if rows.is_cuda:
+        return _on_tensor_cores(rows, scale, weight, weight_scale, bias)
+    weight = widened(weight, weight_scale, torch.float32)
+    return nn.functional.linear(rows.float() * scale, weight, None if bias is None else bias.float())
+
+
+def _on_tensor_cores(
+    rows: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
+) -> Tensor:
+    # bf16 is the one dtype of bias and result that every supported torch takes here.
+    bias = None if bias is None else bias.bfloat16()
+    return torch._scaled_mm(
+        rows, weight.T, scale, weight_scale.view(1, -1), bias, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
 
 
 class Fp8Linear(nn.Linear):
@@ -133,14 +145,14 @@ class _LastRounding:
     """Lets q, k and v round their common input once. Inductor would write it three times."""
 
     def __init__(self) -> None:
-        self.kept: tuple[Tensor, Tensor, Tensor] | None = None
+        self.kept: fused.Rows | None = None
 
     def of(self, input: Tensor, keep: bool) -> tuple[Tensor, Tensor]:
         kept = self.kept
-        if kept is None or kept[0] is not input:
-            kept = input, *rounded(input.reshape(-1, input.shape[-1]))
+        if kept is None or kept.wide is not input:
+            kept = fused.as_rows(input, fused.ROUNDED)
         self.kept = kept if keep else None
-        return kept[1], kept[2]
+        return kept.rounded, kept.scales
 
 
 class Fp8ProductLinear(Fp8Linear):
@@ -152,22 +164,8 @@ class Fp8ProductLinear(Fp8Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         rows, scale = self.rounding.of(input, self.keeps_rounding)
-        product = self.on_tensor_cores if input.is_cuda else self.simulated
-        return product(rows, scale).to(input.dtype).view(*input.shape[:-1], self.out_features)
-
-    def on_tensor_cores(self, rows: Tensor, scale: Tensor) -> Tensor:
-        # bf16 is the one dtype of bias and result that every supported torch takes here.
-        bias = None if self.bias is None else self.bias.bfloat16()
-        return torch._scaled_mm(
-            rows, self.weight.T, scale, self.weight_scale.view(1, -1), bias, out_dtype=torch.bfloat16,
-            use_fast_accum=True,
-        )  # fmt: skip
-
-    def simulated(self, rows: Tensor, scale: Tensor) -> Tensor:
-        weight = widened(self.weight, self.weight_scale, torch.float32)
-        return nn.functional.linear(
-            rows.float() * scale, weight, None if self.bias is None else self.bias.float()
-        )
+        output = product(rows, scale, self.weight, self.weight_scale, self.bias)
+        return output.to(input.dtype).view(*input.shape[:-1], self.out_features)
 
 
 def layers_to_quantize(transformer: Any) -> dict[str, nn.Linear]:
@@ -203,7 +201,8 @@ def multiply_in_fp8(transformer: Any, device: torch.device) -> None:
             continue
         dtype = getattr(layer, "compute_dtype", layer.weight.dtype)
         new = Fp8ProductLinear(*_weight_in_fp8(layer, device), layer.bias, dtype)
-        if projection := _SAME_INPUT.fullmatch(name):
+        projection = _SAME_INPUT.fullmatch(name)
+        if projection and not _is_cross_query(transformer, *projection.groups()):
             if previous := earlier.get(projection[1]):
                 new.rounding, previous.keeps_rounding = previous.rounding, True
             earlier[projection[1]] = new
@@ -211,6 +210,11 @@ def multiply_in_fp8(transformer: Any, device: torch.device) -> None:
     guard_scales(transformer)
     for reason, count in left.items():
         warnings.warn(f"{count} linear layers do not multiply in FP8: {reason}.", stacklevel=2)
+
+
+def _is_cross_query(transformer: Any, attention: str, projection: str) -> bool:
+    """It shares its input with no other layer, so it must not keep it."""
+    return projection == "q" and getattr(transformer.get_submodule(attention), "is_cross_attention", False)
 
 
 def _why_left(layer: nn.Linear, parent: nn.Module) -> str | None:
@@ -222,8 +226,8 @@ def _why_left(layer: nn.Linear, parent: nn.Module) -> str | None:
         return "their file marks them full_precision_matrix_mult"
     if len(getattr(parent, "lora_magnitude_vector", ())) > 0:
         return "a DoRA needs their weights as they are"
-    if layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT:
-        return f"their sizes are not multiples of {_ALIGNMENT}"
+    if layer.in_features % ALIGNMENT or layer.out_features % ALIGNMENT:
+        return f"their sizes are not multiples of {ALIGNMENT}"
     return None
 
 
@@ -234,5 +238,5 @@ def _weight_in_fp8(layer: nn.Linear, device: torch.device) -> tuple[Tensor, Tens
         if weight.dtype == torch.float8_e4m3fn:
             return weight, layer.weight_scale
         weight = widened(weight, layer.weight_scale, torch.float32)
-    weight, scale = rounded(weight.to(device))
+    weight, scale = fused.rounded(weight.to(device))
     return weight.to(home), scale.to(home)

@@ -10,6 +10,7 @@ from peft import LoraConfig
 from tests import tiny
 from tests.models import intercepted_cases
 from tests.oracle import relative_error
+from vsa_backend.ops import fused
 from vsa_pipelines.speedups import quantize
 from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 
@@ -55,8 +56,8 @@ def test_a_product_is_that_of_the_rounded_rows_plus_the_lora():
 
 @torch.no_grad()
 def test_q_k_and_v_round_their_input_once_and_keep_nothing(monkeypatch):
-    block, shapes, rounded = quantized(tiny.tiny_wan_transformer()).blocks[0], [], quantize.rounded
-    monkeypatch.setattr(quantize, "rounded", lambda rows: shapes.append(len(rows)) or rounded(rows))
+    block, shapes, rounded = quantized(tiny.tiny_wan_transformer()).blocks[0], [], fused.rounded
+    monkeypatch.setattr(fused, "rounded", lambda rows: shapes.append(len(rows)) or rounded(rows))
     video, text = (torch.randn(1, tokens, block.attn1.to_q.in_features) for tokens in (5, 3))
     block.attn1(video)
     block.attn2(video, text)

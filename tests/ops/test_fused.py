@@ -1,0 +1,92 @@
+"""The work between a Wan block's products, against PyTorch's own functions in float64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.oracle import relative_error
+from vsa_backend.ops import fused
+
+BOTH = fused.Forms(wide=True, rounded=True)
+
+
+@pytest.fixture(autouse=True)
+def on_the_runners_backend(run, monkeypatch):
+    monkeypatch.setattr(fused, "has_kernels", lambda x: run.backend == "triton")
+
+
+def supported(forms, run):
+    has_fp8 = run.device == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
+    return forms if has_fp8 else fused.WIDE
+
+
+def assert_rows(rows, want, forms, run):
+    assert rows.wide.shape[:-1] == want.shape[:-1]
+    if forms.wide:
+        assert relative_error(rows.wide, want) < run.tolerance
+    if not forms.rounded:
+        assert rows.rounded.numel() == 0
+        return
+    want = want.flatten(0, -2)
+    largest = want.abs().amax(1, keepdim=True)
+    assert relative_error(rows.scales, largest / 448) < run.tolerance
+    # E4M3 has three bits of mantissa, and its least step is 2^-9.
+    half_step = torch.maximum(want.abs() / 16, largest / 448 / 1024)
+    assert ((rows.rounded.double() * rows.scales - want).abs() <= 1.01 * half_step).all()
+
+
+@pytest.mark.parametrize(
+    ("adds", "gate", "shift", "forms", "timesteps"),
+    [
+        (False, None, 0, fused.ROUNDED, (2, 1)),
+        (True, 2, None, BOTH, (1, 1)),
+        (True, None, 3, fused.WIDE, (2, 3)),
+        (True, 5, None, fused.Forms(), (1, 3)),
+    ],
+)
+def test_add_and_norm(run, adds, gate, shift, forms, timesteps):
+    forms = supported(forms, run) if any(forms) else forms
+    x, y = run.randn(2, 96, 3).mT + 3, run.randn(2, 96, 3).mT  # strided, as VACE's tokens are
+    table, (weight, bias) = run.randn(1, 6, 96).float(), run.randn(2, 96).float()
+    timestep = run.randn(*timesteps, 6, 96).expand(2, 3, -1, -1)
+    vectors = fused.Vectors(table, timestep, weight, bias)
+    total, rows = fused.add_and_norm(x, y if adds else None, vectors, gate, fused.Norm(forms, 0.1, shift))
+
+    modulations = (table.double() + timestep).unbind(2)
+    want = x.double() + adds * y.double() * (1 if gate is None else modulations[gate])
+    assert relative_error(total, want) < run.tolerance
+    scale, offset = (weight, bias) if shift is None else (1 + modulations[shift + 1], modulations[shift])
+    assert_rows(rows, functional.layer_norm(total.double(), (96,), eps=0.1) * scale + offset, forms, run)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize(("forms", "in_place"), [(BOTH, False), (fused.WIDE, True), (fused.ROUNDED, True)])
+def test_gelu(run, forms, in_place):
+    forms = supported(forms, run)
+    x = run.randn(2, 2, 600) * 2  # three pieces, of which the last is partial
+    x[0, 0, -2:] = torch.tensor([-6e4, 30])
+    before = x.clone()
+    rows = fused.gelu(x, forms, in_place=in_place)
+    assert_rows(rows, functional.gelu(before.double(), approximate="tanh"), forms, run)
+    assert rows.wide is x if in_place and forms.wide else torch.equal(x, before)
+
+
+def test_each_row_is_rounded_on_its_own_scale(run):
+    forms = supported(BOTH, run)
+    x = run.randn(1, 600, 4).mT * torch.tensor([0, 1e-3, 1, 1e3]).to(run.device, run.dtype)[:, None]
+    rows = fused.as_rows(x, forms)
+    assert rows.wide is x
+    assert_rows(rows, x.double(), forms, run)
+
+
+@pytest.mark.gpu
+def test_rows_past_the_reach_of_32_bit_offsets(run):
+    if run.backend != "triton":
+        pytest.skip("only the kernels compute offsets")
+    x = run.randn(1, 1, 1536).repeat(1, 2**31 // 1536 + 2, 1)
+    x[0, -1] *= 2
+    table = torch.zeros(1, 6, 1536, device=x.device)
+    want = x[:, -1:].double() * 2
+    x, _ = fused.add_and_norm(x, x, fused.Vectors(table, table.expand(*x.shape[:2], -1, -1)))
+    got = fused.gelu(x, fused.WIDE, in_place=True).wide[:, -1:]
+    assert relative_error(got, functional.gelu(want, approximate="tanh")) < run.tolerance

@@ -1,0 +1,139 @@
+"""The work between the products of a Wan block, in plain PyTorch and through its kernels. Not public.
+
+These are for inference outside `torch.compile`, so they are functions, which cost less to call than custom ops.
+"""
+
+from functools import cache
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vsa_backend.ops.backend import device_obstacle
+from vsa_backend.precision import FP8_MAX, SMALLEST_RANGE, working_dtype
+
+
+class Forms(NamedTuple):
+    """In which forms the next layers want their input."""
+
+    wide: bool = False
+    rounded: bool = False
+
+
+class Rows(NamedTuple):
+    """An input of linear layers. A form that was not wanted has no elements."""
+
+    wide: Tensor  # [..., channels] in the model's dtype. If not wanted, only the channels are missing
+    rounded: Tensor  # [rows, channels] in E4M3
+    scales: Tensor  # [rows, 1] in fp32
+
+
+class Vectors(NamedTuple):
+    """What a block scales, shifts and gates its rows by. A modulation is the sum of the first two."""
+
+    table: Tensor  # [1, modulations, channels]
+    timestep: Tensor  # [batch, tokens, modulations, channels], expanded from a contiguous tensor
+    weight: Tensor | None = None  # [channels], of the norm that is not modulated
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """A layer norm, and the forms of its result."""
+
+    forms: Forms
+    eps: float
+    shift: int | None  # the modulation that shifts, which the scale follows. None takes the weight and bias
+
+
+WIDE, ROUNDED = Forms(wide=True), Forms(rounded=True)
+_NO_NORM = Norm(Forms(), 0.0, None)
+
+
+def has_kernels(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype != torch.float64 and device_obstacle(x.device) is None
+
+
+@cache
+def _kernels() -> ModuleType:
+    from vsa_backend.kernels.fused import rows  # needs Triton
+
+    return rows
+
+
+def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """In FP8, with the fp32 scale [rows, 1] of each row. Inductor fuses this into the norm or GELU before it."""
+    scale = rows.abs().amax(1, keepdim=True).float().clamp(min=SMALLEST_RANGE) / FP8_MAX
+    return (rows / scale).to(torch.float8_e4m3fn).contiguous(), scale
+
+
+def add_and_norm(
+    x: Tensor, y: Tensor | None, vectors: Vectors, gate: int | None = None, norm: Norm = _NO_NORM
+) -> tuple[Tensor, Rows]:
+    """The sum of x [batch, tokens, channels] and any y, which the modulation `gate` scales, and the sum's norm."""
+    x = x.contiguous()
+    out = _empty_rows(x, norm.forms)
+    if has_kernels(x):
+        if y is not None:
+            y = (y if y.shape == x.shape else y.expand_as(x)).contiguous()
+        return _kernels().add_and_norm(x, y, vectors, gate, norm.shift, norm.eps, out), out
+
+    dtype = working_dtype(x.dtype)
+
+    def modulation(index: int) -> Tensor:
+        return vectors.table[:, index].to(dtype) + vectors.timestep[:, :, index].to(dtype)
+
+    if y is not None:
+        x = (x.to(dtype) + (y if gate is None else y * modulation(gate))).to(x.dtype)
+    if any(norm.forms):
+        normed = functional.layer_norm(x.to(dtype), x.shape[-1:], eps=norm.eps)
+        if norm.shift is not None:
+            normed = normed * (1 + modulation(norm.shift + 1)) + modulation(norm.shift)
+        elif vectors.weight is not None and vectors.bias is not None:
+            normed = normed * vectors.weight + vectors.bias
+        _fill(out, normed)
+    return x, out
+
+
+def gelu(x: Tensor, forms: Forms, *, in_place: bool = False) -> Rows:
+    """Its tanh form. `in_place` lets the wide form take x's memory."""
+    x = x.contiguous()
+    out = _empty_rows(x, forms, x if in_place and forms.wide else None)
+    if has_kernels(x):
+        _kernels().activate_and_round(x, True, out)
+    else:
+        _fill(out, functional.gelu(x.to(working_dtype(x.dtype)), approximate="tanh"))
+    return out
+
+
+def as_rows(x: Tensor, forms: Forms) -> Rows:
+    """x is its own wide form, which is there whether it is wanted or not."""
+    if not forms.rounded:
+        return _empty_rows(x, forms, x)
+    if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()) or not has_kernels(x):
+        return Rows(x, *rounded(x.reshape(-1, x.shape[-1])))
+    out = _empty_rows(x, forms, x)
+    _kernels().activate_and_round(x.contiguous(), False, out)
+    return out
+
+
+def _empty_rows(x: Tensor, forms: Forms, wide: Tensor | None = None) -> Rows:
+    *leading, channels = x.shape
+    if wide is None:
+        wide = x.new_empty((*leading, channels if forms.wide else 0))
+    rows = x.numel() // channels if forms.rounded else 0
+    return Rows(
+        wide,
+        x.new_empty((rows, channels), dtype=torch.float8_e4m3fn),
+        x.new_empty((rows, 1), dtype=torch.float32),
+    )
+
+
+def _fill(out: Rows, values: Tensor) -> None:
+    if out.wide.numel() > 0:
+        out.wide.copy_(values)
+    if out.rounded.numel() > 0:
+        rows, scales = rounded(values.flatten(0, -2))
+        out.rounded.copy_(rows)
+        out.scales.copy_(scales)
