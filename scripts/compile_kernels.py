@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from vsa_backend import kernels
 from vsa_backend.kernels import launch, norm_rope
 from vsa_backend.kernels.attention.schedule import LONG_ROW
+from vsa_backend.kernels.fused import pixels
 from vsa_backend.kernels.selection import indexer, mass, tokens
 from vsa_backend.ops import fused
 from vsa_backend.ops.stages import Inputs
@@ -78,6 +79,7 @@ def launch_everything(dim: int, only_int8: bool) -> None:
     tables = [torch.zeros(1, tiling.tokens, 1, dim)] * 2
     norm_rope.norm_rope(x, x[0, 0].flatten(), 1e-6, tables, 0, interleaved=True)
     norm_rope.norm_rope_backward(x, x, x[0, 0, 0], 1e-6, tables, 0, interleaved=False)
+    pixels.add_norm_silu(x, torch.zeros(dim), x, x, torch.zeros(dim), x)
 
 
 def compile_for(architecture: int, dim: int, only_int8: bool) -> list[Any]:

@@ -20,6 +20,7 @@ from vsa_backend.ops.backend import (
     device_obstacle,
     quantises_dense,
 )
+from vsa_backend.ops.fused_pixels import add_norm_silu
 from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Grid, Tiling
 
