@@ -13,6 +13,7 @@ from vsa_backend.config import (
     stored_settings,
 )
 from vsa_backend.fallback import dense_reason, dense_warning, slow_reason
+from vsa_backend.ops import fused
 from vsa_backend.ops.backend import (
     WINDOWS_TRITON,
     build_obstacle,
@@ -20,14 +21,13 @@ from vsa_backend.ops.backend import (
     device_obstacle,
     quantises_dense,
 )
-from vsa_backend.ops.fused_pixels import add_norm_silu
 from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Grid, Tiling
 
 __all__ = [
     "DEFAULT_SPARSITY", "DENSE_WINS_BELOW", "ONE_DENSE_STEP", "WINDOWS_TRITON", "Grid", "Settings", "Step", "Tiling",
     "budget_for", "build_obstacle", "checked_settings", "choose_backend", "dense_reason", "dense_warning",
-    "describe_gpu", "device_obstacle", "is_short", "releases", "slow_reason", "stored_settings",
+    "describe_gpu", "device_obstacle", "fused", "is_short", "releases", "slow_reason", "stored_settings",
 ]  # fmt: skip
 
 

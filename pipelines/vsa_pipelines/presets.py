@@ -40,6 +40,7 @@ FAST = Preset(
         precision="int8",
         quantize="fp8",
         decode="fast",
+        fuse="on",
         compile="on",
         cache="taylor:3",
     ),

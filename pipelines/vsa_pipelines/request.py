@@ -138,6 +138,7 @@ class Speedups(_Part):
     quantize: str | None = None
     decode: str | None = None
     offload: str | None = None
+    fuse: str | None = None
     compile: str | None = None
     cache: str | None = None
 

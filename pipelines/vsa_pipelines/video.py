@@ -77,6 +77,10 @@ def check_finite(frames_are_finite: bool) -> None:
         raise UserError("the frames hold NaN or infinity. If the model ran in float16, use bfloat16.")
 
 
+class FramesStopped(Exception):
+    """Whatever was making the frames has failed, and reports that itself."""
+
+
 class ArrivingFrames(Iterator[Frames]):
     """Chunks that one thread puts, inside `with`, while `write_video` takes them in another.
 
@@ -90,7 +94,7 @@ class ArrivingFrames(Iterator[Frames]):
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._queue.put(StopIteration() if error_type is None else UserError("its frames stopped coming."))
+        self._queue.put(StopIteration() if error_type is None else FramesStopped())
 
     def put(self, chunk: Frames) -> None:
         self._queue.put(chunk)
@@ -146,9 +150,7 @@ def write_video(
 
 
 def _as_yuv(chunks: Iterator[Any]) -> Iterator[av.VideoFrame]:
-    reformatter = (
-        VideoReformatter()
-    )  # one for all frames: each builds its own tables and starts its own threads
+    reformatter = VideoReformatter()  # one for all frames, since each builds tables and starts threads
     for image in chain.from_iterable(map(as_frames, chunks)):
         height, width, _ = image.shape
         if height % 2 or width % 2:

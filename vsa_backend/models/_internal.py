@@ -5,6 +5,7 @@ from typing import Any
 from vsa_backend.adapting import FEW_STEPS
 from vsa_backend.models.calls import adapt_to_calls, describe_call, settings_in_call
 from vsa_backend.models.compat import (
+    DECODE_METHOD,
     allow_parallelism_on_cpu,
     context_parallel_config,
     float32_modules,

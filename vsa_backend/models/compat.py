@@ -231,6 +231,8 @@ def float32_modules(model: Any) -> set[str]:
 
 # A transformer runs its blocks through this, when it is set.
 CHECKPOINTING_METHOD = "_gradient_checkpointing_func"
+# A VAE decodes each slice of a batch through this, once any offloading has brought its weights.
+DECODE_METHOD = "_decode"
 
 
 def blocks_of(pipe: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""The work between the products of a Wan block, in plain PyTorch and through its kernels. Not public.
+"""The work between the products of Wan's block and decoder, in plain PyTorch and through kernels. Not public.
 
 These are for inference outside `torch.compile`, so they are functions, which cost less to call than custom ops.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vsa_backend.ops.backend import device_obstacle
+from vsa_backend.ops.backend import KERNEL_DTYPES, device_obstacle
 from vsa_backend.precision import FP8_MAX, SMALLEST_RANGE, working_dtype
 
 
@@ -116,6 +116,36 @@ def as_rows(x: Tensor, forms: Forms) -> Rows:
     out = _empty_rows(x, forms, x)
     _kernels().activate_and_round(x.contiguous(), False, out)
     return out
+
+
+def add_norm_silu(
+    x: Tensor,
+    bias: Tensor,
+    residual: Tensor | None = None,
+    *,
+    total: Tensor | None = None,
+    gamma: Tensor | None = None,
+    activated: Tensor | None = None,
+) -> None:
+    """Write x + bias + residual to `total`, and the SiLU of that sum's RMS norm, times `gamma`, to `activated`.
+
+    Either output may be left out, and `total` may be `x`. All are contiguous, with the channels last.
+    `bias` and `gamma` are [channels], in fp32 or wider. Only the outputs are rounded to 16 bits.
+    """
+    if has_kernels(x) and x.dtype in KERNEL_DTYPES:
+        from vsa_backend.kernels.fused import pixels
+
+        pixels.add_norm_silu(x, bias, residual, total, gamma, activated)
+        return
+    for frame in range(len(x)):  # one at a time, since the steps in fp32 would take much memory
+        summed = x[frame] + bias
+        if residual is not None:
+            summed += residual[frame]
+        if total is not None:
+            total[frame] = summed
+        if activated is not None:
+            assert gamma is not None
+            activated[frame] = functional.silu(functional.normalize(summed, dim=-1) * (len(gamma) ** 0.5 * gamma))
 
 
 def _empty_rows(x: Tensor, forms: Forms, wide: Tensor | None = None) -> Rows:

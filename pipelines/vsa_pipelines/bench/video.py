@@ -6,6 +6,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from vsa_pipelines.console import say
 from vsa_pipelines.presets import FAST
 from vsa_pipelines.speedups.applying import apply_preset
 from vsa_pipelines.speedups.cache import Cache, taylor_runs
-from vsa_pipelines.speedups.decode import decode_in_bf16
+from vsa_pipelines.speedups.decode import fuse_decoder
 from vsa_pipelines.speedups.quantize import multiplying_obstacle
 
 _STEPS = 50
@@ -117,7 +118,7 @@ def _decoding_cases(latents: Tensor) -> Iterator[Case]:
     whole, start = partial(vae.decode, latents), partial(vae.decode, latents[:, :, :3])
     want = start().sample
     yield Case("decoding", whole, warm_up=start)
-    decode_in_bf16(vae)
+    fuse_decoder(SimpleNamespace(vae=vae))
     notes = check("decoding, fast", [relative_error(start().sample, want)], _ALLOWED_IN_FAST)
     yield Case("decoding, fast", whole, warm_up=start, notes=notes)
 

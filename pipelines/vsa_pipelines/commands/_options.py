@@ -93,6 +93,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="default: as the preset says, else on a GPU, if the run repays it",
     )
+    add("--fuse", choices=("on", "off"), help="Wan's blocks in fused kernels, in place of compiling (default: on a GPU)")
     add = parser.add_argument_group("speed", "Each of these changes the video a little.").add_argument
     add("--preset", metavar="NAME_OR_FILE", help="fast, or a file from `vsa tune`; other options override it")
     add(
@@ -101,7 +102,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="predict some steps: taylor[:3] runs every third; sea[:0.25], first-block[:0.05] by threshold; none",
     )
     add("--quantize", choices=("fp8", "none"), help="the blocks' linear layers multiply in FP8")
-    add("--decode", choices=("fast", "native"), help="fast: Wan's VAE decodes in bf16, not fp32")
+    add("--decode", choices=("fast", "native"), help="fast: Wan's VAE decodes in bf16, fused")
 
 
 def add_video_options(parser: argparse.ArgumentParser) -> None:

@@ -25,6 +25,8 @@ from vsa_pipelines.generation.running import announce, attention_of, load_aloud,
 from vsa_pipelines.generation.summary import describe_peak_memory, measured_error
 from vsa_pipelines.generation.writer import Made, Target, Writer
 from vsa_pipelines.machine import release_memory
+from vsa_pipelines.speedups.host_frames import streaming
+from vsa_pipelines.video import ArrivingFrames
 
 _NAMES_SHOWN = 10
 
@@ -150,7 +152,7 @@ class _Batch:
 
     def _load_and_make(self, load: str, share: Sequence[Target]) -> bool:
         """Returns whether this group can go on."""
-        job = self._plan.loads[load]
+        job = self._plan.loads[load].fused_if_faster()
         if self._ranks.per_video == 1:  # Ulysses breaks the blocks' graphs
             job = job.compiled_if_faster(len(share))
         self._plan.loads[load] = job
@@ -196,22 +198,21 @@ class _Batch:
         has_appeared = task.take.name and not target.replaces and (self._folder.path / target.name).exists()
         if has_appeared and self._ranks.per_video == 1:  # the other ranks of a group would wait for this one
             raise UserError(f"{self._folder.path / target.name} appeared meanwhile, and is left as it is.")
-        start, prompt = time.perf_counter(), task.take.row.prompt
-        job = self._plan.job(task)
-        inputs = self._found.inputs.described(job)
-        with measured_error(pipe) as notes:
-            frames, sounds = make_video(job, pipe, prompt)
-        made = Made(
-            frames=frames,
-            sounds=sounds,
-            fps=job.video.rate,
-            record=record_of(job, [attention_of(job, pipe)], prompt, inputs),
-            seconds=time.perf_counter() - start,
-            attention=describe_call(pipe),
-            memory=describe_peak_memory(job.device),
-            notes=notes,
-        )
-        self._writer.submit(task.take, target, made, partial(self._failed, task, target.name))
+        job, prompt = self._plan.job(task), task.take.row.prompt
+        record = record_of(job, [attention_of(job, pipe)], prompt, self._found.inputs.described(job))
+        made = Made(ArrivingFrames(), job.video.rate, record)
+        write = partial(self._writer.submit, task.take, target, made, partial(self._failed, task, target.name))
+        with made.frames:
+            with measured_error(pipe) as made.notes:
+                if isinstance(pipe.vae, AutoencoderKLWan):
+                    with streaming(pipe.vae, made.frames.put, on_start=write):
+                        run(job, pipe, prompt, "pt")
+                else:
+                    frames, made.sounds = make_video(job, pipe, prompt)
+                    made.frames.put(frames)
+                    write()
+            made.seconds = time.perf_counter() - made.started
+            made.attention, made.memory = describe_call(pipe), describe_peak_memory(job.device)
 
     def _failed(self, task: Task, name: str, error: Exception) -> None:
         if len(self._plan.tasks) == 1:

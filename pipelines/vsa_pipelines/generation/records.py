@@ -29,7 +29,7 @@ _LINE_START = '{"format_version": '
 _FROM_THE_RECORD = ("prompt", "options", "inputs")
 _NAMING_INPUTS = ("model", "adapter", "lora", "transformer", *MEDIA)
 _WITHOUT_AN_OPTION = ("text_length", "guidance_2")
-_ONLY_ROUNDING = frozenset({"backend", "compile"})
+_ONLY_ROUNDING = frozenset({"backend", "compile", "fuse"})
 _KNOWN_AFTER_LOADING = frozenset(field.name for field in fields(Settings))
 
 
@@ -54,7 +54,7 @@ def record_of(job: Job, attention: Sequence[Settings], prompt: str, inputs: dict
     if "guidance_2" in settings:  # --guidance would set both
         del chosen["guidance"]
     machine = {"backend": job.backend, "dtype": str(job.dtype).removeprefix("torch.")}
-    machine["compile"] = "on" if job.compiles else "off"
+    machine |= {name: "on" if name in job.speedups.chosen else "off" for name in ("compile", "fuse")}
     stored = [stored_settings(vars(each)) for each in attention]
     named = vars(job.options.weights) | vars(job.options.inputs)
     named = named if inputs is None else _without_folders(named, inputs)

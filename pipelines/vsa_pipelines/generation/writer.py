@@ -1,18 +1,18 @@
-"""Encoding and writing one video while the next is denoised."""
+"""Encoding and writing a video while it is decoded, and while the next is denoised."""
 
 import errno
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from vsa_pipelines.console import report, say
 from vsa_pipelines.generation.outputs import OutputFolder, Take
 from vsa_pipelines.generation.records import Index, Record, as_metadata
-from vsa_pipelines.video import Frames, Sound, write_video
+from vsa_pipelines.video import ArrivingFrames, FramesStopped, Sound, write_video
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -23,16 +23,19 @@ class Target(NamedTuple):
     replaces: bool  # whether a file had that name when the run began
 
 
-@dataclass(frozen=True)
+@dataclass
 class Made:
-    frames: Frames
-    sounds: Sequence[Sound]
+    """A video in the making. Its maker fills in the rest before it ends the frames."""
+
+    frames: ArrivingFrames
     fps: float
     record: Record
-    seconds: float  # from the prompt to the frames
-    attention: str  # in words
-    memory: str
-    notes: Sequence[str]  # lines to follow the one that names the file
+    sounds: Sequence[Sound] = ()  # known before the writing starts
+    started: float = field(default_factory=time.perf_counter)
+    seconds: float = 0  # from the prompt to the frames
+    attention: str = ""  # in words
+    memory: str = ""
+    notes: Sequence[str] = ()  # lines to follow the one that names the file
 
 
 class Writer:
@@ -60,6 +63,8 @@ class Writer:
         written, failed = self._pending
         error = written.exception()
         self._pending = None
+        if isinstance(error, FramesStopped):
+            return
         if isinstance(error, Exception):
             self.is_stuck |= isinstance(error, OSError) and error.errno in _NO_ROOM
             failed(error)
@@ -76,11 +81,11 @@ class Writer:
         self.collect()
 
     def _write(self, take: Take, target: Target, made: Made) -> tuple[str, OSError | None]:
-        start, name = time.perf_counter(), target.name
+        name = target.name
         with nullcontext(self._folder.path / name) if take.name else self._folder.claimed(name) as path:
             replace = target.replaces or take.name is None  # our own claim
             write_video(made.frames, path, made.fps, made.sounds, as_metadata(made.record), replace)
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - made.started - made.seconds  # after the last frame
         wrote = f"Wrote {path}: {made.attention}, {made.seconds + seconds:.1f} s, {made.memory}"
         return "\n".join([wrote, *made.notes]), self._add_to_index(path, made, seconds)
 

@@ -31,6 +31,7 @@ from vsa_pipelines.presets import Preset, read_defaults
 from vsa_pipelines.request import STRENGTH, Attention, Inputs, Request, Video
 from vsa_pipelines.speedups.applying import Applied, choose
 from vsa_pipelines.speedups.compile import repays_compiling
+from vsa_pipelines.speedups.fuse import Fuse
 from vsa_pipelines.speedups.speedup import Target
 
 
@@ -118,18 +119,24 @@ class Job(Draft):
         head_dim = self.model.transformer.config.attention_head_dim
         return dense_reason(self.attention.backend or "auto", mode, self.device, self.dtype, head_dim)
 
-    def compiled_if_faster(self, videos: int) -> Self:
-        """Compiles if the run repays it, unless an option or the preset has decided."""
-        target = replace(self.target, chosen=self.speedups.chosen)
-        if self.wanted.speedups.compile or not repays_compiling(target, videos * self.passes):
+    def fused_if_faster(self) -> Self:
+        """Fusing costs nothing, so it is done wherever it can be, unless an option or the preset says how blocks run."""
+        wanted, speedup = self.wanted.speedups, Fuse("on")
+        if wanted.fuse or wanted.compile or speedup.why_no_gain(self.target) or speedup.obstacle(self.target):
             return self
-        preset = replace(self.preset, request=self.preset.request.with_values(compile="on"))
+        return self._with_preset(self.preset.request.with_values(fuse="on"))
+
+    def compiled_if_faster(self, videos: int) -> Self:
+        """Compiles only if the run repays it, unless an option or a preset's file has decided."""
+        if self.options.speedups.compile or (self.wanted.speedups.compile and not self.preset.is_fast):
+            return self
+        if repays_compiling(replace(self.target, chosen=self.speedups.chosen), videos * self.passes):
+            return self._with_preset(self.preset.request.with_values(compile="on"))
+        return self._with_preset(self.preset.request.without("compile")) if self.compiles else self
+
+    def _with_preset(self, request: Request) -> Self:
+        preset = replace(self.preset, request=request)
         return replace(self, preset=preset, speedups=choose(self.target, preset, self.options))
-
-
-@lru_cache(maxsize=1)  # every row of a batch asks, and each override checks the settings again
-def _in_turn(*sources: Attention) -> Attention:
-    return reduce(Attention.overridden_by, sources)
 
 
 def resolve(options: Request, preset: Preset) -> Job:

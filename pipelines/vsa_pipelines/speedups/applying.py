@@ -77,7 +77,8 @@ def apply_preset(
         compile: whether to compile the transformer's blocks. The first call then takes longer.
         offload: as that option, which also moves the pipeline to `device`. By default it stays where it is.
         device: where it will run. By default that is where it is, or the GPU if it is still on the CPU.
-        settings: those of `apply_vsa`, such as `sparsity`. Give a `checkpoint` to `apply_vsa` itself, first.
+        settings: `fuse`, whether to run Wan's blocks in fused kernels, and those of `apply_vsa`, such as `sparsity`.
+            Give a `checkpoint` to `apply_vsa` itself, first.
 
     Returns:
         A record with `attention`, `chosen` and `left_out`, which has a reason for each name. It prints as text.
@@ -130,7 +131,7 @@ def choose(target: Target, preset: Preset, options: Request) -> Applied:
     """Changes nothing. An option that cannot work is an error, and such a part of the preset is left out."""
     chosen: dict[str, Speedup] = {}
     left_out: dict[str, str] = {}
-    target, earlier = replace(target, chosen=chosen), target.earlier
+    target, earlier = replace(target, options=options.speedups, chosen=chosen), target.earlier
     for name, text in vars(preset.request.speedups.overridden_by(options.speedups)).items():
         kind, is_option = speedup_class(name), name in options.speedups.stated()
         try:
@@ -159,7 +160,7 @@ def apply_request(pipe: Any, preset: Preset, options: Request) -> Applied:
     target = _target_of(pipe, options.machine.device)
     applied = choose(target, preset, options)
     target = replace(target, chosen=applied.chosen)
-    placing = applied.chosen.get("offload")
+    placing, left_out = applied.chosen.get("offload"), dict(applied.left_out)
     with as_user_error(), offloading_lifted(pipe):
         _apply_attention(pipe, preset, options.attention)
         for speedup in reversed(list(target.earlier.values())):
@@ -169,16 +170,18 @@ def apply_request(pipe: Any, preset: Preset, options: Request) -> Applied:
             transformer._vsa_speedups = kept
         for name, speedup in applied.chosen.items():
             if speedup is not placing:
-                speedup.apply(pipe, target)
+                if untouched := speedup.apply(pipe, target):
+                    left_out[f"some of {name}"] = untouched
                 kept[name] = speedup
     if placing is not None:  # last, since its hooks would drop any later ones after one video
         placing.apply(pipe, target)
 
-    left_out = dict(applied.left_out)
     for name, value in preset.request.video.stated().items():
         left_out[name] = f"the call decides that, so pass it {value!r}"
+    who = "this run" if preset.name is None else f"preset {preset.name}"
     for name, reason in left_out.items():
-        warnings.warn(f"preset {preset.name or 'auto'} leaves out {name}: {reason}.", stacklevel=3)
+        if name not in applied.left_out or speedup_class(name).alternative not in applied.chosen:
+            warnings.warn(f"{who} leaves out {name}: {reason}.", stacklevel=3)
     return replace(applied, left_out=left_out, attention=settings_of(pipe))
 
 

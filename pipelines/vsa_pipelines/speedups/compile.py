@@ -16,7 +16,7 @@ _SECONDS_SAVED = 6e-11
 
 
 class Compile(Speedup):
-    values, off, changes_video = ("on", "off"), "off", False
+    values, off, changes_video, alternative = ("on", "off"), "off", False, "fuse"
 
     def obstacle(self, target: Target) -> str | None:
         """PyTorch would only find out at the first step."""
@@ -31,6 +31,8 @@ class Compile(Speedup):
         return build_obstacle() if find_spec("triton") else "Triton is not installed"
 
     def why_no_gain(self, target: Target) -> str | None:
+        if "fuse" in target.chosen:
+            return "the fused blocks are faster"
         if target.offload in ("group", "sequential"):
             return "offloading by layer would break the compiled blocks apart"
         return super().why_no_gain(target) or (device_obstacle(target.device) and "Triton cannot run here")

@@ -7,9 +7,9 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from vsa_backend._internal import fused
-from vsa_pipelines.model import fp8
+from vsa_pipelines.speedups import quantize
 
-_BASE_LAYERS = (nn.Linear, fp8.Fp8Linear, fp8.Fp8ProductLinear)
+_BASE_LAYERS = (nn.Linear, quantize.Fp8Linear, quantize.Fp8ProductLinear)
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -73,7 +73,7 @@ class Linears:
         self.modules = modules
         self.layers = [layer for module in modules if (layer := _read(module, dtype)) is not None]
         self.calls_modules = len(self.layers) < len(modules)
-        rounds = [type(layer.base) is fp8.Fp8ProductLinear for layer in self.layers]
+        rounds = [type(layer.base) is quantize.Fp8ProductLinear for layer in self.layers]
         self.forms = fused.WIDE if self.calls_modules else fused.Forms(not all(rounds), any(rounds))
 
     def of(self, x: Tensor) -> list[Tensor]:
@@ -101,10 +101,10 @@ def _base_product(rows: fused.Rows, layer: _Layer) -> Tensor:
     for each in layer.loras:
         if each.bias is not None:
             bias = each.bias * each.scale if bias is None else bias.add(each.bias, alpha=each.scale)
-    if type(base) is fp8.Fp8ProductLinear:
-        return fp8.product(rows.rounded, rows.scales, weight, base.weight_scale, bias).to(dtype)
-    if type(base) is fp8.Fp8Linear:
-        weight = fp8.widened(weight, base.weight_scale, dtype)
+    if type(base) is quantize.Fp8ProductLinear:
+        return quantize.product(rows.rounded, rows.scales, weight, base.weight_scale, bias).to(dtype)
+    if type(base) is quantize.Fp8Linear:
+        weight = quantize.widened(weight, base.weight_scale, dtype)
     return nn.functional.linear(rows.wide.flatten(0, -2), weight, bias)
 
 
@@ -113,11 +113,11 @@ def _down_product(rows: fused.Rows, downs: list[Tensor]) -> Tensor:
     down = downs[0] if len(downs) == 1 else torch.cat(downs)
     if rows.wide.shape[-1] > 0:
         return nn.functional.linear(rows.wide.flatten(0, -2), down)
-    if missing := -len(down) % fp8.ALIGNMENT:
+    if missing := -len(down) % quantize.ALIGNMENT:
         down = nn.functional.pad(down, (0, 0, 0, missing))
     # Rounding so small a weight in each call costs microseconds, and leaves no copy that could go stale.
     _, weight, scales = fused.as_rows(down, fused.ROUNDED)
-    return fp8.product(rows.rounded, rows.scales, weight, scales, None).to(down.dtype)
+    return quantize.product(rows.rounded, rows.scales, weight, scales, None).to(down.dtype)
 
 
 def _joined_up(loras: list[_Lora]) -> tuple[Tensor, float]:

@@ -168,24 +168,25 @@ class EarlyCopy:
 
 
 @contextmanager
-def streaming(vae: Any, on_frames: Callable[[Frames], None]) -> Iterator[None]:
+def streaming(vae: Any, on_frames: Callable[[Frames], None], on_start: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Have Wan's VAE, fused or not, hand each frame of its one video to `on_frames` as soon as it is made.
 
     The frames are what `as_frames` makes of the pipeline's "pt" output. They come in chunks, from another thread,
-    and all before `vae.decode` returns. In tiles they come at the end.
+    and all before `vae.decode` returns. In tiles they come at the end. `on_start` is called as decoding begins.
     """
     with ExitStack() as stack:
         if early_copy := vars(vae).get(_EARLY_COPY):
             stack.enter_context(replaced(early_copy, "expected", None))
-        stack.enter_context(replaced(vae, "decode", partial(_streamed, vae, vae.decode, on_frames)))
+        stack.enter_context(replaced(vae, "decode", partial(_streamed, vae, vae.decode, on_frames, on_start)))
         yield
 
 
 def _streamed(
-    vae: Any, decode: Any, on_frames: Callable[[Frames], None], latents: Tensor, **options: Any
+    vae: Any, decode: Any, on_frames: Callable[[Frames], None], on_start: Callable[[], None], latents: Tensor, **options: Any
 ) -> Any:
     if len(latents) != 1:
         raise ValueError(f"frames can be streamed from one video at a time, got {len(latents)}")
+    on_start()
     handed: list[Frames] = []
 
     def receive(pixels: Tensor, is_finite: Tensor) -> None:

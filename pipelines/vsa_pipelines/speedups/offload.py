@@ -51,10 +51,10 @@ class Offload(Speedup):
                 self._offload_components(pipe.components, target.device)
             case "model":
                 pipe.enable_model_cpu_offload(device=target.device)
-            case "group":
-                pipe.enable_group_offload(target.device, offload_type="leaf_level", exclude_modules=["vae"])
-            case "sequential":  # accelerate's own form of this fails on UMT5's tied embeddings (1.16)
-                pipe.enable_group_offload(target.device, offload_type="leaf_level")
+            case _:  # accelerate's sequential offloading fails on UMT5's tied embeddings (1.16)
+                # The fused decoder calls none of the VAE's layers, so it needs their weights at hand.
+                whole = ["vae"] if self.value == "group" or "decode" in target.chosen else None
+                pipe.enable_group_offload(target.device, offload_type="leaf_level", exclude_modules=whole)
 
     def _offload_components(self, components: dict[str, Any], device: torch.device) -> None:
         """A modular pipeline has no offloading methods."""

@@ -9,6 +9,7 @@ import torch
 
 from vsa_backend.models._internal import COMPONENTS, family_of, head_shape
 from vsa_pipelines.console import UserError
+from vsa_pipelines.request import Speedups
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Target:
     formats: frozenset[str]  # of weights that are quantised already: "FP8" or "GGUF"
     tokens: int  # of the largest video to expect
     offloading: str = "none"  # that the pipeline has already
+    options: Speedups = field(default_factory=Speedups)  # that the user gave
     earlier: Mapping[str, "Speedup"] = field(default_factory=dict)  # that it has already
     chosen: Mapping[str, "Speedup"] = field(default_factory=dict)  # so far
 
@@ -41,6 +43,7 @@ class Speedup(ABC):
     off: ClassVar[str | None]  # the value that asks for none
     changes_video: ClassVar[bool] = True  # by more than rounding
     can_be_removed: ClassVar[bool] = True
+    alternative: ClassVar[str | None] = None  # does the same job. If that is chosen, this one is not missed
 
     value: str
     adapts: bool = False  # `fast` chose it, so a call that would gain nothing does without it
@@ -70,8 +73,8 @@ class Speedup(ABC):
         return True
 
     @abstractmethod
-    def apply(self, pipe: Any, target: Target) -> None:
-        """After `apply_vsa`, while no offloading is set up."""
+    def apply(self, pipe: Any, target: Target) -> str | None:
+        """After `apply_vsa`, while no offloading is set up. Returns what it had to leave as it was, if anything."""
 
     def remove(self, pipe: Any) -> None:  # noqa: B027
         """Undo `apply`, so that it can be applied again."""

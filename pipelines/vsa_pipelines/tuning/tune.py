@@ -37,9 +37,9 @@ def tune(
     for budget in budgets:
         check_layer_count(job.model, budget.attention.sparsity)
     options, fast = options.without("tolerance"), _fast_here(job)
-    # What the options and their preset state. Compiling is always stated, since it changes the rounding.
+    # What the options and their preset state. Compiling and fusing are always stated, since they change the rounding.
     stated = preset.request.without(*job.speedups.left_out).overridden_by(options).stated()
-    kept = Request.of(compile=fast.speedups.compile or "off")
+    kept = Request.of(compile=fast.speedups.compile or "off", fuse=fast.speedups.fuse or "off")
     kept = kept.with_values(**{name: value for name, value in stated.items() if name in PRESET_KEYS})
     plot, folder = output.with_suffix(".png"), output.with_name(f".{output.name}.tuning")
     check_outputs(job, prompt_file, named=[output], derived=[plot])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests.pipelines.helpers import edit_json, read_prompts, without_weights
-from vsa_pipelines.commands._options import budget
+from vsa_pipelines.commands._options import _budget as budget
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.geometry import Geometry
 

@@ -10,7 +10,7 @@ from tests.tiny import tiny_wan_pipeline
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.speedups import host_frames
-from vsa_pipelines.speedups.fused_decoder import fuse_decoder
+from vsa_pipelines.speedups.decode import fuse_decoder
 from vsa_pipelines.speedups.host_frames import streaming
 from vsa_pipelines.video import as_frames
 

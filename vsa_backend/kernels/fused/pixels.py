@@ -1,4 +1,4 @@
-"""All that lies between two convolutions of Wan's decoder, in one kernel. `ops/fused_pixels.py` defines it.
+"""All that lies between two convolutions of Wan's decoder, in one kernel. `ops/fused.py` defines it.
 
 The optional steps are arguments, not constants, so it is compiled only once for each number of channels.
 """

@@ -1,4 +1,4 @@
-"""Wan's block for inference, with all that lies between two products done in one pass over the tokens.
+"""`--fuse`: Wan's block for inference, with all that lies between two products done in one pass over the tokens.
 
 LoRAs, hooks and processors can change between calls, so each call looks at the block afresh. A part that it does
 not know is called as a module, and if that is not enough, the block runs diffusers' forward.
@@ -22,9 +22,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from vsa_backend import VSAAttnProcessor
-from vsa_backend._internal import fused
-from vsa_backend.models._internal import GATES
-from vsa_pipelines.model.compiling import blocks_of
+from vsa_backend._internal import device_obstacle, fused
+from vsa_backend.models._internal import GATES, transformers_of
+from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 from vsa_pipelines.speedups.fused_linears import Linears, does_nothing, has_own_forward, is_plain
 
 # Rows of a block's `scale_shift_table`. Each scale follows its shift.
@@ -36,11 +36,25 @@ _STOCK_FORWARD, _STOCK_HINT_FORWARD = WanTransformerBlock.forward, WanVACETransf
 _Input = Callable[[fused.Forms], fused.Rows]
 
 
-def obstacle(transformer: Any) -> str | None:
-    """Why no block of this transformer can be fused, if none can."""
-    if any(type(block) in _FORWARDS for block in blocks_of(transformer)):
-        return None
-    return f"only the blocks of Wan and Wan VACE can be fused, and {type(transformer).__name__} has others"
+class Fuse(Speedup):
+    values, off, changes_video, alternative = ("on", "off"), "off", False, "compile"
+
+    def obstacle(self, target: Target) -> str | None:
+        for transformer in target.transformers.values():
+            if not any(type(block) in _FORWARDS for block in blocks_of(transformer)):
+                return f"only the blocks of Wan and Wan VACE can be fused, and {type(transformer).__name__} has others"
+        return None if target.device.type == "cpu" else device_obstacle(target.device)
+
+    def why_no_gain(self, target: Target) -> str | None:
+        return "compiling was asked for" if target.options.compile == "on" else super().why_no_gain(target)
+
+    def apply(self, pipe: Any, target: Target) -> str | None:
+        left = sum(map(fuse_blocks, target.transformers.values()), Counter[str]())
+        return "; ".join(f"{count} blocks keep diffusers' forward, as {why}" for why, count in left.items())
+
+    def remove(self, pipe: Any) -> None:
+        for transformer in transformers_of(pipe).values():
+            unfuse_blocks(transformer)
 
 
 def fuse_blocks(transformer: Any) -> Counter[str]:

@@ -10,8 +10,8 @@ from torch import nn
 
 from tests.oracle import relative_error
 from tests.pipelines.speedups.wan_vaes import DEVICE, KINDS, decoding_pipeline, latents
-from vsa_pipelines.speedups import fused_decoder
-from vsa_pipelines.speedups.fused_decoder import fuse_decoder, obstacle, unfuse_decoder
+from vsa_pipelines.speedups import decode as fused_decoder
+from vsa_pipelines.speedups.decode import fuse_decoder, obstacle, unfuse_decoder
 
 
 def stock_and_fused(pipe, z):

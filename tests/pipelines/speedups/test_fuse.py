@@ -20,12 +20,12 @@ from tests.oracle import relative_error
 from tests.tiny.parts import seeded
 from vsa_backend.models import apply_vsa, dense_baseline, measure_error
 from vsa_backend.ops import fused
-from vsa_pipelines.model import fp8
-from vsa_pipelines.speedups.fused_block import fuse_blocks, obstacle, unfuse_blocks
+from vsa_pipelines.speedups import quantize
+from vsa_pipelines.speedups.fuse import fuse_blocks, obstacle, unfuse_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-HAS_FP8 = torch.cuda.is_available() and fp8.multiplying_obstacle(torch.device("cuda")) is None
+HAS_FP8 = torch.cuda.is_available() and quantize.multiplying_obstacle(torch.device("cuda")) is None
 DEVICE = torch.device("cuda" if HAS_FP8 else "cpu")
 LINEARS = r".*blocks.*(to_[qkv]|to_out\.0|add_._proj|net\.0\.proj|net\.2|proj_in|proj_out)"
 # The two blocks round differently, so on a small input either's error may be the larger by a hundredth.
@@ -92,7 +92,7 @@ def block_errors(dtype, quantises, with_lora=False):
     with torch.no_grad():
         want = copy.deepcopy(block).double()(*[x.double() for x in inputs], None)
         if quantises:
-            fp8.multiply_in_fp8(model, DEVICE, dtype)
+            quantize.multiply_in_fp8(model, DEVICE)
         unfused = block(*inputs, None)
         fuse_blocks(model)
         return relative_error(block(*inputs, None), want), relative_error(unfused, want)
@@ -114,7 +114,7 @@ def test_strong_loras_of_any_rank_act_on_rounded_rows():
     ours, stock, inputs = pair(case="wan-vace")
     for model in ours, stock:
         add_lora(model, r=3, lora_bias=True)
-        fp8.multiply_in_fp8(model, DEVICE, torch.float32)
+        quantize.multiply_in_fp8(model, DEVICE)
     want = cases.run(stock, inputs)
     stock.disable_adapters()
     assert relative_error(cases.run(ours, inputs), want) < 0.1 * relative_error(
@@ -174,7 +174,7 @@ def test_a_gate_gets_its_wide_input_beside_fp8_layers():
     for model in ours, stock:
         apply_vsa(model, mode="vsa", sparsity=0)
         cases.train_gates(model)
-        fp8.multiply_in_fp8(model, DEVICE, torch.float32)
+        quantize.multiply_in_fp8(model, DEVICE)
     assert relative_error(cases.run(ours, inputs), cases.run(stock, inputs)) < 5e-3
 
 
@@ -232,7 +232,7 @@ def test_a_hook_on_any_module_of_a_block_has_its_effect_and_keeps_what_it_saw():
 
 def test_a_hooked_fp8_layer_leaves_no_input_behind():
     ours, _, inputs = pair(num_layers=1)
-    fp8.multiply_in_fp8(ours, DEVICE, torch.float32)
+    quantize.multiply_in_fp8(ours, DEVICE)
     layers = ours.blocks[0].attn1.to_q, ours.blocks[0].attn2.to_q
     for layer in layers:
         layer.register_forward_hook(lambda *_: None)
