@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 DTYPES = ("bfloat16", "float16", "float32")
 OFFLOADS = ("auto", "none", "model", "group", "sequential")
-SAMPLERS = ("model", "fastwan", "ltx2-distilled")
+SAMPLERS = ("model", "euler", "fastwan", "ltx2-distilled")
 SEEDS = 2**64
 STRENGTH = 0.8  # diffusers' default
 

@@ -117,7 +117,11 @@ def add_video_options(parser: argparse.ArgumentParser) -> None:
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
     add("--flow-shift", type=float, metavar="SHIFT", help="higher spends more of the steps at high noise")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
-    add("--sampler", choices=SAMPLERS, help="the model's own scheduler, FastWan's 3 steps or LTX-2's 8")
+    add(
+        "--sampler",
+        choices=SAMPLERS,
+        help="the model's own scheduler, Euler for few-step LoRAs, FastWan's 3 steps or LTX-2's 8",
+    )
     add("--image", type=Path, metavar="FILE", help="the first frame")
     add("--video", type=Path, metavar="FILE", help="a video to redraw (Wan 2.1, CogVideoX)")
     add("--strength", type=float, metavar="SHARE", help=f"of the steps, run on --video (default: {STRENGTH})")

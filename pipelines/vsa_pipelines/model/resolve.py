@@ -203,7 +203,7 @@ def _video(model: Model, defaults: Video, wanted: Video) -> Video:
         if wanted.flow_shift is not None:
             raise UserError(f"the {sampler} sampler has fixed noise levels. Leave out --flow-shift.")
         defaults = replace(defaults, flow_shift=None).overridden_by(Video(steps=steps, guidance=1.0))
-    video = defaults.overridden_by(wanted)
+    video = model.for_sampler(defaults, sampler).overridden_by(wanted)
     model.check(video)
     return video
 

@@ -34,6 +34,7 @@ NEGATIVE_PROMPT = (
     "a frozen picture, a painting, cluttered background, malformed hands or faces, extra limbs, motion in reverse"
 )
 AT_720P = Video(height=720, width=1280)
+_EULER_SCHEDULERS = {"FlowMatchEulerDiscreteScheduler", "EDMEulerScheduler", "MiniMaxH3Scheduler"}
 
 
 class Model(ModelSource):
@@ -41,7 +42,6 @@ class Model(ModelSource):
     usual: ClassVar[Video]  # for a model that `release_settings` does not recognise
     other_names: ClassVar[Mapping[str, str]] = {}  # of those pipelines, in a model's index
     split_across_gpus: ClassVar[tuple[str, ...]] = ()  # the pipelines that torchrun can split
-    samplers: ClassVar[tuple[str, ...]] = ("model",)
     distilled_samplers: ClassVar[Mapping[str, int]] = {}  # with their steps, which are fixed and unguided
     takes_negative_prompt: ClassVar[bool] = True
     size_multiple: ClassVar[int] = 16  # what the pipeline itself demands of height and width
@@ -80,10 +80,12 @@ class Model(ModelSource):
 
     def defaults(self) -> Request:
         """The authors' settings, overridden by the file beside the model."""
+        stored = read_defaults(self.folder)
         video = reduce(Video.overridden_by, self.release_settings(), self.usual)
+        video = self.for_sampler(video, stored.video.sampler)
         # A model that was saved after apply_vsa restores its own sparsity or tolerance.
         sparsity = None if recorded_settings(self.transformer) else self.trained_sparsity()
-        return Request.of(**video.stated(), sparsity=sparsity).overridden_by(read_defaults(self.folder))
+        return Request.of(**video.stated(), sparsity=sparsity).overridden_by(stored)
 
     def save_defaults(self, folder: Path, video: Video) -> None:
         """Beside a saved pipeline. Its sparsity is in its transformer's config."""
@@ -138,6 +140,17 @@ class Model(ModelSource):
     def dtype_of(self, part: str, dtype: torch.dtype) -> torch.dtype:
         """That part's dtype, when the transformer is in `dtype`."""
         return dtype
+
+    @property
+    def samplers(self) -> tuple[str, ...]:
+        """Those that take any number of steps. Here "euler" is the model's own scheduler, if that is one."""
+        has_euler = not _EULER_SCHEDULERS.isdisjoint(self.parts.get("scheduler", ()))
+        is_plain_euler = has_euler and not self.scheduler_config.get("stochastic_sampling")
+        return ("model", "euler") if is_plain_euler else ("model",)
+
+    def for_sampler(self, defaults: Video, sampler: str | None) -> Video:
+        """The defaults when `sampler` takes the place of their own."""
+        return defaults
 
     def scheduler(self, video: Video) -> Any:
         return self._scheduler_with({} if video.flow_shift is None else self._with_shift(video.flow_shift))

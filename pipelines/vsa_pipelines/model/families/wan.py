@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
+from diffusers import FlowMapEulerDiscreteScheduler
 from PIL import Image
 from torch import Tensor
 
@@ -20,6 +21,7 @@ _TEXT, _IMAGE, _VACE = "WanPipeline", "WanImageToVideoPipeline", "WanVACEPipelin
 _REDRAWING = "WanVideoToVideoPipeline"
 _FASTWAN = "WanDMDPipeline"  # FastVideo's own class, over the parts of a WanPipeline
 _SIZES = {12: "1.3B", 24: "5B", 40: "14B"}  # by heads
+_EULER_SHIFT = 5.0  # lightx2v's, for every size. Of four steps, it gives each of two experts two
 _UNKNOWN = (128, 128, 128)  # VACE's filler for the frames that it is to make
 
 
@@ -76,6 +78,8 @@ class Wan(Model):
             yield Video(sampler="fastwan")
             if size == "1.3B" or (size == "14B" and is_480p):
                 yield Video(height=448, num_frames=61)
+        if FlowMapEulerDiscreteScheduler.__name__ in self.index.get("scheduler", ()):
+            yield Video(sampler="euler", flow_shift=self.scheduler_config.get("shift"))
 
     def _authors_shift(self, from_image: bool, is_480p: bool) -> float | None:
         """Most releases store a shift of 3, which the authors advise only for 480p."""
@@ -96,7 +100,18 @@ class Wan(Model):
     def dtype_of(self, part: str, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if part in ("vae", "image_encoder") else dtype
 
+    @property
+    def samplers(self) -> tuple[str, ...]:
+        return "model", "euler"
+
+    def for_sampler(self, defaults: Video, sampler: str | None) -> Video:
+        becomes_euler = sampler == "euler" and defaults.sampler != "euler"
+        return defaults.overridden_by(Video(flow_shift=_EULER_SHIFT)) if becomes_euler else defaults
+
     def scheduler(self, video: Video) -> Any:
+        if video.sampler == "euler":
+            # It shifts 1, 3/4, 1/2 and 1/4, as lightx2v does. FlowMatchEuler's last level is always near 0.
+            return FlowMapEulerDiscreteScheduler(shift=video.flow_shift)
         if video.sampler == "fastwan" or (self._was_saved_with_fastwan and video.flow_shift is None):
             return fastwan.FastWanScheduler()
         return super().scheduler(video)
