@@ -4,36 +4,18 @@ It makes noise, at the real model's cost in time and memory, except for its one-
 """
 
 import argparse
-import string
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from diffusers import WanTransformer3DModel
 from safetensors.torch import save_file
-from transformers import T5TokenizerFast, UMT5Config, UMT5EncoderModel
 
-from vsa_pipelines.bench.blocks import WAN_1_3B
+from vsa_pipelines.bench.random_wan import WAN_1_3B
 from vsa_pipelines.files import atomic_path
 from vsa_pipelines.model.weights.names import Names
 
-TEXT_WIDTH = 4096
 LORA_RANK = 32
-
-
-def random_wan(layers: int) -> WanPipeline:
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
-    text = UMT5Config(vocab_size=len(pieces), d_model=TEXT_WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a GPU draws the weights at once
-        transformer = WanTransformer3DModel(**WAN_1_3B, text_dim=TEXT_WIDTH, num_layers=layers)
-    return WanPipeline(
-        tokenizer=T5TokenizerFast(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
-        text_encoder=UMT5EncoderModel(text),
-        transformer=transformer.bfloat16(),
-        vae=AutoencoderKLWan(),
-        scheduler=UniPCMultistepScheduler(
-            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
-        ),
-    )
 
 
 def write_single_files(transformer: WanTransformer3DModel, folder: Path) -> None:
@@ -70,12 +52,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.folder.exists():
         parser.error(f"{args.folder} exists. Name a new folder.")
-    torch.manual_seed(0)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # a GPU draws the weights at once
     with atomic_path(args.folder) as partial:
-        pipe = random_wan(args.layers)
+        pipe = replace(WAN_1_3B, layers=args.layers).pipeline(device)
         pipe.save_pretrained(partial)
         if args.single_files:
-            write_single_files(pipe.transformer, partial)
+            write_single_files(pipe.transformer.bfloat16(), partial)
 
 
 if __name__ == "__main__":

@@ -99,6 +99,23 @@ def gain(cases: Cases, slow: Sequence[str], fast: Sequence[str]) -> str:
     return f"{before / after:.2f}x"
 
 
+def few_steps_table(suite: Suite) -> str:
+    """A whole command has only its total."""
+    rows = []
+    for workload, cases in suite.items():
+        stock = cases.get("stock", {}).get("forward_ms")
+        for name, case in cases.items():
+            if "forward_ms" not in case:
+                continue
+            seconds, parts = case["forward_ms"] / 1000, ["", "", ""]
+            total = number(seconds) if name == "stock" or not stock else with_speedup(seconds, stock / 1000)
+            if "denoising_ms" in case:
+                denoising = case["denoising_ms"] / 1000
+                parts = [number(denoising), number(seconds - denoising), number(case["peak_mib"] / 1024)]
+            rows.append([f"{workload}: {name}", total, *parts])
+    return markdown(["seconds", "in all", "denoising", "the rest", "peak GiB"], rows) if rows else ""
+
+
 def size_table(suite: Suite) -> str:
     rows = []
     for workload, cases in suite.items():
@@ -137,6 +154,7 @@ def tables_of(suites: dict[str, Suite]) -> dict[str, str]:
     return {key: op_table(suites["op"], key) for key in keys} | {
         "blocks": block_table(suites),
         "video": video_table(suites.get("video", {})),
+        "few_steps": few_steps_table(suites.get("few-steps", {})),
         "scaling": size_table(suites["scaling"]),
         "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),

@@ -37,6 +37,11 @@ def test_the_readmes_speeds_come_from_the_published_run():
     whole = (wan["stock"] + wan["decoding"]) / (wan["fast"] + wan["decoding, fast"])
     gains = wan["stock"] / wan["fast"], whole, large["stock"] / large["fast"], large[stacked] / large["fast"]
     want += [f"{gain:.1f}x" for gain in gains]
+    for workload in suites.get("few-steps", {}):
+        times = seconds("few-steps", workload)
+        for ours in [times[name] for name in ("fast", "fast, first run") if name in times]:
+            want += [f"{times['stock']:.1f}", f"{ours:.1f}", f"{times['stock'] / ours:.2f}x"]
+        want += [f"{times['fast, dense'] / times['fast']:.2f}x"] if "fast, dense" in times else []
     for name in "grouped", "grouped, int8", "vsa", "vsa, int8":
         want += [f"{layer['dense'] / layer[name]:.1f}x" for layer in layers]
     want += [f"{layer['FastVideo'] / layer['vsa']:.1f}x" for layer in layers]
@@ -70,4 +75,21 @@ def test_a_video_is_in_seconds_beside_the_stock_model():
         "| decoding, fast | 3.00 |  |",
         "| fast over stock with its cache, FP8 and compiling | 2.00x |  |",
         "| fast over stock, decoding included | 5.00x |  |",
+    ]
+
+
+def test_few_steps_have_their_parts_and_a_command_only_its_total():
+    rows = [
+        {"workload": "warm", "case": "stock", "forward_ms": 6000, "denoising_ms": 2500, "peak_mib": 12288},
+        {"workload": "warm", "case": "fast", "forward_ms": 2400, "denoising_ms": 1300, "peak_mib": 5120},
+        {"workload": "warm", "case": "fast, dense", "failed": "a wrong result"},
+        {"workload": "command", "case": "stock", "forward_ms": 20_000},
+        {"workload": "command", "case": "fast, first run", "forward_ms": 25_000},
+    ]
+    suites = publish_bench.suites_of(row | {"suite": "few-steps"} for row in rows)
+    assert publish_bench.few_steps_table(suites["few-steps"]).splitlines()[2:] == [
+        "| warm: stock | 6.00 | 2.50 | 3.50 | 12.0 |",
+        "| warm: fast | 2.40 (2.50x) | 1.30 | 1.10 | 5.00 |",
+        "| command: stock | 20.0 |  |  |  |",
+        "| command: fast, first run | 25.0 (0.80x) |  |  |  |",
     ]

@@ -29,11 +29,19 @@ class Case:
     scale: float = 1  # the time is multiplied by this, where the function is a sample of longer work
 
 
+@dataclass(frozen=True)
+class Run:
+    """A case that prepares, times and checks itself."""
+
+    name: str
+    measure: Callable[[], Measurement]
+
+
 class Benchmark(Protocol):
     @property
     def name(self) -> str: ...
 
-    def cases(self, device: torch.device) -> Iterator[Case]: ...
+    def cases(self, device: torch.device) -> Iterator[Case | Run]: ...
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -78,8 +86,10 @@ def _cost(call: Callable[[], object], warm_up: Callable[[], object] | None = Non
     return round(once if warm_up else statistics.median(_times(call, count)), 3), round(extra / 2**20, 1)
 
 
-def measure(case: Case) -> Measurement:
+def measure(case: Case | Run) -> Measurement:
     row: Measurement = {"case": case.name}
+    if isinstance(case, Run):
+        return row | case.measure()
     with torch.no_grad():
         row["forward_ms"], row["forward_mib"] = _cost(lambda: case.function(*case.inputs), case.warm_up)
     if case.scale != 1:

@@ -1,12 +1,13 @@
 """Running the suites: a line a case on the terminal, and everything in a JSON file."""
 
 import dataclasses
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from vsa_pipelines.bench import blocks, video, workloads
+from vsa_pipelines.bench import blocks, few_steps, video, workloads
 from vsa_pipelines.bench.measure import Benchmark, Measurement, measure
 from vsa_pipelines.bench.op import OpBenchmark, StageBenchmark
 from vsa_pipelines.console import UserError
@@ -14,6 +15,15 @@ from vsa_pipelines.files import check_writable, write_json
 from vsa_pipelines.machine import describe_backends, versions
 
 FORMAT_VERSION = 1
+
+_COLUMNS = {
+    "forward_ms": "{:11.3f} ms",
+    "forward_mib": "{:8.0f} MiB",
+    "with_backward_ms": "{:11.3f} ms",
+    "with_backward_mib": "{:8.0f} MiB",
+    "denoising_ms": ", of which denoising is {:.0f}",
+    "peak_mib": "; {:.0f} MiB with the weights",
+}
 
 SUITES: dict[str, Sequence[Benchmark]] = {
     "op": [
@@ -26,6 +36,7 @@ SUITES: dict[str, Sequence[Benchmark]] = {
     "compiled": [dataclasses.replace(blocks.WAN[0], compiled=True)],
     "families": blocks.FAMILIES,
     "video": video.VIDEOS,
+    "few-steps": few_steps.WORKLOADS,
     "scaling": [OpBenchmark(workload, grouped=True) for workload in workloads.SCALING],
     "grids": [OpBenchmark(workload) for workload in workloads.GRIDS],
     "stages": [StageBenchmark(workloads.WAN_480P)],
@@ -57,30 +68,36 @@ def run_suites(suites: Sequence[str], only: Sequence[str] | None, output: Path) 
         if only and benchmark.name not in only:
             continue
         print(f"\n{f'{suite}: {benchmark.name}':34}{'forward':>26}{'with backward':>26}")
-        for row in _rows(benchmark):
+        for row in _rows(benchmark, torch.device("cuda")):
             print(format_row(row), flush=True)
             rows.append({"suite": suite, "workload": benchmark.name} | row)
             write_json(output, report)
         torch.cuda.empty_cache()
     print(f"\nWrote {output}")
+    if failed := [f"{row['workload']}: {row['case']}" for row in rows if "failed" in row]:
+        raise UserError(f"these cases failed: {'; '.join(failed)}.")
 
 
-def _rows(benchmark: Benchmark) -> Iterator[Measurement]:
-    """A case that does not fit the GPU is reported, and the others still run."""
+def _rows(benchmark: Benchmark, device: torch.device) -> Iterator[Measurement]:
+    """A case that fails or does not fit the GPU is reported, and the others still run."""
     try:
-        for case in benchmark.cases(torch.device("cuda")):
+        for case in benchmark.cases(device):
             try:
                 yield measure(case)
-            except torch.OutOfMemoryError:
-                yield {"case": case.name, "skipped": "out of memory"}
-    except torch.OutOfMemoryError:
-        yield {"case": "the other cases", "skipped": "out of memory"}
+            except Exception as error:
+                yield _unmeasured(case.name, error)
+    except Exception as error:
+        yield _unmeasured("the other cases", error)
+
+
+def _unmeasured(name: str, error: Exception) -> Measurement:
+    if isinstance(error, torch.OutOfMemoryError):
+        return {"case": name, "skipped": "out of memory"}
+    if not isinstance(error, UserError):
+        traceback.print_exception(error)
+    return {"case": name, "failed": str(error) or repr(error)}
 
 
 def format_row(row: Measurement) -> str:
-    costs = "".join(
-        f"{row[f'{part}_ms']:11.3f} ms{row[f'{part}_mib']:8.0f} MiB"
-        for part in ("forward", "with_backward")
-        if f"{part}_ms" in row
-    )
-    return f"  {row['case']:32}{costs or row['skipped']}"
+    costs = "".join(form.format(row[key]) for key, form in _COLUMNS.items() if key in row)
+    return f"  {row['case']:32}{costs or row.get('skipped') or row['failed']}"

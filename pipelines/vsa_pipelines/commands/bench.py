@@ -9,6 +9,7 @@ SUITES = {
     "compiled": "the 1.3B block under torch.compile",
     "families": "a block of each other family",
     "video": "50 steps of Wan 1.3B with its decoding, and of two blocks of 14B: stock, sparse and the fast preset",
+    "few-steps": "a four-step video with a LoRA, stock and with the fast preset: warm, and as a whole command",
     "scaling": "from 3 thousand to 330 thousand tokens",
     "grids": "other grids, at head_dim 64 and 128",
     "stages": "each stage beside its plain PyTorch form",
