@@ -107,9 +107,9 @@ def test_another_family_keeps_its_own_euler_scheduler_or_refuses(tmp_path):
     own, euler = (load_pipeline(model, device="cpu", sampler=name).scheduler for name in ("model", "euler"))
     assert (type(euler), euler.config.shift) == (type(own), own.config.shift)
     edit_json(model / "scheduler/scheduler_config.json", stochastic_sampling=True)
-    with pytest.raises(ValueError, match="euler sampler is for other models"):
+    with pytest.raises(ValueError, match="euler sampler is not for"):
         load_pipeline(model, sampler="euler")
     edit_json(model / "scheduler/scheduler_config.json", stochastic_sampling=False)
     edit_json(model / "model_index.json", scheduler=["diffusers", "UniPCMultistepScheduler"])
-    with pytest.raises(ValueError, match="euler sampler is for other models"):
+    with pytest.raises(ValueError, match="euler sampler is not for"):
         load_pipeline(model, sampler="euler")
