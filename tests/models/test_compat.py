@@ -33,6 +33,7 @@ PRIVATE_NAMES = {
     "lazy_prefetch_group_offloading": "diffusers.hooks.group_offloading",
     "_internal_dict": "diffusers.configuration_utils",
     "_modeling_parallel": "diffusers.models.modeling_utils",
+    "_decode": "diffusers.models.autoencoders.autoencoder_kl_wan",
     "_gradient_checkpointing_func": "diffusers.models.modeling_utils",
     "_blocks": "diffusers.modular_pipelines.modular_pipeline",
     "_hf_hook": "accelerate.hooks",

@@ -1,4 +1,4 @@
-"""The work between a Wan block's products, against PyTorch's own functions in float64."""
+"""The work between the products of Wan's block and decoder, against PyTorch's own functions in float64."""
 
 import pytest
 import torch
@@ -90,3 +90,32 @@ def test_rows_past_the_reach_of_32_bit_offsets(run):
     x, _ = fused.add_and_norm(x, x, fused.Vectors(table, table.expand(*x.shape[:2], -1, -1)))
     got = fused.gelu(x, fused.WIDE, in_place=True).wide[:, -1:]
     assert relative_error(got, functional.gelu(want, approximate="tanh")) < run.tolerance
+
+
+@pytest.mark.parametrize("channels", [3, 96, 192])
+@pytest.mark.parametrize("steps", ["norm", "total", "total norm", "residual total", "residual total norm"])
+def test_each_of_the_decoders_steps_is_done_only_if_asked_for(run, channels, steps):
+    x, residual = run.randn(2, 3, 3, channels, count=2)  # 18 pixels: the last program is not full
+    bias, gamma = (vector.float() for vector in run.randn(channels, count=2))
+    x[0, 0, 0], residual[0, 0, 0] = -bias, 0  # a sum of zero has no norm to divide by
+    before, window = x.clone(), x.new_full((4, *x.shape[1:]), 7)
+    summed = x.double() + bias + (residual if "residual" in steps else 0)
+
+    fused.add_norm_silu(
+        x, bias, residual if "residual" in steps else None, total=x if "total" in steps else None,
+        **{"gamma": gamma, "activated": window[1:3]} if "norm" in steps else {},
+    )  # fmt: skip
+
+    assert relative_error(x, summed if "total" in steps else before) <= run.tolerance
+    assert (window[::3] == 7).all()
+    if "norm" in steps:
+        expected = functional.silu(functional.rms_norm(summed, [channels], gamma.double(), 1e-30))
+        assert relative_error(window[1:3], expected) <= run.tolerance
+
+
+@pytest.mark.gpu
+def test_the_decoders_offsets_pass_32_bits(monkeypatch):
+    monkeypatch.undo()
+    x = torch.ones(2**31 // 96 + 32, 96, dtype=torch.bfloat16, device="cuda")
+    fused.add_norm_silu(x, torch.ones(96, device="cuda"), total=x)
+    assert x.aminmax() == (2, 2)

@@ -28,6 +28,7 @@ from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
 
 __all__ = [
     "COMPONENTS",
+    "DECODE_METHOD",
     "FEW_STEPS",
     "GATES",
     "INDEXERS",
@@ -59,7 +60,7 @@ __all__ = [
     "transformers_of",
     "watch_layers",
     "without_vsa",
-]  # fmt: skip
+]
 
 
 def describe_transformer(transformer: Any) -> str:

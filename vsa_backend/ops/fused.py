@@ -145,7 +145,9 @@ def add_norm_silu(
             total[frame] = summed
         if activated is not None:
             assert gamma is not None
-            activated[frame] = functional.silu(functional.normalize(summed, dim=-1) * (len(gamma) ** 0.5 * gamma))
+            activated[frame] = functional.silu(
+                functional.normalize(summed, dim=-1) * (len(gamma) ** 0.5 * gamma)
+            )
 
 
 def _empty_rows(x: Tensor, forms: Forms, wide: Tensor | None = None) -> Rows:

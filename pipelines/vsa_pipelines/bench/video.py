@@ -71,8 +71,8 @@ class VideoBenchmark:
             say(f"The rows in FP8 are left out: {obstacle}.")
         else:
             # As options, so that one which cannot work is an error, and is not left out of the time.
-            speedups: Arguments = {"cache": FAST.request.speedups.cache, "quantize": "fp8", "compile": True}
-            yield row("stock, cache, FP8, compiled", is_sparse=False, **speedups)
+            speedups: Arguments = {"cache": FAST.request.speedups.cache, "quantize": "fp8"}
+            yield row("stock, cache, FP8, compiled", is_sparse=False, compile=True, **speedups)
             yield row("fast", preset="fast", decode="native", **speedups)
         if self.is_whole:
             yield from _decoding_cases(inputs["hidden_states"].float())

@@ -93,7 +93,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="default: as the preset says, else on a GPU, if the run repays it",
     )
-    add("--fuse", choices=("on", "off"), help="Wan's blocks in fused kernels, in place of compiling (default: on a GPU)")
+    add(
+        "--fuse",
+        choices=("on", "off"),
+        help="Wan's blocks in fused kernels, in place of compiling (default: on a GPU)",
+    )
     add = parser.add_argument_group("speed", "Each of these changes the video a little.").add_argument
     add("--preset", metavar="NAME_OR_FILE", help="fast, or a file from `vsa tune`; other options override it")
     add(

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from diffusers import AutoencoderKLWan
+
 from vsa_backend.models._internal import configure_progress_bar, describe_call
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.files import check_not_inputs
@@ -201,7 +203,9 @@ class _Batch:
         job, prompt = self._plan.job(task), task.take.row.prompt
         record = record_of(job, [attention_of(job, pipe)], prompt, self._found.inputs.described(job))
         made = Made(ArrivingFrames(), job.video.rate, record)
-        write = partial(self._writer.submit, task.take, target, made, partial(self._failed, task, target.name))
+        write = partial(
+            self._writer.submit, task.take, target, made, partial(self._failed, task, target.name)
+        )
         with made.frames:
             with measured_error(pipe) as made.notes:
                 if isinstance(pipe.vae, AutoencoderKLWan):

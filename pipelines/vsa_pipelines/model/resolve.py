@@ -120,7 +120,7 @@ class Job(Draft):
         return dense_reason(self.attention.backend or "auto", mode, self.device, self.dtype, head_dim)
 
     def fused_if_faster(self) -> Self:
-        """Fusing costs nothing, so it is done wherever it can be, unless an option or the preset says how blocks run."""
+        """Fusing costs nothing, so it is done wherever it can be, unless an option or the preset has decided."""
         wanted, speedup = self.wanted.speedups, Fuse("on")
         if wanted.fuse or wanted.compile or speedup.why_no_gain(self.target) or speedup.obstacle(self.target):
             return self
@@ -137,6 +137,11 @@ class Job(Draft):
     def _with_preset(self, request: Request) -> Self:
         preset = replace(self.preset, request=request)
         return replace(self, preset=preset, speedups=choose(self.target, preset, self.options))
+
+
+@lru_cache(maxsize=1)  # every row of a batch asks, and each override checks the settings again
+def _in_turn(*sources: Attention) -> Attention:
+    return reduce(Attention.overridden_by, sources)
 
 
 def resolve(options: Request, preset: Preset) -> Job:

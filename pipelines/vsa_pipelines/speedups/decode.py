@@ -244,7 +244,9 @@ class _Decoding:
     def _colours(self, norm: Any, layer: Any, state: _Sum) -> Tensor:
         """The last convolution. Each frame gives terms for itself and the next two, and only those are remembered."""
         activated = torch.empty_like(state.x)
-        fused.add_norm_silu(state.x, state.bias, state.residual, gamma=self._vectors[norm], activated=activated)
+        fused.add_norm_silu(
+            state.x, state.bias, state.residual, gamma=self._vectors[norm], activated=activated
+        )
         terms = _convolve_frames(activated, self._filters[layer])
         window = _window_for(terms)
         window[_PAST:] = terms

@@ -24,8 +24,8 @@ from torch.nn.modules import module as every_module
 from vsa_backend import VSAAttnProcessor
 from vsa_backend._internal import device_obstacle, fused
 from vsa_backend.models._internal import GATES, transformers_of
-from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 from vsa_pipelines.speedups.fused_linears import Linears, does_nothing, has_own_forward, is_plain
+from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 
 # Rows of a block's `scale_shift_table`. Each scale follows its shift.
 _ATTENTION_SHIFT, _ATTENTION_GATE, _FEED_FORWARD_SHIFT, _FEED_FORWARD_GATE = 0, 2, 3, 5

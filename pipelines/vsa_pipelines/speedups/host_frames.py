@@ -168,7 +168,9 @@ class EarlyCopy:
 
 
 @contextmanager
-def streaming(vae: Any, on_frames: Callable[[Frames], None], on_start: Callable[[], None] = lambda: None) -> Iterator[None]:
+def streaming(
+    vae: Any, on_frames: Callable[[Frames], None], on_start: Callable[[], None] = lambda: None
+) -> Iterator[None]:
     """Have Wan's VAE, fused or not, hand each frame of its one video to `on_frames` as soon as it is made.
 
     The frames are what `as_frames` makes of the pipeline's "pt" output. They come in chunks, from another thread,
@@ -182,7 +184,12 @@ def streaming(vae: Any, on_frames: Callable[[Frames], None], on_start: Callable[
 
 
 def _streamed(
-    vae: Any, decode: Any, on_frames: Callable[[Frames], None], on_start: Callable[[], None], latents: Tensor, **options: Any
+    vae: Any,
+    decode: Any,
+    on_frames: Callable[[Frames], None],
+    on_start: Callable[[], None],
+    latents: Tensor,
+    **options: Any,
 ) -> Any:
     if len(latents) != 1:
         raise ValueError(f"frames can be streamed from one video at a time, got {len(latents)}")

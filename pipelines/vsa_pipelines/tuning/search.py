@@ -63,7 +63,9 @@ def _boldness(budget: Request) -> float:
 def reference_preset(kept: Request, has_gates: bool) -> Request:
     """What the others are measured against. Gates were trained for sparse attention, so it stays as it is for them."""
     attention = Request.of(mode="vsa") if has_gates else DENSE.with_values(mode="grouped")
-    return attention.with_values(**kept.video.stated(), compile=kept.speedups.compile, fuse=kept.speedups.fuse)
+    return attention.with_values(
+        **kept.video.stated(), compile=kept.speedups.compile, fuse=kept.speedups.fuse
+    )
 
 
 def search(

@@ -10,8 +10,10 @@ from torch import nn
 
 from tests.oracle import relative_error
 from tests.pipelines.speedups.wan_vaes import DEVICE, KINDS, decoding_pipeline, latents
-from vsa_pipelines.speedups import decode as fused_decoder
-from vsa_pipelines.speedups.decode import fuse_decoder, obstacle, unfuse_decoder
+from tests.tiny import tiny_ltx_pipeline
+from vsa_backend.ops import fused as fused_ops
+from vsa_pipelines import apply_preset
+from vsa_pipelines.speedups.decode import fuse_decoder, unfuse_decoder
 
 
 def stock_and_fused(pipe, z):
@@ -59,10 +61,8 @@ def test_the_kernel_decodes_as_its_definition_does(kind, monkeypatch):
     pipe, z = decoding_pipeline(kind, torch.float16), latents(2, 1, 1).half()
     fuse_decoder(pipe)
     videos = []
-    for backend in "torch", "triton":
-        monkeypatch.setattr(
-            fused_decoder, "add_norm_silu", partial(fused_decoder.add_norm_silu, backend=backend)
-        )
+    for has_kernels in False, True:
+        monkeypatch.setattr(fused_ops, "has_kernels", lambda _, answer=has_kernels: answer)
         videos.append(pipe.vae.decode(z).sample)
     assert relative_error(*videos) < 5e-3
 
@@ -125,7 +125,8 @@ def test_what_it_does_not_know_keeps_diffusers_code(change, reason):
 
 
 def test_another_vae_is_an_obstacle():
-    assert "Wan" in obstacle(nn.Identity())
+    with pytest.raises(ValueError, match="for Wan's VAE alone"):
+        apply_preset(tiny_ltx_pipeline(), None, decode="fast", device="cpu")
 
 
 def test_gradients_flow_as_in_diffusers():

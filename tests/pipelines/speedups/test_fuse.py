@@ -20,8 +20,9 @@ from tests.oracle import relative_error
 from tests.tiny.parts import seeded
 from vsa_backend.models import apply_vsa, dense_baseline, measure_error
 from vsa_backend.ops import fused
+from vsa_pipelines import apply_preset
 from vsa_pipelines.speedups import quantize
-from vsa_pipelines.speedups.fuse import fuse_blocks, obstacle, unfuse_blocks
+from vsa_pipelines.speedups.fuse import fuse_blocks, unfuse_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -306,11 +307,19 @@ def test_blocks_that_keep_diffusers_forward_are_counted_by_reason():
     model.blocks[0].__class__ = type("Mine", (WanTransformerBlock,), {})
     model.blocks[1].forward = own = lambda *args: args[0]
     model.blocks[2].norm3.register_forward_hook(lambda *_: None)
-    assert obstacle(model) is None
     assert fuse_blocks(model) == {
         "their class is Mine": 1,
         "a hook or other code has replaced their forward": 1,
         "their norms have hooks or were replaced": 1,
     }
     assert model.blocks[1].forward is own
-    assert "LTXVideoTransformer3DModel has others" in obstacle(tiny.tiny_ltx_transformer())
+
+
+def test_the_record_says_which_blocks_are_not_fused():
+    pipe = tiny.tiny_wan_pipeline()
+    pipe.transformer.blocks[0].__class__ = type("Mine", (WanTransformerBlock,), {})
+    with pytest.warns(UserWarning, match="1 blocks keep diffusers' forward, as their class is Mine"):
+        applied = apply_preset(pipe, None, fuse=True, device="cpu")
+    assert "their class is Mine" in str(applied)
+    with pytest.raises(ValueError, match="LTXVideoTransformer3DModel has others"):
+        apply_preset(tiny.tiny_ltx_pipeline(), None, fuse=True, device="cpu")
