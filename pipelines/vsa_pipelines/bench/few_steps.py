@@ -5,6 +5,7 @@ Each case is timed once, by the host's clock.
 
 import compileall
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -35,7 +36,6 @@ Size = tuple[int, int, int]  # height, width, frames
 
 _PROMPT, _STEPS, _SHIFT, _RANK = "a fox runs through snow", 4, 5.0, 64
 _ALLOWED = 0.1  # the frames' relative error, as for `fast` in the video suite
-_LORA_FILE = "lora.safetensors"
 
 
 @dataclass(frozen=True)
@@ -126,36 +126,44 @@ class CommandBenchmark:
 
     def cases(self, device: torch.device) -> Iterator[Run]:
         with tempfile.TemporaryDirectory(prefix="vsa-bench-") as temporary:
-            folder = Path(temporary)
-            self._write_model(folder, device)
-            self._rehearse(folder, device)
+            options = self._options(Path(temporary), device)
+            self._prepare(options, device)
             _free_gpu_memory()
 
-            run = partial(self._run, folder, device)
+            run = partial(self._run, Path(options["output"]))
             # Without -P, the files beside the script could be imported in place of libraries.
-            yield Run("stock", partial(run, ["-P", stock_script.__file__], {}))
-            command = ["-m", "vsa_pipelines", "generate", "--preset", "fast", "--sampler", "euler"]
-            caches = {name: str(folder / name) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+            yield Run("stock", partial(run, ["-P", stock_script.__file__, _PROMPT, json.dumps(options)], {}))
+            command = ["-m", "vsa_pipelines", "generate", _PROMPT, "--preset=fast", "--sampler=euler"]
+            command += [f"--{name}={value}" for name, value in options.items()]
+            caches = {name: f"{temporary}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
             yield Run("fast, first run", partial(run, command, caches))
             yield Run("fast", partial(run, command, caches))
 
-    def _write_model(self, folder: Path, device: torch.device) -> None:
-        pipe = self.model.pipeline(device)
-        pipe.save_pretrained(folder / "wan")
-        save_file(random_lora(pipe, _RANK), folder / _LORA_FILE)
+    def _options(self, folder: Path, device: torch.device) -> Arguments:
+        """For the stock script and `vsa generate` alike."""
+        return {
+            "model": str(folder / "wan"),
+            "lora": str(folder / "lora.safetensors"),
+            "output": str(folder / "video.mp4"),
+            "device": str(device),
+            "steps": _STEPS,
+            "guidance": 1.0,
+            "flow-shift": _SHIFT,
+            **dict(zip(("height", "width", "num-frames"), self.size, strict=True)),
+        }
 
-    def _rehearse(self, folder: Path, device: torch.device) -> None:
-        """So that no timed process is the first to read the weights or a library, or to compile Python."""
-        stock_script.main(_options(folder, device, (*self.size[:2], 5), folder / "rehearsal.mp4"))
-        for package in vsa_backend, vsa_pipelines:  # as pip does, and a checkout may lack
+    def _prepare(self, options: Arguments, device: torch.device) -> None:
+        pipe = self.model.pipeline(device)
+        pipe.save_pretrained(options["model"])
+        save_file(random_lora(pipe, _RANK), options["lora"])
+        # No timed process should be the first to read the weights or a library, or to compile our Python.
+        stock_script.generate(_PROMPT, options | {"num-frames": 5})
+        for package in vsa_backend, vsa_pipelines:
             compileall.compile_dir(package.__path__[0], quiet=2)
 
-    def _run(
-        self, folder: Path, device: torch.device, program: Sequence[str], environment: Mapping[str, str]
-    ) -> Measurement:
-        output = folder / "video.mp4"
+    def _run(self, output: Path, arguments: Sequence[str], environment: Mapping[str, str]) -> Measurement:
         output.unlink(missing_ok=True)
-        command = [sys.executable, *program, *_options(folder, device, self.size, output)]
+        command = [sys.executable, *arguments]
         start = time.perf_counter()
         finished = subprocess.run(command, env={**os.environ, **environment}, capture_output=True)
         milliseconds = _milliseconds_since(start)
@@ -167,21 +175,6 @@ class CommandBenchmark:
         if shapes != [self.size[:2]] * self.size[2]:
             raise UserError(f"the mp4 has {len(shapes)} frames of {set(shapes)}, and should be {self.size}.")
         return {"forward_ms": milliseconds}
-
-
-def _options(folder: Path, device: torch.device, size: Size, output: Path) -> list[str]:
-    """For the stock script and `vsa generate` alike."""
-    options = {
-        "model": folder / "wan",
-        "lora": folder / _LORA_FILE,
-        "device": device,
-        "output": output,
-        "steps": _STEPS,
-        "guidance": 1,
-        "flow-shift": _SHIFT,
-        **dict(zip(("height", "width", "num-frames"), size, strict=True)),
-    }
-    return [_PROMPT, *(f"--{name}={value}" for name, value in options.items())]
 
 
 def _milliseconds_since(start: float) -> float:

@@ -3,43 +3,34 @@
 The mp4 is written by `encode_video`, which uses PyAV, since `export_to_video` needs imageio-ffmpeg or OpenCV.
 """
 
-import argparse
-from collections.abc import Sequence
+import json
+import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan, FlowMapEulerDiscreteScheduler, WanPipeline
 from diffusers.utils import encode_video
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Its options are those of `vsa generate`.")
-    parser.add_argument("prompt")
-    for kind, names in (
-        (str, ["--model", "--device", "--output"]),
-        (Path, ["--lora"]),
-        (int, ["--height", "--width", "--num-frames", "--steps"]),
-        (float, ["--guidance", "--flow-shift"]),
-    ):
-        for name in names:
-            parser.add_argument(name, type=kind, required=True)
-    args = parser.parse_args(argv)
-
-    vae = AutoencoderKLWan.from_pretrained(args.model, subfolder="vae", dtype=torch.float32)
-    pipe = WanPipeline.from_pretrained(args.model, vae=vae, dtype=torch.bfloat16)
-    pipe.scheduler = FlowMapEulerDiscreteScheduler(shift=args.flow_shift)
-    pipe.load_lora_weights(str(args.lora.parent), weight_name=args.lora.name)
-    pipe.to(args.device)
+def generate(prompt: str, options: dict[str, Any]) -> None:
+    """The options are named as those of `vsa generate`."""
+    model, lora = options["model"], Path(options["lora"])
+    vae = AutoencoderKLWan.from_pretrained(model, subfolder="vae", dtype=torch.float32)
+    pipe = WanPipeline.from_pretrained(model, vae=vae, dtype=torch.bfloat16)
+    pipe.scheduler = FlowMapEulerDiscreteScheduler(shift=options["flow-shift"])
+    pipe.load_lora_weights(str(lora.parent), weight_name=lora.name)
+    pipe.to(options["device"])
     frames = pipe(
-        args.prompt,
-        height=args.height,
-        width=args.width,
-        num_frames=args.num_frames,
-        num_inference_steps=args.steps,
-        guidance_scale=args.guidance,
+        prompt,
+        height=options["height"],
+        width=options["width"],
+        num_frames=options["num-frames"],
+        num_inference_steps=options["steps"],
+        guidance_scale=options["guidance"],
     ).frames[0]
-    encode_video(frames, fps=16, output_path=args.output)
+    encode_video(frames, fps=16, output_path=options["output"])
 
 
 if __name__ == "__main__":
-    main()
+    generate(sys.argv[1], json.loads(sys.argv[2]))

@@ -60,7 +60,7 @@ def test_commands_share_a_fresh_cache_and_their_videos_are_checked(monkeypatch):
 
     def in_this_process(command, env, **_):
         if command[1] == "-P":
-            stock_script.main(command[3:])
+            stock_script.generate(command[3], json.loads(command[4]))
             return subprocess.CompletedProcess(command, 0)
         caches.append(Path(env["TRITON_CACHE_DIR"]))
         assert not caches[-1].exists()
