@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from triton import JITFunction
 
+from vsa_backend.kernels.ahead import Launch, current_rehearsal, wait_for
+
 
 class LaunchOptions(NamedTuple):
     num_warps: int = 4
@@ -60,9 +62,13 @@ LARGE = {"ROWS": 512, "BLOCK": 4096, "STAGES": 3, "num_warps": 8}
 SMALL = {"ROWS": 128, "BLOCK": 256, "STAGES": 1, "num_warps": 2}
 
 
-@cache
 def architecture(device: torch.device) -> int:
     """The compute capability, as in sm_90. The interpreter stands in for Hopper."""
+    return _architecture(current_rehearsal.get().device if device.type == "meta" else device)
+
+
+@cache
+def _architecture(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     return 10 * major + minor
 
@@ -91,6 +97,10 @@ def launch(
 ) -> None:
     """Run `kernel` on `device`, which need not be the current one, with its options from the table."""
     options = _options(kernel.fn.__name__, architecture(device), kw.get("DIM"))
+    if device.type == "meta":
+        current_rehearsal.get().launches.append(Launch(kernel, args, options | kw))
+        return
+    wait_for(kernel)
     elsewhere = device.type == "cuda" and device.index != torch.accelerator.current_device_index()
     with torch.cuda.device(device) if elsewhere else nullcontext():
         kernel.run(*args, grid=programs, warmup=False, **options | kw)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vsa_backend.adapting import FEW_STEPS
-from vsa_backend.models.calls import adapt_to_calls, describe_call, settings_in_call
+from vsa_backend.models.calls import adapt_to_calls, compile_ahead, describe_call, settings_in_call
 from vsa_backend.models.compat import (
     DECODE_METHOD,
     allow_parallelism_on_cpu,
@@ -38,6 +38,7 @@ __all__ = [
     "adapters",
     "allow_parallelism_on_cpu",
     "check_parallelism",
+    "compile_ahead",
     "configure_progress_bar",
     "context_parallel_config",
     "describe_call",

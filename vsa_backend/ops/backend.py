@@ -149,5 +149,5 @@ def dtype_under_autocast(x: Tensor) -> torch.dtype:
 
 def without_autocast(device: torch.device) -> AbstractContextManager:
     """Entering `torch.autocast` takes as long as a small kernel, so only where there is one to turn off."""
-    is_on = torch.is_autocast_enabled(device.type)
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()

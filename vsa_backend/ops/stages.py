@@ -283,6 +283,11 @@ def run_stages(x: Inputs) -> tuple[Tensor, Tensor | None]:
     return (_on_cubes if x.indices is None else _given_selection)(*x)[0], None
 
 
+def rehearse_stages(x: Inputs) -> None:
+    """Go through the stages on meta tensors, for which the custom op would give only the shapes."""
+    _forward(x)
+
+
 @torch.no_grad()
 def selection_of(x: Inputs) -> Selection:
     """The tiles that `run_stages` keeps, for those who look into a layer."""
