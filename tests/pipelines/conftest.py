@@ -100,3 +100,9 @@ def vsa(capsys, tmp_path, monkeypatch):
         return finished
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiles_ahead(monkeypatch):
+    """Many tests only pretend to have a GPU, and none should leave threads behind."""
+    monkeypatch.setattr("vsa_backend.models.calls.compile_attention_ahead", lambda *_: None)

@@ -15,7 +15,7 @@ import transformers
 from safetensors import SafetensorError
 
 from vsa_backend import apply_vsa
-from vsa_backend.models._internal import GATES, INDEXERS
+from vsa_backend.models._internal import GATES, INDEXERS, compile_ahead, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model.calling import guided_by, with_defaults
 from vsa_pipelines.model.decoding import guard_decoding
@@ -83,7 +83,11 @@ def _as_texts(value: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
 
 
 def load(job: Job) -> Any:
-    model = job.model
+    model, grid = job.model, job.model.grid(job.video)
+    # Weights that were trained with VSA take other kernels, and show which only when they are loaded.
+    if job.adapter is None and model.recipe is None and model.trained_sparsity() is None:
+        expected = job.attention.stated()
+        compile_ahead(model.transformer, job.steps, grid, job.device, dtype=job.dtype, expected=expected)
     # The tokenizers come first: they are small, so a fault in them shows before the weights are fetched.
     tokenizers = [part for part in model.used_parts if part.startswith("tokenizer")]
     folder = model.folder_with(tokenizers)
@@ -107,6 +111,8 @@ def load(job: Job) -> Any:
         stated = job.options if job.preset.is_fast else job.wanted
         apply_vsa(pipe, **job.defaults.attention.overridden_by(stated.attention).stated())
     apply_job(pipe, job)
+    for transformer in transformers_of(pipe).values():
+        compile_ahead(transformer, job.steps, grid, job.device)
     return pipe
 
 

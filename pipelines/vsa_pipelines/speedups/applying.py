@@ -1,6 +1,7 @@
 """`apply_preset`: choosing what can work in a pipeline on this machine, and applying it."""
 
 import importlib
+import math
 import os
 import warnings
 from collections import ChainMap
@@ -16,6 +17,7 @@ from vsa_backend._internal import Settings
 from vsa_backend.models import settings_of
 from vsa_backend.models._internal import (
     adapt_to_calls,
+    compile_ahead,
     execution_device,
     offloading_lifted,
     offloading_of,
@@ -27,7 +29,7 @@ from vsa_pipelines.presets import Preset, read_preset
 from vsa_pipelines.request import PART_OF, Attention, Request, as_options
 from vsa_pipelines.speedups.speedup import Speedup, Target
 
-_USUAL_TOKENS = 21 * 30 * 52  # Wan at 480x832x81
+_USUAL_GRID, _USUAL_STEPS = (21, 30, 52), 50  # Wan at 480x832x81
 _QUANTISED_LAYERS = {"Fp8Linear": "FP8", "Fp8ProductLinear": "FP8", "GGUFLinear": "GGUF"}
 
 
@@ -108,7 +110,12 @@ def apply_preset(
         "compile": compile,
         "offload": offload,
     }
-    return apply_request(pipe, read_preset(preset), from_keywords(**speedups, **settings, device=device))
+    options = from_keywords(**speedups, **settings, device=device)
+    applied = apply_request(pipe, read_preset(preset), options)
+    # A call of any size takes the same kernels, or fewer.
+    for transformer in transformers_of(pipe).values():
+        compile_ahead(transformer, _USUAL_STEPS, _USUAL_GRID, _device_of(pipe, options.machine.device))
+    return applied
 
 
 def from_keywords(**keywords: Any) -> Request:
@@ -199,18 +206,23 @@ def _apply_attention(pipe: Any, preset: Preset, options: Attention) -> None:
     adapt_to_calls(pipe, adapting - options.stated().keys())
 
 
+def _device_of(pipe: Any, wanted: str | None) -> torch.device:
+    place = execution_device(pipe)
+    return choose_device(wanted) if wanted or place.type == "cpu" else place
+
+
 def _target_of(pipe: Any, device: str | None) -> Target:
-    transformers, place = transformers_of(pipe), execution_device(pipe)
+    transformers = transformers_of(pipe)
     parts = {name: part for name, part in pipe.components.items() if part is not None} | dict(transformers)
     modules = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
     layers = {type(layer).__name__ for part in transformers.values() for layer in part.modules()}
     return Target(
         pipeline=type(pipe),
         parts=parts,
-        device=choose_device(device) if device or place.type == "cpu" else place,
+        device=_device_of(pipe, device),
         sizes={name: sum(weight.nbytes for weight in part.parameters()) for name, part in modules.items()},
         formats=frozenset(_QUANTISED_LAYERS[name] for name in layers & _QUANTISED_LAYERS.keys()),
-        tokens=_USUAL_TOKENS,
+        tokens=math.prod(_USUAL_GRID),
         offloading=offloading_of(pipe),
         earlier=ChainMap(*(vars(each).get("_vsa_speedups", {}) for each in transformers.values())),
     )
