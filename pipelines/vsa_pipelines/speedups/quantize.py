@@ -36,8 +36,9 @@ class Quantize(Speedup):
         return multiplying_obstacle(target.device)
 
     def apply(self, pipe: Any, target: Target) -> None:
+        will_move = "offload" in target.chosen and target.offload == "none"
         for transformer in target.transformers.values():
-            multiply_in_fp8(transformer, target.device)
+            multiply_in_fp8(transformer, target.device, move=will_move)
 
 
 def holds_fp8(device: torch.device) -> bool:
@@ -188,8 +189,8 @@ def quantized_bytes(transformer: Any) -> int:
     return 2 * transformer.num_parameters() - narrow
 
 
-def multiply_in_fp8(transformer: Any, device: torch.device) -> None:
-    """LoRAs keep their dtype. Weights are rounded on `device`, and stay where they are."""
+def multiply_in_fp8(transformer: Any, device: torch.device, *, move: bool = False) -> None:
+    """LoRAs keep their dtype. Weights are rounded on `device`, and go back to where they were unless they `move`."""
     layers, left = layers_to_quantize(transformer), Counter[str]()
     earlier: dict[str, Fp8ProductLinear] = {}  # the last of q, k and v so far, by attention layer
     for name in list(layers):
@@ -200,7 +201,9 @@ def multiply_in_fp8(transformer: Any, device: torch.device) -> None:
             left[reason] += 1
             continue
         dtype = getattr(layer, "compute_dtype", layer.weight.dtype)
-        new = Fp8ProductLinear(*_weight_in_fp8(layer, device), layer.bias, dtype)
+        home = device if move else layer.weight.device
+        weight, scale = _weight_in_fp8(layer, device)
+        new = Fp8ProductLinear(weight.to(home), scale.to(home), layer.bias, dtype)
         projection = _SAME_INPUT.fullmatch(name)
         if projection and not _is_cross_query(transformer, *projection.groups()):
             if previous := earlier.get(projection[1]):
@@ -233,10 +236,9 @@ def _why_left(layer: nn.Linear, parent: nn.Module) -> str | None:
 
 def _weight_in_fp8(layer: nn.Linear, device: torch.device) -> tuple[Tensor, Tensor]:
     """A file's E4M3 weight is used as it is. The tensor cores take no E5M2 weight with a scale for each row."""
-    weight, home = layer.weight.detach(), layer.weight.device
+    weight = layer.weight.detach()
     if isinstance(layer, Fp8Linear):
         if weight.dtype == torch.float8_e4m3fn:
             return weight, layer.weight_scale
         weight = widened(weight, layer.weight_scale, torch.float32)
-    weight, scale = fused.rounded(weight.to(device))
-    return weight.to(home), scale.to(home)
+    return fused.rounded(weight.to(device))

@@ -12,7 +12,9 @@ from tests.models import intercepted_cases
 from tests.oracle import relative_error
 from vsa_backend.ops import fused
 from vsa_pipelines.speedups import quantize
+from vsa_pipelines.speedups.offload import Offload
 from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
+from vsa_pipelines.speedups.speedup import Target
 
 HAS_FP8 = torch.cuda.is_available() and quantize.multiplying_obstacle(torch.device("cuda")) is None
 CPU, DEVICE = torch.device("cpu"), torch.device("cuda" if HAS_FP8 else "cpu")
@@ -123,3 +125,18 @@ def test_a_torch_without_the_row_scaled_product_is_found_by_trying_it(monkeypatc
     with GpuOnTheCpu():
         obstacle = quantize.multiplying_obstacle(torch.device("cuda"))
     assert obstacle is None if is_built else obstacle.endswith("supported on your device")
+
+
+@pytest.mark.parametrize(("offload", "home"), [(None, "cpu"), ("model", "cpu"), ("none", "meta")])
+def test_rounded_weights_stay_on_the_device_if_the_pipeline_moves_there(monkeypatch, offload, home):
+    """The meta device stands for a GPU. Nothing can be copied back from it, so the CPU does the rounding."""
+    rounding = quantize._weight_in_fp8
+    monkeypatch.setattr(quantize, "_weight_in_fp8", lambda layer, _: rounding(layer, CPU))
+    transformer = tiny.tiny_wan_transformer()
+    chosen = {} if offload is None else {"offload": Offload(offload)}
+    target = Target(
+        object, {"transformer": transformer}, torch.device("meta"), {}, frozenset(), 0, chosen=chosen
+    )
+    quantize.Quantize("fp8").apply(None, target)
+    layer = transformer.blocks[0].attn1.to_q
+    assert (layer.weight.device.type, layer.weight_scale.device.type) == (home, home)
