@@ -1,5 +1,3 @@
-import sys
+from vsa_pipelines.cli import run_program
 
-from vsa_pipelines.cli import main
-
-sys.exit(main())
+run_program()

@@ -1,12 +1,15 @@
 """The `vsa` command."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from vsa_pipelines import commands
 from vsa_pipelines.console import OUT_OF_HOST_MEMORY, UserError, is_out_of_host_memory, lenient_streams, say
@@ -55,3 +58,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"vsa {args.command}: interrupted")
         return INTERRUPTED
     return 0
+
+
+def run_program() -> NoReturn:
+    """`main`, as a process of its own, which need not look after the million objects that the libraries make.
+
+    Python would search them all for garbage several times while importing, and free them one by one at the end.
+    Each of the two takes about a second.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    status = None
+
+    @atexit.register  # before the libraries' handlers, so it runs after them
+    def exit_at_once() -> None:
+        if status == 0:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(0)
+
+    status = main()
+    sys.exit(status)

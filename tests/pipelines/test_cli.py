@@ -1,6 +1,8 @@
 """What the machine lacks is one line, and no traceback."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -38,3 +40,22 @@ def test_compiling_with_no_compiler_is_refused_before_loading(vsa, weightless, t
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "g++"),)}):
         said = vsa("generate", "a cat", "--model", weightless, "--compile", "on", status=1).err
     assert "needs a C++ compiler" in said.splitlines()[-1]
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_program_ends_with_its_status_its_output_and_its_exit_handlers(status):
+    program = f"""
+import atexit
+from vsa_pipelines import cli
+
+def main():
+    atexit.register(print, "tidied")
+    print("made")
+    return {status}
+
+cli.main = main
+cli.run_program()
+"""
+    environment = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (status, "made\ntidied\n", "")
