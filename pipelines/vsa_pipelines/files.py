@@ -25,6 +25,14 @@ _LARGEST_HEADER = 10**8  # safetensors' own limit
 _DIGITS = 32
 
 
+class NameTaken(UserError):
+    """Another file took the name while ours was written, so ours is `kept` under a free one."""
+
+    def __init__(self, message: str, kept: Path) -> None:
+        super().__init__(message)
+        self.kept = kept
+
+
 @contextmanager
 def atomic_path(path: Path, locked: bool = False, replace: bool = True) -> Iterator[Path]:
     """Yield an unused name beside `path`, with its suffix, and rename what is written there to `path`.
@@ -51,7 +59,10 @@ def atomic_path(path: Path, locked: bool = False, replace: bool = True) -> Itera
                 raise
             cause = "it appeared meanwhile" if isinstance(error, FileExistsError) else error.strerror or error
             kept = _keep_beside(path, partial)
-            raise UserError(f"{path} is left as it is ({cause}). The new one is kept as {kept}.") from error
+            message = f"{path} is left as it is ({cause}). The new one is kept as {kept}."
+            raise (
+                NameTaken(message, kept) if isinstance(error, FileExistsError) else UserError(message)
+            ) from error
 
 
 def _keep_beside(path: Path, partial: Path) -> Path:

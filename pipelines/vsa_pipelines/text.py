@@ -32,14 +32,14 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error
-    text = _decode(path, data, encoding).replace("\r\n", "\n").replace("\r", "\n")
+    text = _as_text(path, data, encoding).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a NUL byte, so this is not plain text. Save it as UTF-8.")
     return text
 
 
-def _decode(path: Path, data: bytes, encoding: str | None) -> str:
+def _as_text(path: Path, data: bytes, encoding: str | None) -> str:
     """As Unicode if it is valid as that. Otherwise as `encoding`, or as Western text if no rival fits better."""
     tried = [*_UNICODE, encoding] if encoding else [*_UNICODE, _WESTERN, *_RIVALS]
     readings = from_bytes(data, cp_isolation=tried, threshold=math.inf, preemptive_behaviour=False)

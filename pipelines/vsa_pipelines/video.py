@@ -82,29 +82,30 @@ class FramesStopped(Exception):
 
 
 class ArrivingFrames(Iterator[Frames]):
-    """Chunks that one thread puts, inside `with`, while `write_video` takes them in another.
+    """Chunks that one thread puts while `write_video` takes them in another.
 
-    Leaving `with` ends the video. If an error ends it, the writing fails too, and leaves no file.
+    If they are closed before `finish`, the writing fails, and leaves no file.
     """
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[Frames | Exception] = SimpleQueue()
-
-    def __enter__(self) -> "ArrivingFrames":
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._queue.put(StopIteration() if error_type is None else FramesStopped())
+        self._queue: SimpleQueue[Frames | None] = SimpleQueue()
+        self.is_whole = False
 
     def put(self, chunk: Frames) -> None:
         self._queue.put(chunk)
 
+    def finish(self) -> None:
+        self.is_whole = True
+        self.close()
+
+    def close(self) -> None:
+        self._queue.put(None)
+
     def __next__(self) -> Frames:
-        chunk = self._queue.get()
-        if isinstance(chunk, Exception):
-            self._queue.put(chunk)  # for any later call, which would otherwise wait for ever
-            raise chunk
-        return chunk
+        if (chunk := self._queue.get()) is not None:
+            return chunk
+        self.close()  # for any later call, which would otherwise wait for ever
+        raise StopIteration if self.is_whole else FramesStopped
 
 
 def write_video(

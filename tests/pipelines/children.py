@@ -148,8 +148,8 @@ MOMENTS = {
     "loading": (running, "load", 0),
     "denoising": (diffusers.UniPCMultistepScheduler, "step", 1),
     "decoding": (diffusers.AutoencoderKLWan, "decode", 0),
-    "claiming": (writer, "write_video", 0),
-    "encoding": (video, "_as_yuv", 3),
+    "opening": (writer, "write_video", 0),
+    "encoding": (video, "as_frames", 1),
     "renaming": (Path, "replace", 0),
     "indexing": (records.Index, "add", 0),
 }

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import av
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image
 
 from tests.pipelines.helpers import decode
 from vsa_pipelines.console import UserError
-from vsa_pipelines.video import ArrivingFrames, write_video
+from vsa_pipelines.video import ArrivingFrames, FramesStopped, write_video
 
 
 @pytest.mark.parametrize(
@@ -51,10 +52,11 @@ def test_frames_with_nan_are_refused(tmp_path):
 def test_frames_that_are_still_arriving_give_the_same_file(tmp_path):
     frames = np.random.default_rng(0).integers(0, 256, (21, 33, 48, 3), np.uint8)
     write_video(frames, tmp_path / "whole.mp4", 16)
-    with ThreadPoolExecutor(1) as thread, ArrivingFrames() as arriving:
+    with ThreadPoolExecutor(1) as thread, closing(ArrivingFrames()) as arriving:
         written = thread.submit(write_video, arriving, tmp_path / "chunks.mp4", 16)
         for chunk in np.split(frames, [1, 5, 18]):
             arriving.put(chunk)
+        arriving.finish()
     written.result()
     assert (tmp_path / "chunks.mp4").read_bytes() == (tmp_path / "whole.mp4").read_bytes()
     assert len(decode(tmp_path / "chunks.mp4")) == 21
@@ -64,12 +66,16 @@ def test_frames_that_are_still_arriving_give_the_same_file(tmp_path):
 def test_frames_that_stop_coming_leave_the_old_file(tmp_path, chunks):
     path = tmp_path / "a.mp4"
     path.write_bytes(b"old")
-    with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as thread, ArrivingFrames() as arriving:
+    with (
+        pytest.raises(KeyboardInterrupt),
+        ThreadPoolExecutor(1) as thread,
+        closing(ArrivingFrames()) as arriving,
+    ):
         written = thread.submit(write_video, arriving, path, 16)
         for _ in range(chunks):
             arriving.put(np.zeros((40, 16, 16, 3), np.uint8))
         raise KeyboardInterrupt
-    assert "stopped coming" in str(written.exception())
+    assert isinstance(written.exception(), FramesStopped)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
 
 

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from diffusers import AutoencoderKLWan
 from vsa_backend.models._internal import configure_progress_bar, describe_call
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.files import check_not_inputs
+from vsa_pipelines.generation import running
 from vsa_pipelines.generation.inputs import Fingerprints, files_read
 from vsa_pipelines.generation.outputs import OutputFolder
 from vsa_pipelines.generation.planning import Plan, Task
@@ -23,7 +25,6 @@ from vsa_pipelines.generation.progress import Progress
 from vsa_pipelines.generation.ranks import Ranks, World
 from vsa_pipelines.generation.records import Index, read_record, record_of
 from vsa_pipelines.generation.resuming import Survey, survey
-from vsa_pipelines.generation.running import announce, attention_of, load_aloud, make_video, run
 from vsa_pipelines.generation.summary import describe_peak_memory, measured_error
 from vsa_pipelines.generation.writer import Made, Target, Writer
 from vsa_pipelines.machine import release_memory
@@ -161,10 +162,10 @@ class _Batch:
         tasks = [self._plan.tasks[target.position] for target in share]
         first = self._plan.job(tasks[0]) if tasks else job
         if self._ranks.rank == 0:
-            announce(first)
+            running.announce(first)
         if self._ranks.writes:  # now, since a training run may replace a LoRA while the videos are made
             self._found.inputs.described(job)
-        pipe = load_aloud(first, dense_if_faster=True)
+        pipe = running.load_aloud(first, dense_if_faster=True)
         self._found.settle(load, pipe)
         if not share:
             return True
@@ -179,7 +180,7 @@ class _Batch:
             if not succeeded:
                 getattr(pipe, "maybe_free_model_hooks", lambda: None)()  # a modular pipeline has none
                 release_memory()
-            self._writer.collect(wait=target is share[-1])
+            self._writer.collect(unfinished=0 if target is share[-1] else 1)
             if self._world.end_video(failed=not succeeded, stop=self._writer.is_stuck):
                 return False
         return True
@@ -190,7 +191,7 @@ class _Batch:
                 self._make(pipe, task, target)
             else:
                 with measured_error(pipe):
-                    run(self._plan.job(task), pipe, task.take.row.prompt, "latent")
+                    running.run(self._plan.job(task), pipe, task.take.row.prompt, "latent")
         except Exception as error:
             self._failed(task, target.name, error)
             return False
@@ -201,22 +202,32 @@ class _Batch:
         if has_appeared and self._ranks.per_video == 1:  # the other ranks of a group would wait for this one
             raise UserError(f"{self._folder.path / target.name} appeared meanwhile, and is left as it is.")
         job, prompt = self._plan.job(task), task.take.row.prompt
-        record = record_of(job, [attention_of(job, pipe)], prompt, self._found.inputs.described(job))
+        record = record_of(job, [running.attention_of(job, pipe)], prompt, self._found.inputs.described(job))
         made = Made(ArrivingFrames(), job.video.rate, record)
-        write = partial(
-            self._writer.submit, task.take, target, made, partial(self._failed, task, target.name)
-        )
-        with made.frames:
-            with measured_error(pipe) as made.notes:
-                if isinstance(pipe.vae, AutoencoderKLWan):
-                    with streaming(pipe.vae, made.frames.put, on_start=write):
-                        run(job, pipe, prompt, "pt")
-                else:
-                    frames, made.sounds = make_video(job, pipe, prompt)
-                    made.frames.put(frames)
-                    write()
+
+        @contextmanager
+        def writing() -> Iterator[None]:
+            self._writer.submit(task.take, target, made, partial(self._failed, task, target.name))
+            yield
             made.seconds = time.perf_counter() - made.started
             made.attention, made.memory = describe_call(pipe), describe_peak_memory(job.device)
+            made.frames.finish()
+
+        try:
+            with closing(made.frames), measured_error(pipe) as made.notes:
+                if isinstance(pipe.vae, AutoencoderKLWan):
+                    with streaming(pipe.vae, made.frames.put, around=writing):
+                        running.run(job, pipe, prompt, "pt")
+                else:
+                    frames, made.sounds = running.make_video(job, pipe, prompt)
+                    with writing():
+                        made.frames.put(frames)
+        except Exception as error:
+            if not made.frames.is_whole:
+                raise
+            warnings.warn(
+                f"{target.name} is whole, but the pipeline failed after decoding it: {error}", stacklevel=1
+            )
 
     def _failed(self, task: Task, name: str, error: Exception) -> None:
         if len(self._plan.tasks) == 1:

@@ -18,10 +18,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def guard_decoding(vae: Any, folder: Path) -> None:
     """Make `vae.decode` retry in tiles, and then on the CPU with the weights in `folder`."""
-    vae.decode = partial(_decode, vae, folder)
+    vae.decode = partial(_guarded_decode, vae, folder)
 
 
-def _decode(vae: Any, folder: Path, *args: Any, **kwargs: Any) -> Any:
+def _guarded_decode(vae: Any, folder: Path, *args: Any, **kwargs: Any) -> Any:
     decode = partial(type(vae).decode, vae, *args, **kwargs)
     if (video := _if_it_fits(decode)) is not None:
         return video

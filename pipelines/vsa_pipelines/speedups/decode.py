@@ -70,7 +70,7 @@ def obstacle(vae: Any) -> str | None:
 def fuse_decoder(pipe: Any) -> None:
     """Fuse the decoder of a pipeline without an `obstacle`, and copy its frames to the host while it decodes."""
     unfuse_decoder(pipe)
-    setattr(pipe.vae, DECODE_METHOD, partial(_decode, pipe.vae, EarlyCopy.attach(pipe)))
+    setattr(pipe.vae, DECODE_METHOD, partial(_fused_decode, pipe.vae, EarlyCopy.attach(pipe)))
 
 
 def unfuse_decoder(pipe: Any) -> None:
@@ -80,11 +80,11 @@ def unfuse_decoder(pipe: Any) -> None:
 
 
 def _is_fused(vae: Any) -> bool:
-    return getattr(vars(vae).get(DECODE_METHOD), "func", None) is _decode
+    return getattr(vars(vae).get(DECODE_METHOD), "func", None) is _fused_decode
 
 
 @torch.compiler.disable
-def _decode(vae: Any, early_copy: EarlyCopy, latents: Tensor, return_dict: bool = True) -> Any:
+def _fused_decode(vae: Any, early_copy: EarlyCopy, latents: Tensor, return_dict: bool = True) -> Any:
     decode = partial(getattr(type(vae), DECODE_METHOD), vae, latents)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (latents, *vae.parameters())):
         return decode(return_dict)

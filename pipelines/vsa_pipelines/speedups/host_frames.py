@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from vsa_pipelines.video import Frames, as_bytes, check_finite
+
+Around = Callable[[], AbstractContextManager[None]]
 
 _EARLY_COPY = "_vsa_early_copy"  # the VAE's attribute
 _CHUNK = 4  # frames that are converted at a time, when the whole video is there already
@@ -168,32 +170,28 @@ class EarlyCopy:
 
 
 @contextmanager
-def streaming(
-    vae: Any, on_frames: Callable[[Frames], None], on_start: Callable[[], None] = lambda: None
-) -> Iterator[None]:
+def streaming(vae: Any, on_frames: Callable[[Frames], None], around: Around = nullcontext) -> Iterator[None]:
     """Have Wan's VAE, fused or not, hand each frame of its one video to `on_frames` as soon as it is made.
 
     The frames are what `as_frames` makes of the pipeline's "pt" output. They come in chunks, from another thread,
-    and all before `vae.decode` returns. In tiles they come at the end. `on_start` is called as decoding begins.
+    and all before `vae.decode` returns. In tiles they come at the end. Decoding runs inside `around()`.
     """
+    unstreamed = vae.decode
+
+    def decode(latents: Tensor, **options: Any) -> Any:
+        with around():
+            return _streamed(vae, partial(unstreamed, **options), latents, on_frames)
+
     with ExitStack() as stack:
         if early_copy := vars(vae).get(_EARLY_COPY):
             stack.enter_context(replaced(early_copy, "expected", None))
-        stack.enter_context(replaced(vae, "decode", partial(_streamed, vae, vae.decode, on_frames, on_start)))
+        stack.enter_context(replaced(vae, "decode", decode))
         yield
 
 
-def _streamed(
-    vae: Any,
-    decode: Any,
-    on_frames: Callable[[Frames], None],
-    on_start: Callable[[], None],
-    latents: Tensor,
-    **options: Any,
-) -> Any:
+def _streamed(vae: Any, decode: Any, latents: Tensor, on_frames: Callable[[Frames], None]) -> Any:
     if len(latents) != 1:
         raise ValueError(f"frames can be streamed from one video at a time, got {len(latents)}")
-    on_start()
     handed: list[Frames] = []
 
     def receive(pixels: Tensor, is_finite: Tensor) -> None:
@@ -202,7 +200,7 @@ def _streamed(
         on_frames(handed[-1])
 
     with _sending(receive) as send, _following(vae, lambda chunk: send(*_pixels(chunk))):
-        result = decode(latents, **options)
+        result = decode(latents)
     video, early = result[0], sum(map(len, handed))
     # After running out of memory, `decode` began again in tiles, which give slightly different frames.
     # Those that are gone cannot be taken back, so the video gets them too.

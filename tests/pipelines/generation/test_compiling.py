@@ -68,8 +68,15 @@ def test_only_a_long_run_repays_compiling(wan, tmp_path, monkeypatch, size, pass
     for obstacle in "why_no_gain", "obstacle":  # as on a GPU
         monkeypatch.setattr(Compile, obstacle, lambda *_: None)
     options = ["--height", 480, "--width", 832, "--steps", passes, "--guidance", 1]
-    job = planned("--model", real_size_configs(wan, tmp_path / "model", size), *options)
-    assert job.compiled_if_faster(videos=1).compiles == repays
+    options += ["--model", real_size_configs(wan, tmp_path / "model", size)]
+    (tmp_path / "mine.json").write_text('{"compile": "on"}')
+    for more, compiles in [
+        ([], repays),
+        (["--preset", "fast"], repays),
+        (["--preset", "fast", "--compile", "on"], True),
+        (["--preset", tmp_path / "mine.json"], True),
+    ]:
+        assert planned(*options, *more).compiled_if_faster(videos=1).compiles == compiles, more
 
 
 def test_load_pipeline_compiles_and_rounds_and_an_adapter_does_not_keep_that(wan, graphs, tmp_path):

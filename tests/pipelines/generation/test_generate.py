@@ -133,7 +133,8 @@ def test_every_offload_runs_the_kernels_and_gives_the_same_video(vsa, tmp_path, 
     monkeypatch.setattr("vsa_backend.models.processor._is_plain_rms_norm", lambda norm: False)
     model, videos = save(tiny_wan_pipeline(attention_head_dim=64), tmp_path / "model"), []
     monkeypatch.setattr(
-        "vsa_pipelines.generation.writer.write_video", lambda frames, *_: videos.append(frames.astype(float))
+        "vsa_pipelines.generation.writer.write_video",
+        lambda frames, *_: videos.append(np.concatenate([*frames], dtype=float)),
     )
     for offload in ("auto", "model", "group", "sequential"):
         options = ["--model", model, "--device", "cuda", "--offload", offload, "--mode", "vsa"]

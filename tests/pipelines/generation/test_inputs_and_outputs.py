@@ -16,7 +16,7 @@ from vsa_backend import apply_vsa, save_vsa
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
-from vsa_pipelines.generation import batch
+from vsa_pipelines.generation import running
 from vsa_pipelines.generation.outputs import OutputFolder, Take
 from vsa_pipelines.presets import read_defaults
 from vsa_pipelines.video import write_video
@@ -62,14 +62,14 @@ def test_a_file_of_comments_or_past_the_limit_is_refused(tmp_path):
 
 
 def test_a_run_that_finishes_first_keeps_its_video(vsa, wan, tmp_path, monkeypatch):
-    video = batch.make_video
+    run = running.run
 
     def while_another_run_finishes(*args):
         with OutputFolder("videos/").claimed("video-001.mp4") as path:
             path.write_text("the other run's")
-        return video(*args)
+        return run(*args)
 
-    monkeypatch.setattr(batch, "make_video", while_another_run_finishes)
+    monkeypatch.setattr(running, "run", while_another_run_finishes)
     assert "video-002.mp4" in vsa("generate", "a cat", "--model", wan, "-o", "videos/", *QUICK).out
     assert (tmp_path / "videos/video-001.mp4").read_text() == "the other run's"
     assert len(decode(tmp_path / "videos/video-002.mp4")) == 1

@@ -17,7 +17,7 @@ from tests import FIXTURES, tiny
 from tests.pipelines.generation.test_batches import SMALL, index, videos
 from tests.pipelines.helpers import planned, save
 from vsa_pipelines import demo
-from vsa_pipelines.generation import batch, records, running, writer
+from vsa_pipelines.generation import records, running, writer
 from vsa_pipelines.generation.inputs import Fingerprints
 from vsa_pipelines.generation.records import INDEX_FILE, read_record
 from vsa_pipelines.video import write_video
@@ -248,14 +248,14 @@ def test_a_line_that_is_added_while_the_index_is_mended_is_kept(tmp_path, monkey
 
 
 def test_a_file_that_appears_meanwhile_is_left_and_ours_is_kept(three, monkeypatch):
-    video = batch.make_video
+    run = running.run
 
     def while_another_job_finishes(*args):
         for name in "a-0.mp4", "a-1.mp4":
             Path(name).write_bytes(b"theirs")
-        return video(*args)
+        return run(*args)
 
-    monkeypatch.setattr(batch, "make_video", while_another_job_finishes)
+    monkeypatch.setattr(running, "run", while_another_job_finishes)
     said = three("-o", "a.mp4", "--resume", status=1).err
     assert said.count("appeared meanwhile") == 2 and "2 failed, 1 were made" in said
     assert videos(".")["a-0.mp4"] == videos(".")["a-1.mp4"] == b"theirs"

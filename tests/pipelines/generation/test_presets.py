@@ -78,17 +78,24 @@ def test_fast_gives_way_to_arguments_and_to_gates(wan, given, want):
     assert got.precision == "int8"
 
 
-@pytest.mark.parametrize(("capability", "left_out"), [((9, 0), set()), ((8, 0), {"quantize"})])
+@pytest.mark.parametrize(
+    ("capability", "left_out"), [((9, 0), {"compile"}), ((8, 0), {"compile", "quantize"})]
+)
 def test_fast_on_a_gpu(weightless, monkeypatch, capability, left_out):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    for check in "compile.device_obstacle", "compile.build_obstacle", "quantize._trial_failure":
+    for check in (
+        "fuse.device_obstacle",
+        "compile.device_obstacle",
+        "compile.build_obstacle",
+        "quantize._trial_failure",
+    ):
         monkeypatch.setattr(f"vsa_pipelines.speedups.{check}", lambda *_: None)
     target = replace(planned("--model", weightless).target, device=torch.device("cuda"))
     got = choose(target, FAST, Request())
     assert FAST.request.speedups.stated().keys() - got.chosen.keys() == got.left_out.keys() == left_out
-    if left_out:
+    if "quantize" in left_out:
         with pytest.raises(ValueError, match="FP8 needs an NVIDIA GPU from Ada"):
             choose(target, FAST, Request.of(quantize="fp8"))
 

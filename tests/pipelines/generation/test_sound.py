@@ -126,7 +126,9 @@ def test_compare_has_a_track_for_each_video(vsa, models, tmp_path, name, caplog)
 def test_offloading_changes_nothing(models, name, device, offload):
     def audio(offload):
         pipe = load_pipeline(models / name, device="cpu", backend="torch")
-        Offload(offload).apply(pipe, SimpleNamespace(device=torch.device(device), offloading="none"))
+        Offload(offload).apply(
+            pipe, SimpleNamespace(device=torch.device(device), offloading="none", chosen={})
+        )
         return pipe(prompt="a cat", generator=torch.Generator().manual_seed(0), output_type="np").audio
 
     torch.testing.assert_close(audio(offload), audio("none"))

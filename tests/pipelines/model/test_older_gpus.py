@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -13,9 +14,11 @@ from tests import tiny
 from tests.pipelines.helpers import TINY, decode, save, without_weights
 from tests.pipelines.model.stored import in_fp8, write
 from vsa_backend.ops import backend
+from vsa_pipelines.generation.records import read_record
 from vsa_pipelines.model.resolve import resolve
 from vsa_pipelines.presets import FAST
 from vsa_pipelines.request import Request
+from vsa_pipelines.speedups.fuse import fuse_blocks
 from vsa_pipelines.speedups.offload import Offload
 
 ON_GPU = "--device=cuda", "--offload=none", "--dtype=float16"
@@ -77,9 +80,10 @@ def test_an_fp8_file_is_compiled_only_where_inductor_can(
         "--model=model",
         "--transformer=fp8.safetensors",
         "--quantize=none",
+        "--fuse=off",
     )
     long = "--height=2048", "--width=2048", "--num-frames=33", "--steps=10000"
-    for options in long, ["--preset=fast"], ["--compile=on"]:
+    for options in long, [*long, "--preset=fast"], ["--compile=on"]:
         said = vsa(*command, *options, status=1).err
         assert ("Compiling makes the first steps slow" in said) == compiles
     assert ("--compile on cannot be used" in said) != compiles
@@ -91,7 +95,8 @@ def test_without_kernels_stock_weights_run_dense(vsa, model, gpu, tmp_path, opti
     vsa(*command, "--sparsity=0", "-o", "dense.mp4")
     gpu(TURING)
     finished = vsa(*command, *ON_GPU, "--dtype=float32", *options, "-o", "out.mp4")
-    assert finished.err.count("Ampere GPU") == 1 and "slower torch backend" not in finished.err
+    assert finished.err.count("stays dense") == 1 and "Ampere GPU" in finished.err
+    assert "slower torch backend" not in finished.err
     assert "int8" not in finished.out
     assert np.array_equal(decode(tmp_path / "out.mp4"), decode(tmp_path / "dense.mp4"))
     with av.open(str(tmp_path / "out.mp4")) as container:
@@ -131,3 +136,19 @@ def test_a_torch_without_the_row_scaled_product_is_found_before_loading(vsa, wei
     assert "--quantize fp8 cannot be used" in refusal and "Rowwise scaling" in refusal
     job = resolve(Request.of(model=weightless, device="cuda", offload="none"), FAST)
     assert "Rowwise scaling" in job.speedups.left_out["quantize"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "fuse"),
+    [(A100, [], "on"), (A100, ["--fuse=off"], "off"), (A100, ["--compile=on"], "off"), (TURING, [], "off")],
+)
+def test_wan_is_fused_by_default_where_the_kernels_run(
+    vsa, wan, gpu, graphs, tmp_path, monkeypatch, capability, options, fuse
+):
+    gpu(capability)
+    monkeypatch.setattr("vsa_backend.ops.fused.has_kernels", lambda _: False)
+    monkeypatch.setattr("vsa_pipelines.speedups.fuse.fuse_blocks", fusing := Mock(wraps=fuse_blocks))
+    quick = "--dtype=float32", "--backend=torch", "--sparsity=0", "--num-frames=1", "--steps=1"
+    vsa("generate", "a cat", "--model", wan, *ON_GPU, *quick, *options, "-o", "out.mp4")
+    assert read_record(tmp_path / "out.mp4")["options"]["fuse"] == fuse
+    assert fusing.called == (fuse == "on")

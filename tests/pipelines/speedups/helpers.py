@@ -32,4 +32,4 @@ def counting_work(pipe):
 
 def offload_on_the_cpu(pipe, offload):
     """`apply_preset` would leave it out there."""
-    Offload(offload).apply(pipe, SimpleNamespace(offloading="none", device=torch.device("cpu")))
+    Offload(offload).apply(pipe, SimpleNamespace(offloading="none", chosen={}, device=torch.device("cpu")))

@@ -159,7 +159,8 @@ def test_both_experts_loras_may_come_before_or_after():
 @pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize("way", [way for way in WAYS if way != "none"])
 def test_the_users_offloading_stays(way, is_first, device):
-    options = {"quantize": "fp8", "compile": False, "decode": "fast", "device": device}
+    decode = "fast" if way == "model" else "native"  # the others put hooks on the VAE's layers
+    options = {"quantize": "fp8", "compile": False, "decode": decode, "device": device}
     run = partial(latents, output_type="pt")
     plain, pipe = tiny_wan_pipeline().to(device), tiny_wan_pipeline()
     apply_preset(plain, cache="first-block:9", **options)
@@ -172,6 +173,15 @@ def test_the_users_offloading_stays(way, is_first, device):
     for _ in range(2):  # offloading renews its hooks after each video
         assert torch.equal(run(pipe), want)
     assert offloading_of(pipe) == way.split()[0]
+
+
+def test_a_vae_that_is_offloaded_by_layer_is_not_fused(tmp_path):
+    WAYS["sequential"](pipe := tiny_wan_pipeline(), "cpu")
+    with pytest.raises(ValueError, match=r"--decode fast cannot be used.*offloading layer by layer"):
+        on_the_cpu(pipe, decode="fast")
+    (tmp_path / "mine.json").write_text('{"decode": "fast"}')
+    with pytest.warns(UserWarning, match="leaves out decode.*offloading layer by layer"):
+        assert not on_the_cpu(pipe, tmp_path / "mine.json").chosen
 
 
 @pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
@@ -235,7 +245,9 @@ def test_the_record_says_what_was_chosen_and_why_the_rest_was_not():
         chosen, *others = str(on_the_cpu(tiny_wan_pipeline(), quantize="fp8")).splitlines()
     assert chosen.startswith("Preset fast: --sparsity 0.625:0.9375")
     assert chosen.endswith("--quantize fp8 --cache taylor:3")
-    assert others[:2] == [f"Left out {name}: it saves time only on a GPU." for name in ("decode", "compile")]
+    assert others[:3] == [
+        f"Left out {name}: it saves time only on a GPU." for name in ("decode", "fuse", "compile")
+    ]
 
 
 def test_an_output_with_lists_and_gaps_is_predicted():

@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.oracle import relative_error
 from tests.pipelines.speedups.wan_vaes import DEVICE, KINDS, decoding_pipeline, latents
-from tests.tiny import tiny_ltx_pipeline
+from tests.tiny import tiny_ltx_pipeline, tiny_wan_pipeline
 from vsa_backend.ops import fused as fused_ops
 from vsa_pipelines import apply_preset
 from vsa_pipelines.speedups.decode import fuse_decoder, unfuse_decoder
@@ -120,8 +120,9 @@ def test_what_it_does_not_know_keeps_diffusers_code(change, reason):
         change(vae)
     with pytest.warns(UserWarning, match=reason):
         assert torch.equal(pipe.vae.decode(z).sample, stock.vae.decode(z).sample)
+    (whole := tiny_wan_pipeline()).vae = stock.vae
     with pytest.raises(ValueError, match=reason):
-        fuse_decoder(stock)
+        apply_preset(whole, None, decode="fast", device=DEVICE)
 
 
 def test_another_vae_is_an_obstacle():

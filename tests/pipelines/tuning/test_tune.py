@@ -11,7 +11,7 @@ from tests.models.cases import add_trained_lora
 from tests.pipelines.model.stored import write
 from vsa_backend import Ramp, apply_vsa, save_vsa
 from vsa_pipelines.comparison.quality import psnr
-from vsa_pipelines.generation import running
+from vsa_pipelines.generation import running, writer
 from vsa_pipelines.presets import FAST
 from vsa_pipelines.request import Request
 from vsa_pipelines.tuning import trials
@@ -27,6 +27,7 @@ SMALL = ["--num-frames", 1, "--steps", 4, "--guidance", 1]
 def videos(monkeypatch):
     """The frames of every video that is made, before they are compressed."""
     made, as_frames = [], running.as_frames
+    monkeypatch.setattr(writer, "write_video", lambda chunks, *_: made.append(np.concatenate([*chunks])))
     monkeypatch.setattr(running, "as_frames", lambda video: made.append(as_frames(video)) or made[-1])
     return made
 
