@@ -41,7 +41,7 @@ def launch_rows() -> None:
     vectors = fused.Vectors(table, table.to(x.dtype).expand(1, 2, -1, -1), table[0, 0], table[0, 1])
     forms = fused.Forms(wide=True, rounded=launch.has_fp8(x.device))
     with mock.patch.object(fused, "has_kernels", lambda x: True):
-        fused.add_and_norm(x, x, vectors, gate=2, norm=fused.Norm(forms, 1e-6, shift=3))
+        fused.add_and_norm(fused.Sum(x, x, 2, x), vectors, fused.Norm(forms, 1e-6, shift=3))
         fused.gelu(hidden, forms)
 
 

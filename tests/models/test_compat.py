@@ -20,6 +20,7 @@ SOURCES = {
 # Each name, and the module whose source uses it.
 PRIVATE_NAMES = {
     "_attention_backend": "diffusers.models.modeling_utils",
+    "_AttentionBackendRegistry": "diffusers.models.attention_dispatch",
     "_parallel_config": "diffusers.models.modeling_utils",
     "_resolve_parallel_config": "diffusers.models.modeling_utils",
     "_keep_in_fp32_modules": "diffusers.models.modeling_utils",

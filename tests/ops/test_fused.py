@@ -36,27 +36,29 @@ def assert_rows(rows, want, forms, run):
 
 
 @pytest.mark.parametrize(
-    ("adds", "gate", "shift", "forms", "timesteps"),
+    ("gate", "adds", "keep", "shift", "forms", "timesteps"),
     [
-        (False, None, 0, fused.ROUNDED, (2, 1)),
-        (True, 2, None, BOTH, (1, 1)),
-        (True, None, 3, fused.WIDE, (2, 3)),
-        (True, 5, None, fused.Forms(), (1, 3)),
+        (None, False, False, 0, fused.ROUNDED, (2, 1)),
+        (2, False, False, None, BOTH, (1, 1)),
+        (2, True, True, 3, fused.WIDE, (2, 3)),
+        (None, True, True, 3, fused.WIDE, (1, 1)),
+        (5, False, True, None, fused.Forms(), (1, 3)),
     ],
 )
-def test_add_and_norm(run, adds, gate, shift, forms, timesteps):
+def test_add_and_norm(run, gate, adds, keep, shift, forms, timesteps):
     forms = supported(forms, run) if any(forms) else forms
-    x, y = run.randn(2, 96, 3).mT + 3, run.randn(2, 96, 3).mT  # strided, as VACE's tokens are
+    x, y, z = (each.mT + 1 for each in run.randn(2, 96, 3, count=3))  # strided, as VACE's tokens are
     table, (weight, bias) = run.randn(1, 6, 96).float(), run.randn(2, 96).float()
     timestep = run.randn(*timesteps, 6, 96).expand(2, 3, -1, -1)
     vectors = fused.Vectors(table, timestep, weight, bias)
-    total, rows = fused.add_and_norm(x, y if adds else None, vectors, gate, fused.Norm(forms, 0.1, shift))
+    terms = fused.Sum(x, None if gate is None else y, gate or 0, z if adds else None)
+    total, rows = fused.add_and_norm(terms, vectors, fused.Norm(forms, 0.1, shift), keep=keep)
 
     modulations = (table.double() + timestep).unbind(2)
-    want = x.double() + adds * y.double() * (1 if gate is None else modulations[gate])
-    assert relative_error(total, want) < run.tolerance
+    want = x.double() + (0 if gate is None else y * modulations[gate]) + adds * z
+    assert relative_error(total.x, want) < run.tolerance if keep else total is terms
     scale, offset = (weight, bias) if shift is None else (1 + modulations[shift + 1], modulations[shift])
-    assert_rows(rows, functional.layer_norm(total.double(), (96,), eps=0.1) * scale + offset, forms, run)
+    assert_rows(rows, functional.layer_norm(want, (96,), eps=0.1) * scale + offset, forms, run)
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
@@ -87,7 +89,8 @@ def test_rows_past_the_reach_of_32_bit_offsets(run):
     x[0, -1] *= 2
     table = torch.zeros(1, 6, 1536, device=x.device)
     want = x[:, -1:].double() * 2
-    x, _ = fused.add_and_norm(x, x, fused.Vectors(table, table.expand(*x.shape[:2], -1, -1)))
+    vectors = fused.Vectors(table, table.expand(*x.shape[:2], -1, -1))
+    x = fused.add_and_norm(fused.Sum(x, plain=x), vectors)[0].x
     got = fused.gelu(x, fused.WIDE, in_place=True).wide[:, -1:]
     assert relative_error(got, functional.gelu(want, approximate="tanh")) < run.tolerance
 

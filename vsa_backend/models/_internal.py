@@ -7,12 +7,14 @@ from vsa_backend.models.calls import adapt_to_calls, compile_ahead, describe_cal
 from vsa_backend.models.compat import (
     DECODE_METHOD,
     allow_parallelism_on_cpu,
+    attends_natively,
     context_parallel_config,
     float32_modules,
     parameter_values,
     set_loaded_from,
 )
 from vsa_backend.models.families import COMPONENTS, Components, family_of, refusal, transformers_of
+from vsa_backend.models.layer import Forward
 from vsa_backend.models.offloading import execution_device, offloading_lifted, offloading_of
 from vsa_backend.models.patch import patch_of, without_vsa
 from vsa_backend.models.steps import configure_progress_bar
@@ -33,10 +35,12 @@ __all__ = [
     "GATES",
     "INDEXERS",
     "Components",
+    "Forward",
     "LayerView",
     "adapt_to_calls",
     "adapters",
     "allow_parallelism_on_cpu",
+    "attends_natively",
     "check_parallelism",
     "compile_ahead",
     "configure_progress_bar",

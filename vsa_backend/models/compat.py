@@ -13,7 +13,7 @@ from diffusers import ParallelConfig
 from diffusers.configuration_utils import FrozenDict
 from diffusers.hooks.context_parallel import apply_context_parallel, remove_context_parallel
 from diffusers.models._modeling_parallel import ContextParallelInput
-from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
 
 class DiffusersProcessor:
@@ -25,6 +25,12 @@ class DiffusersProcessor:
 
 def attention_backend(processor: DiffusersProcessor) -> Any:
     return processor._attention_backend
+
+
+def attends_natively(processor: Any) -> bool:
+    """Whether its dense attention is PyTorch's SDPA, on its own rank."""
+    backend = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
+    return backend == AttentionBackendName.NATIVE and processor._parallel_config is None
 
 
 def inherit_configuration(processor: Any, earlier: Any) -> Any:

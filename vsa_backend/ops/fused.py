@@ -39,6 +39,15 @@ class Vectors(NamedTuple):
     bias: Tensor | None = None
 
 
+class Sum(NamedTuple):
+    """x + gated * the modulation `gate` + plain, each [batch, tokens, channels]."""
+
+    x: Tensor
+    gated: Tensor | None = None
+    gate: int = 0
+    plain: Tensor | None = None
+
+
 class Norm(NamedTuple):
     """A layer norm, and the forms of its result."""
 
@@ -69,31 +78,39 @@ def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add_and_norm(
-    x: Tensor, y: Tensor | None, vectors: Vectors, gate: int | None = None, norm: Norm = _NO_NORM
-) -> tuple[Tensor, Rows]:
-    """The sum of x [batch, tokens, channels] and any y, which the modulation `gate` scales, and the sum's norm."""
+    terms: Sum, vectors: Vectors, norm: Norm = _NO_NORM, *, keep: bool = True
+) -> tuple[Sum, Rows]:
+    """The sum, as one term if it is to be kept and else as it was, and its norm, for which it is not rounded."""
+    x, gated, gate, plain = terms
     x = x.contiguous()
     out = _empty_rows(x, norm.forms)
+    total = torch.empty_like(x) if keep else None
+    result = terms if total is None else Sum(total)
     if has_kernels(x):
-        if y is not None:
-            y = (y if y.shape == x.shape else y.expand_as(x)).contiguous()
-        return _kernels().add_and_norm(x, y, vectors, gate, norm.shift, norm.eps, out), out
+        gated, plain = (None if y is None else y.expand_as(x).contiguous() for y in (gated, plain))
+        _kernels().add_and_norm((x, gated, gate, plain), total, vectors, norm.shift, norm.eps, out)
+        return result, out
 
     dtype = working_dtype(x.dtype)
 
     def modulation(index: int) -> Tensor:
         return vectors.table[:, index].to(dtype) + vectors.timestep[:, :, index].to(dtype)
 
-    if y is not None:
-        x = (x.to(dtype) + (y if gate is None else y * modulation(gate))).to(x.dtype)
+    x = x.to(dtype)
+    if gated is not None:
+        x = x + gated * modulation(gate)
+    if plain is not None:
+        x = x + plain
+    if total is not None:
+        total.copy_(x)
     if any(norm.forms):
-        normed = functional.layer_norm(x.to(dtype), x.shape[-1:], eps=norm.eps)
+        normed = functional.layer_norm(x, x.shape[-1:], eps=norm.eps)
         if norm.shift is not None:
             normed = normed * (1 + modulation(norm.shift + 1)) + modulation(norm.shift)
         elif vectors.weight is not None and vectors.bias is not None:
             normed = normed * vectors.weight + vectors.bias
         _fill(out, normed)
-    return x, out
+    return result, out
 
 
 def gelu(x: Tensor, forms: Forms, *, in_place: bool = False) -> Rows:

@@ -25,6 +25,7 @@ from vsa_backend import VSAAttnProcessor
 from vsa_backend._internal import device_obstacle, fused
 from vsa_backend.models._internal import GATES, transformers_of
 from vsa_pipelines.speedups.fused_linears import Linears, does_nothing, has_own_forward, is_plain
+from vsa_pipelines.speedups.replay import Replayer
 from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 
 # Rows of a block's `scale_shift_table`. Each scale follows its shift.
@@ -59,18 +60,18 @@ class Fuse(Speedup):
 
 def fuse_blocks(transformer: Any) -> Counter[str]:
     """Before the hooks of caches and offloading. Returns how many blocks keep diffusers' forward, by reason."""
-    left = Counter[str]()
+    left, replayer = Counter[str](), Replayer()
     for block in blocks_of(transformer):
         if type(block) not in _FORWARDS:
             left[f"their class is {type(block).__name__}"] += 1
             continue
         with _without_splitting(block):
-            if not hasattr(block, "is_fused"):
+            if not hasattr(block, "replayer"):
                 if has_own_forward(block):
                     left["a hook or other code has replaced their forward"] += 1
                     continue
                 block.forward = partial(_FORWARDS[type(block)], block)
-            block.is_fused = True
+            block.replayer = replayer
         if block._compiled_call_impl is not None:
             left["they are compiled"] += 1
         elif not _has_plain_norms(block):
@@ -80,13 +81,13 @@ def fuse_blocks(transformer: Any) -> Counter[str]:
 
 def unfuse_blocks(transformer: Any) -> None:
     for block in blocks_of(transformer):
-        if not hasattr(block, "is_fused"):
+        if not hasattr(block, "replayer"):
             continue
         with _without_splitting(block):
             if getattr(block.forward, "func", None) in _FORWARDS.values():
-                del block.forward, block.is_fused
+                del block.forward, block.replayer
             else:  # a later hook holds our forward
-                block.is_fused = False
+                block.replayer = None
 
 
 @contextmanager
@@ -135,9 +136,8 @@ _FORWARDS: dict[type, Callable[..., Any]] = {
 
 def _can_fuse(block: Any, x: Tensor, rotary: Any) -> bool:
     """A CPU runs the kernels' plain definitions. On a GPU without kernels, those would be slower than diffusers."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not block.is_fused:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or block.replayer is None:
         return False
-    # `apply_vsa` appends what it tells the layers to the rotary tables.
     is_baseline = rotary is not None and getattr(rotary[-1], "baseline", False)
     return (
         not is_baseline
@@ -155,44 +155,56 @@ def _has_plain_norms(block: Any) -> bool:
 
 
 class _Residual:
-    """The tokens on their way through a block. A part's output is added in the same pass as the next norm."""
+    """The tokens on their way through a block. A part's output is added in the same pass as the next norm.
+
+    The sum after self-attention is never written. Reading its terms again costs no more, and saves a rounding.
+    """
 
     def __init__(self, block: Any, x: Tensor, temb: Tensor) -> None:
-        self.x = x
-        self.update: Tensor | None = None
-        self.gate: int | None = None
+        self.sum = fused.Sum(x)
         timestep = temb.contiguous() if temb.ndim == 4 else temb.contiguous().unsqueeze(1)
         table, norm = block.scale_shift_table, block.norm2
         # Offloading by layer brings this norm's weights to the device only for a call of the module.
         affine = (norm.weight, norm.bias) if is_plain(norm, FP32LayerNorm) and norm.bias is not None else ()
         self.vectors = fused.Vectors(table, timestep.expand(*x.shape[:2], *table.shape[1:]), *affine)
 
-    def add(self, update: Tensor, gate: int | None = None) -> None:
-        self.update, self.gate = update, gate
+    def add_gated(self, update: Tensor, gate: int) -> None:
+        self.sum = self.sum._replace(gated=update, gate=gate)
+
+    def add(self, update: Tensor) -> None:
+        self.sum = self.sum._replace(plain=update)
 
     def total(self) -> Tensor:
-        self.x, _ = fused.add_and_norm(self.x, self.update, self.vectors, self.gate)
-        self.update = None
-        return self.x
+        self.sum, _ = fused.add_and_norm(self.sum, self.vectors)
+        return self.sum.x
 
     def normed(self, norm: Any, shift: int | None, forms: fused.Forms) -> fused.Rows:
         if shift is None and self.vectors.weight is None:
-            return fused.as_rows(norm(self.total().float()).type_as(self.x), forms)
-        self.x, rows = fused.add_and_norm(
-            self.x, self.update, self.vectors, self.gate, fused.Norm(forms, norm.eps, shift)
-        )
-        self.update = None
+            return fused.as_rows(norm(self.total().float()).type_as(self.sum.x), forms)
+        how, is_full = fused.Norm(forms, norm.eps, shift), self.sum.plain is not None
+        self.sum, rows = fused.add_and_norm(self.sum, self.vectors, how, keep=is_full)
         return rows
 
 
 def _fused_forward(block: Any, x: Tensor, text: Tensor, temb: Tensor, rotary: Any) -> Tensor:
+    # `apply_vsa` appends what it tells the layers to the rotary tables.
+    tables = [each for each in rotary or () if isinstance(each, Tensor)]
+    sent = rotary[len(tables) :] if rotary else ()
+
+    def run(x: Tensor, text: Tensor, temb: Tensor, *tables: Tensor) -> Tensor:
+        return _run_parts(block, x, text, temb, (*tables, *sent) or None)
+
+    return block.replayer(block, run, (x, text, temb, *tables), *sent)
+
+
+def _run_parts(block: Any, x: Tensor, text: Tensor, temb: Tensor, rotary: Any) -> Tensor:
     residual, dtype = _Residual(block, x, temb), x.dtype
     normed = partial(residual.normed, block.norm1, _ATTENTION_SHIFT)
-    residual.add(_attention(block.attn1, normed, dtype, None, rotary), _ATTENTION_GATE)
+    residual.add_gated(_attention(block.attn1, normed, dtype, None, rotary), _ATTENTION_GATE)
     normed = partial(residual.normed, block.norm2, None)
     residual.add(_attention(block.attn2, normed, dtype, text, None))
     normed = partial(residual.normed, block.norm3, _FEED_FORWARD_SHIFT)
-    residual.add(_feed_forward(block.ffn, normed, dtype), _FEED_FORWARD_GATE)
+    residual.add_gated(_feed_forward(block.ffn, normed, dtype), _FEED_FORWARD_GATE)
     return residual.total()
 
 

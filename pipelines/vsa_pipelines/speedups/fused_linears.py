@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vsa_backend._internal import fused
 from vsa_pipelines.speedups import quantize
 
-_BASE_LAYERS = (nn.Linear, quantize.Fp8Linear, quantize.Fp8ProductLinear)
+BASE_LAYERS = (nn.Linear, quantize.Fp8Linear, quantize.Fp8ProductLinear)
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -45,9 +45,9 @@ class _Layer(NamedTuple):
 
 def _read(module: Any, dtype: torch.dtype) -> _Layer | None:
     """What a call of the module would compute now, or None if only a call can tell."""
-    if is_plain(module, *_BASE_LAYERS):
+    if is_plain(module, *BASE_LAYERS):
         return _Layer(module, [])
-    if not is_plain(module, lora.Linear) or not is_plain(base := module.base_layer, *_BASE_LAYERS):
+    if not is_plain(module, lora.Linear) or not is_plain(base := module.base_layer, *BASE_LAYERS):
         return None
     if module.disable_adapters:
         return None if module.merged else _Layer(base, [])  # peft takes a merged LoRA out in the call
@@ -74,7 +74,8 @@ class Linears:
         self.layers = [layer for module in modules if (layer := _read(module, dtype)) is not None]
         self.calls_modules = len(self.layers) < len(modules)
         rounds = [type(layer.base) is quantize.Fp8ProductLinear for layer in self.layers]
-        self.forms = fused.WIDE if self.calls_modules else fused.Forms(not all(rounds), any(rounds))
+        needs_wide = not all(rounds) or any(layer.loras for layer in self.layers)
+        self.forms = fused.WIDE if self.calls_modules else fused.Forms(needs_wide, any(rounds))
 
     def of(self, x: Tensor) -> list[Tensor]:
         return self(fused.as_rows(x, self.forms))
@@ -84,7 +85,9 @@ class Linears:
             return [module(rows.wide) for module in self.modules]
         outputs = [_base_product(rows, layer) for layer in self.layers]
         if downs := [each.down for layer in self.layers for each in layer.loras]:
-            low_rank = _down_product(rows, downs)
+            # The first product of all the LoRAs at once, so that the rows are read once.
+            down = downs[0] if len(downs) == 1 else torch.cat(downs)
+            low_rank = nn.functional.linear(rows.wide.flatten(0, -2), down)
             start = 0
             for output, layer in zip(outputs, self.layers, strict=True):
                 if layer.loras:
@@ -106,18 +109,6 @@ def _base_product(rows: fused.Rows, layer: _Layer) -> Tensor:
     if type(base) is quantize.Fp8Linear:
         weight = quantize.widened(weight, base.weight_scale, dtype)
     return nn.functional.linear(rows.wide.flatten(0, -2), weight, bias)
-
-
-def _down_product(rows: fused.Rows, downs: list[Tensor]) -> Tensor:
-    """The first product of all the LoRAs at once, so that the rows are read once."""
-    down = downs[0] if len(downs) == 1 else torch.cat(downs)
-    if rows.wide.shape[-1] > 0:
-        return nn.functional.linear(rows.wide.flatten(0, -2), down)
-    if missing := -len(down) % quantize.ALIGNMENT:
-        down = nn.functional.pad(down, (0, 0, 0, missing))
-    # Rounding so small a weight in each call costs microseconds, and leaves no copy that could go stale.
-    _, weight, scales = fused.as_rows(down, fused.ROUNDED)
-    return quantize.product(rows.rounded, rows.scales, weight, scales, None).to(down.dtype)
 
 
 def _joined_up(loras: list[_Lora]) -> tuple[Tensor, float]:

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import cpu_offload
-from diffusers import FirstBlockCacheConfig
+from diffusers import FirstBlockCacheConfig, attention_backend
 from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.hooks.context_parallel import ContextParallelSplitHook
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
@@ -19,18 +19,18 @@ from tests.models import cases
 from tests.oracle import relative_error
 from tests.tiny.parts import seeded
 from vsa_backend.models import apply_vsa, dense_baseline, measure_error
+from vsa_backend.models.watching import watch_layers
 from vsa_backend.ops import fused
 from vsa_pipelines import apply_preset
-from vsa_pipelines.speedups import quantize
+from vsa_pipelines.speedups import quantize, replay
 from vsa_pipelines.speedups.fuse import fuse_blocks, unfuse_blocks
+from vsa_pipelines.speedups.replay import state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 HAS_FP8 = torch.cuda.is_available() and quantize.multiplying_obstacle(torch.device("cuda")) is None
 DEVICE = torch.device("cuda" if HAS_FP8 else "cpu")
 LINEARS = r".*blocks.*(to_[qkv]|to_out\.0|add_._proj|net\.0\.proj|net\.2|proj_in|proj_out)"
-# The two blocks round differently, so on a small input either's error may be the larger by a hundredth.
-CHANCE = 1.02
 
 
 @pytest.fixture(autouse=True)
@@ -83,12 +83,14 @@ def test_every_wan_gives_diffusers_result_and_calls_no_linear_layer_of_a_block(c
 
 
 def block_errors(dtype, quantises, with_lora=False):
-    """Of the fused and the unfused block, against diffusers' in float64."""
+    """Of the fused and the unfused block, against diffusers' in float64. FP8's noise needs many samples."""
     model, _ = make(num_layers=1, attention_head_dim=64, ffn_dim=256)
     if with_lora:
         add_lora(model, r=8, lora_alpha=1, lora_bias=True)
     block = model.blocks[0]
-    inputs = [torch.randn(shape).to(DEVICE, dtype) for shape in [(2, 200, 128), (2, 40, 128), (2, 6, 128)]]
+    inputs = [
+        torch.randn(shape).to(DEVICE, dtype) for shape in [(256, 32, 128), (256, 8, 128), (256, 6, 128)]
+    ]
     torch.nn.Module.to(model, dtype)
     with torch.no_grad():
         want = copy.deepcopy(block).double()(*[x.double() for x in inputs], None)
@@ -100,18 +102,18 @@ def block_errors(dtype, quantises, with_lora=False):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_in_16_bits_it_is_as_near_to_float64_as_diffusers(dtype):
+def test_in_16_bits_it_is_nearer_to_float64_than_diffusers(dtype):
     ours, unfused = block_errors(dtype, quantises=False, with_lora=True)
-    assert ours <= CHANCE * unfused
+    assert ours < unfused
 
 
 @pytest.mark.parametrize("with_lora", [False, True])
-def test_in_fp8_it_is_as_near_to_float64_as_the_unfused_block(with_lora):
+def test_in_fp8_it_is_nearer_to_float64_than_the_unfused_block(with_lora):
     ours, unfused = block_errors(torch.bfloat16, quantises=True, with_lora=with_lora)
-    assert ours != unfused and ours <= CHANCE * unfused
+    assert ours < unfused
 
 
-def test_strong_loras_of_any_rank_act_on_rounded_rows():
+def test_strong_loras_of_any_rank_act_beside_fp8_layers():
     ours, stock, inputs = pair(case="wan-vace")
     for model in ours, stock:
         add_lora(model, r=3, lora_bias=True)
@@ -134,26 +136,77 @@ def test_the_kernels_give_what_their_definitions_give(monkeypatch):
     assert relative_error(*outputs) < 1e-5
 
 
+LORA_CHANGES = [
+    lambda model: add_lora(model, "first", lora_dropout=0.5) or model.eval(),
+    lambda model: add_lora(model, "second", r=3, lora_bias=True, target_modules=["to_k", "net.2"]),
+    lambda model: model.set_adapters(["first", "second"], [0.5, -2]),
+    lambda model: model.set_adapters(["first", "second"], [0.5, 2]),
+    lambda model: model.disable_adapters(),
+    lambda model: model.enable_adapters(),
+    lambda model: model.fuse_lora(adapter_names=["first"]),
+    lambda model: model.disable_adapters(),
+    lambda model: model.enable_adapters(),
+    lambda model: add_lora(model, "dora", use_dora=True, target_modules=["to_v", "net.0.proj"]),
+    lambda model: model.unload_lora(),
+    lambda model: model.add_adapter(LoKrConfig(r=2, target_modules=["to_q"], init_weights=False), "lokr"),
+]
+
+
 def test_it_follows_every_change_to_the_loras():
     ours, stock, inputs = pair(num_layers=1)
-    changes = [
-        lambda model: add_lora(model, "first", lora_dropout=0.5) or model.eval(),
-        lambda model: add_lora(model, "second", r=3, lora_bias=True, target_modules=["to_k", "net.2"]),
-        lambda model: model.set_adapters(["first", "second"], [0.5, -2]),
-        lambda model: model.disable_adapters(),
-        lambda model: model.enable_adapters(),
-        lambda model: model.fuse_lora(adapter_names=["first"]),
-        lambda model: model.disable_adapters(),
-        lambda model: model.enable_adapters(),
-        lambda model: add_lora(model, "dora", use_dora=True, target_modules=["to_v", "net.0.proj"]),
-        lambda model: model.unload_lora(),
-        lambda model: model.add_adapter(LoKrConfig(r=2, target_modules=["to_q"], init_weights=False), "lokr"),
-    ]
-    for change in changes:
+    inputs["attention_kwargs"] = {"scale": 0.7}
+    for change in LORA_CHANGES:
         for model in ours, stock:
             with seeded(7):
                 change(model)
-        assert_agree(ours, stock, inputs | {"attention_kwargs": {"scale": 0.7}})
+        assert_agree(ours, stock, inputs)
+        for _ in range(2 * HAS_FP8):  # the next change meets a recorded block
+            assert relative_error(cases.run(ours, inputs), cases.run(stock, inputs)) < 1e-5
+
+
+def test_every_change_to_the_loras_shows_in_the_state_that_a_replay_checks():
+    model, _ = make(num_layers=1)
+    for change in LORA_CHANGES:
+        before = state_of(model.blocks[0], None)
+        assert before == state_of(model.blocks[0], None)
+        change(model)
+        assert state_of(model.blocks[0], None) != before
+
+
+def test_a_block_is_not_replayed_if_python_has_to_run_in_it():
+    model, inputs = make(num_layers=1)
+    apply_vsa(model)
+    block, sent = model.blocks[0], []
+    with block.register_forward_pre_hook(lambda _, args: sent.append(args[-1][-1])):
+        cases.run(model, inputs)
+    assert state_of(block, sent[0]) is not None
+    assert state_of(block, sent[0]._replace(measure=True)) is None
+    hook = partial(block.ffn.net[2].register_forward_hook, print)
+    for context in hook, partial(watch_layers, model, print), partial(attention_backend, "_native_math"):
+        with context():
+            assert state_of(block, sent[0]) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["wan-i2v", "wan-ti2v", "wan-vace"])
+@pytest.mark.parametrize(
+    "settings", [{"sparsity": 0}, {"sparsity": 0.5, "precision": "int8"}, {"tolerance": 0.1}]
+)
+def test_a_replay_gives_the_same_bits_for_new_inputs(case, settings):
+    options = {"case": case, "dtype": torch.bfloat16, "grid": (4, 8, 8), "attention_head_dim": 128}
+    model, inputs = make(**options)
+    add_lora(model)
+    if HAS_FP8:
+        quantize.multiply_in_fp8(model, DEVICE)
+    apply_vsa(model, dense_layers=0, **settings)
+    fuse_blocks(model)
+    calls = [inputs | {"hidden_states": torch.randn_like(inputs["hidden_states"])} for _ in range(3)]
+    want = [cases.run(model, each) for each in calls]
+    with fused_passes() as passes:
+        got = [cases.run(model, each) for each in calls]
+    assert not passes.called and all(map(torch.equal, got, want))
+    with mock.patch.object(replay, "MOST_VALUES", 0):
+        assert torch.equal(cases.run(model, calls[2]), want[2])
 
 
 def test_gates_indexers_and_measuring_are_the_processors():

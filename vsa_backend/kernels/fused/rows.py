@@ -20,9 +20,9 @@ GELU_LINEAR = tl.constexpr(-2 * math.sqrt(2 / math.pi) / math.log(2))
 GELU_CUBIC = tl.constexpr(0.044715 * GELU_LINEAR.value)
 
 # The most channels of a row that a warp holds.
-NORM_WARP_CHANNELS = 512
+NORM_WARP_CHANNELS = 1024
 ROUND_WARP_CHANNELS = 2048
-NORM_REGISTERS = 64  # so that two programs of 16 warps fit a multiprocessor
+NORM_REGISTERS = 128  # so that two programs of 8 warps fit a multiprocessor
 
 
 @triton.jit
@@ -43,10 +43,11 @@ def _store_scale(scale_pointer: tl.tensor, magnitudes: tl.tensor) -> tl.tensor:
     return 1 / scale
 
 
-@triton.jit(do_not_specialize=["adds", "gate", "shift", "writes_wide", "writes_rounded"])
+@triton.jit(do_not_specialize=["gate", "adds_plain", "keeps", "shift", "writes_wide", "writes_rounded"])
 def _add_and_norm(
     x: tl.tensor,
-    y: tl.tensor,
+    gated: tl.tensor,
+    plain: tl.tensor,
     total: tl.tensor,
     table: tl.tensor,
     timestep: tl.tensor,
@@ -58,8 +59,9 @@ def _add_and_norm(
     rounded: tl.tensor,
     scales: tl.tensor,
     eps: tl.tensor,
-    adds: tl.tensor,
     gate: tl.tensor,
+    adds_plain: tl.tensor,
+    keeps: tl.tensor,
     shift: tl.tensor,
     writes_wide: tl.tensor,
     writes_rounded: tl.tensor,
@@ -75,13 +77,13 @@ def _add_and_norm(
     start, inside = row * WIDTH, channels < WIDTH
 
     values = _read(x + start + channels, inside)
-    if adds != 0:
-        update = _read(y + start + channels, inside)
-        if gate >= 0:
-            update *= _modulation(table, timestep, gate * WIDTH + channels, inside)
-        stored = (values + update).to(total.dtype.element_ty)
-        tl.store(total + start + channels, stored, mask=inside)
-        values = stored.to(tl.float32)
+    if gate >= 0:
+        update = _read(gated + start + channels, inside)
+        values += update * _modulation(table, timestep, gate * WIDTH + channels, inside)
+    if adds_plain != 0:
+        values += _read(plain + start + channels, inside)
+    if keeps != 0:
+        tl.store(total + start + channels, values, mask=inside)
 
     if writes_wide + writes_rounded != 0:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
@@ -160,28 +162,26 @@ def _if_supported(rounded: Tensor, device: torch.device) -> Tensor | None:
 
 
 def add_and_norm(
-    x: Tensor,
-    y: Tensor | None,
+    terms: tuple[Tensor, Tensor | None, int, Tensor | None],
+    total: Tensor | None,
     vectors: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
-    gate: int | None,
     shift: int | None,
     eps: float,
     out: tuple[Tensor, Tensor, Tensor],
-) -> Tensor:
-    """Returns the sum, and fills those of `out` that are not empty. All but the timestep must be contiguous."""
+) -> None:
+    """Fills any `total`, and those of `out` that are not empty. All but the timestep must be contiguous."""
+    x, gated, gate, plain = terms
     (batch, tokens, width), device = x.shape, x.device
     table, timestep, weight, bias = vectors
     wide, rounded, scales = out
-    total = x if y is None else torch.empty_like(x)
     launch(
         _add_and_norm, (tokens, batch), device,
-        x, x if y is None else y, total, table, timestep, *timestep.stride()[:2], weight, bias,
-        wide, _if_supported(rounded, device), scales, eps,
-        int(y is not None), -1 if gate is None else gate, -1 if shift is None else shift,
+        x, *(x if each is None else each for each in (gated, plain, total)),
+        table, timestep, *timestep.stride()[:2], weight, bias, wide, _if_supported(rounded, device), scales, eps,
+        -1 if gated is None else gate, int(plain is not None), int(total is not None), -1 if shift is None else shift,
         int(wide.numel() > 0), int(rounded.numel() > 0), width, _power_of_two(width),
         num_warps=_warps(width, NORM_WARP_CHANNELS), maxnreg=NORM_REGISTERS,
     )  # fmt: skip
-    return total
 
 
 def activate_and_round(x: Tensor, activates: bool, out: tuple[Tensor, Tensor, Tensor]) -> None:
