@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,8 @@ _LONGEST_NAME = 20  # characters. Longer cells are not looked up, which saves ti
 # An object's first key, a bracket on a line of its own, or a whole list of texts. A prompt may start with `["`.
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:|\s*\[ *\n|\s*\[\s*".*"[\s,]*\]\s*\Z', re.DOTALL)
 _LONE_HEADER = re.compile(r"(prompt|caption)\n", re.IGNORECASE)
+_NUMBER_OR_FILE = re.compile(r"[\d.]+|.*\.\w{3,4}")
+_TEXTS = ("prompt", "negative_prompt")
 _TEMPLATE = re.compile(r"!\s*\{[^}]*\}\s*=")
 
 
@@ -214,7 +216,7 @@ def _check_header(place: str, header: _Header) -> None:
 
 def _csv_records(path: Path, text: str, header: _Header) -> Iterator[Record]:
     _check_header(f"{path}, line {header.number}", header)
-    lines, separator, names, cut = io.StringIO(text).readlines(), header.separator, header.names, []
+    lines, separator, names = io.StringIO(text).readlines(), header.separator, header.names
     if titles := sum(bool(line.strip(f"{_SEPARATORS} \n")) for line in lines[: header.number - 1]):
         say(f"skipped {titles} line{'s' * (titles > 1)} above the header of {path}, line {header.number}")
     for place, cells, written in _csv_rows(path, lines, header):
@@ -232,10 +234,11 @@ def _csv_records(path: Path, text: str, header: _Header) -> Iterator[Record]:
             )
         elif any(cells):
             if not header.spaced and (name := _cut_column(written, separator, names)):
-                cut.append(f"{place}: the {name}")
+                raise UserError(
+                    f"{place}: the {name} seems to go on in the next column. Put it in double quotes, or if it "
+                    f"does end there, remove the space after the {separator!r}."
+                )
             yield place, dict(zip(names, cells, strict=False))
-    for cell in cut:  # only now, so that a file past the limit is refused without a warning for each row
-        say(f"warning: {cell} seems to go on in the next column. If so, put it in double quotes.")
 
 
 def _csv_rows(path: Path, lines: list[str], header: _Header) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -271,11 +274,16 @@ def _is_a_row(line: str, separator: str, columns: int) -> bool:
 
 
 def _cut_column(lines: list[str], separator: str, names: list[str]) -> str | None:
-    """That of a text whose next cell starts with a space, as prose does after a comma and a table does not."""
-    if f"{separator} " in "".join(lines):
-        cells = next(csv.reader(lines, delimiter=separator))
-        for name, text, following in zip(names, cells, cells[1:], strict=False):
-            is_cut = following.startswith(" ") and following.strip() and not text.startswith(" ")
-            if is_cut and _meaning(name) in ("prompt", "negative_prompt"):
-                return name
+    """That of an unquoted text whose next cell starts with a space, as prose does after a comma and a table does not.
+
+    A number or a file's name in a column that takes one is no prose.
+    """
+    if separator not in ",;" or f"{separator} " not in (row := "".join(lines)):
+        return None
+    columns = zip(names, next(csv.reader(lines, delimiter=separator)), strict=False)
+    for (name, text), (next_name, following) in pairwise(columns):
+        is_cut = text[:1].strip() and following.strip() and f"{text}{separator} " in row
+        fits = _meaning(next_name) not in (None, *_TEXTS) and _NUMBER_OR_FILE.fullmatch(following.strip())
+        if is_cut and following.startswith(" ") and _meaning(name) in _TEXTS and not fits:
+            return name
     return None

@@ -142,18 +142,34 @@ def test_the_json_of_other_tools(folder, name, content):
 
 
 @pytest.mark.parametrize(
-    ("rows", "warned"),
+    "rows",
     [
-        ("file_name,caption,notes\na.mp4,A dog, running", True),
-        ('file_name,caption,notes\na.mp4,"A dog, running",good', False),
-        ("file_name,caption,notes\na.mp4, A dog, good", False),
-        ("file_name, caption, notes\na.mp4,A dog, good", False),
+        "file_name,caption,notes\na.mp4,A dog, running",
+        "file_name,caption,notes\na.mp4,New York, 1920",
+        "file_name;caption;seed\na.mp4;A dog; running",
     ],
 )
-def test_a_caption_that_runs_into_an_empty_column_is_reported(folder, capsys, rows, warned):
+def test_a_caption_that_runs_into_an_empty_column_is_refused(folder, rows):
     write(folder, {"metadata.csv": rows})
-    read(folder)
-    assert ("line 2: the caption seems to go on" in capsys.readouterr().err) == warned
+    with pytest.raises(UserError, match=r"line 2: the caption seems to go on.*double quotes"):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    ("rows", "caption"),
+    [
+        ('file_name,caption,notes\na.mp4,"A dog, running",good', "A dog, running"),
+        ('file_name,caption,notes\na.mp4,"A dog", good', "A dog"),
+        ("file_name,caption,notes\na.mp4, A dog, good", "A dog"),
+        ("file_name, caption, notes\na.mp4,A dog, good", "A dog"),
+        ("file_name\tcaption\tnotes\na.mp4\tA dog\t good", "A dog"),
+        ("file_name,caption,seed\na.mp4,A dog, 5", "A dog"),
+        ("caption,file_name\nA dog, a.mp4", "A dog"),
+    ],
+)
+def test_a_space_after_a_caption_that_is_whole_does_no_harm(folder, rows, caption):
+    write(folder, {"metadata.csv": rows})
+    assert [clip.captions for clip in find_clips(folder, print)] == [(caption,)]
 
 
 def test_captioned_images_are_reported_and_thumbnails_are_not(tmp_path):
