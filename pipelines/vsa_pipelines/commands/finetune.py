@@ -86,7 +86,11 @@ def _add_training(add: Callable[..., object]) -> None:
     add("--expert", choices=("both", "high", "low"), help="of Wan 2.2 A14B's two (default: %(default)s)")
     add("--adapter", metavar="ID_OR_FOLDER", help="an earlier result or checkpoint to start from")
     add("--flow-shift", type=_SHIFT, metavar="SHIFT", help="of the training noise (default: as in sampling)")
-    add("--loss", choices=("flow", "distill"), help="match the clips (default), or the dense model")
+    add(
+        "--loss",
+        choices=("flow", "distill"),
+        help="match the clips (default), or the dense model (FastWan's default)",
+    )
     add("--sparsity", type=float, metavar="SHARE", help="tiles dropped (default: the model's, else 0.875)")
     add("--ramp-fraction", type=_SHARE, metavar="SHARE", help="steps to reach it in (default: %(default)s)")
     add("--lora-rank", "--rank", type=_RANK, metavar="N", help="default: %(default)s")
@@ -146,7 +150,7 @@ def _choose_loss(args: argparse.Namespace) -> str:
     if args.train == "gates" and args.mode == "grouped":
         raise UserError("--mode grouped has no gates. Use --train lora or full.")
     if args.train != "indexer":
-        return args.loss or Options.loss
+        return args.loss or "auto"
     if args.loss or args.mode:
         raise UserError(
             "--train indexer has its own loss, KL to the true tile mass, and keeps the model's mode. "
@@ -207,7 +211,7 @@ def run(args: argparse.Namespace) -> None:
         from vsa_pipelines.finetune.dry_run import dry_run
 
         dry_run(clips, request, args.buckets)
-    elif clips[0].video is None and args.loss == "flow":
+    elif clips[0].video is None and args.loss in ("auto", "flow"):
         raise UserError(
             f"{args.prompt_file or args.data} has prompts but no clips, so it needs --loss distill."
         )

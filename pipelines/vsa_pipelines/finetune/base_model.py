@@ -16,8 +16,9 @@ from vsa_backend.models._internal import adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
-from vsa_pipelines.finetune.options import NoiseRange
+from vsa_pipelines.finetune.options import NoiseLevels, NoiseRange
 from vsa_pipelines.model.calling import with_defaults
+from vsa_pipelines.model.families import fastwan
 from vsa_pipelines.model.load import load_part
 from vsa_pipelines.model.resolve import find_model
 from vsa_pipelines.model.source import EXPERTS
@@ -25,6 +26,16 @@ from vsa_pipelines.model.weights.adapters import contents_of, holds_whole_weight
 from vsa_pipelines.model.weights.provenance import shareable
 from vsa_pipelines.presets import Preset
 from vsa_pipelines.request import Request, Video
+
+
+def _noise(shift: float | str, low: float = 0.0, high: float = 1.0) -> NoiseRange | NoiseLevels:
+    if not isinstance(shift, str):
+        return NoiseRange(shift, low=low, high=high)
+    if sigmas := [sigma for sigma in fastwan.SIGMAS[:-1] if low <= sigma <= high]:
+        return NoiseLevels(sigmas)
+    raise UserError(
+        f"the {shift} sampler never reaches one of the two experts. Give a --flow-shift to train at."
+    )
 
 
 class BaseModel:
@@ -75,7 +86,7 @@ class BaseModel:
         config = self.model.scheduler_config
         return float(config.get("flow_shift") or config.get("shift") or 1)
 
-    def noise_ranges(self, shift: float, expert: str) -> dict[str, NoiseRange]:
+    def noise_ranges(self, shift: float | str, expert: str) -> dict[str, NoiseRange | NoiseLevels]:
         """Of each transformer that is trained."""
         boundary, parts = self.model.index.get("boundary_ratio"), self.model.transformer_parts
         if boundary is None or len(parts) == 1:
@@ -83,8 +94,8 @@ class BaseModel:
                 raise UserError(
                     f"--expert names one of Wan 2.2's two, and {self.model.name} has one transformer."
                 )
-            return {parts[0]: NoiseRange(shift)}
-        ranges = {"high": NoiseRange(shift, low=boundary), "low": NoiseRange(shift, high=boundary)}
+            return {parts[0]: _noise(shift)}
+        ranges = {"high": _noise(shift, low=boundary), "low": _noise(shift, high=boundary)}
         return {EXPERTS[name]: noise for name, noise in ranges.items() if expert in (name, "both")}
 
     @property

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vsa_pipelines.data.dataset import Dataset, Entry, Example, example_order
-from vsa_pipelines.finetune.options import NoiseRange, Options
+from vsa_pipelines.finetune.options import NoiseLevels, NoiseRange, Options
 from vsa_pipelines.model.families.training import Training
 
 NO_PROMPT = ""
@@ -54,7 +54,7 @@ class Batches:
     dataset: Dataset
     family: Training
     text_length: int | None
-    ranges: Mapping[str, NoiseRange]
+    ranges: Mapping[str, NoiseRange | NoiseLevels]
     device: torch.device
 
     def steps(

@@ -23,10 +23,11 @@ class Options:
 
     steps: int = 1000
     train: str = "lora"
-    loss: str = "flow"
+    loss: str = "flow"  # "auto" is a resumed run's own, else that which suits the model
     mode: str | None = None  # None is the adapter's, else "vsa"
     expert: str = "both"
-    flow_shift: float | None = None  # None is a resumed run's own, else that of sampling
+    # None is a resumed run's own, else that of sampling. For a sampler with fixed levels, that is its name.
+    flow_shift: float | str | None = None
     lora_rank: int = 32
     lora_alpha: int | None = None
     ramp_fraction: float = 0.3
@@ -76,6 +77,16 @@ class NoiseRange:
         """The one that this share of the draws stay below."""
         low, high = (_shifted(sigma, 1 / self.shift) for sigma in (self.low, self.high))
         return _shifted(low + share * (high - low), self.shift)
+
+
+@dataclass(frozen=True)
+class NoiseLevels:
+    """A distilled model only ever meets the few sigmas of its sampler."""
+
+    sigmas: Sequence[float]
+
+    def sigma(self, share: float) -> float:
+        return sorted(self.sigmas)[int(share * len(self.sigmas))]
 
 
 def _shifted(level: float, shift: float) -> float:

@@ -68,11 +68,13 @@ def announce_start(
     sharing = f", {method} over {processes} processes" if processes > 1 else ""
     weights = sum(weight.numel() for weight in trainer.weights.values())
     text = f", text length {video.text_length}" if video.text_length else ""
+    shift = options.flow_shift
+    noise = f"the {shift} sampler's noise levels" if isinstance(shift, str) else f"shift {shift:g}"
     lines = [
         f"Data: {len(dataset.examples)} clips of {video.num_frames} frames at {video.fps:g} fps "
         f"({buckets}){text}, and {len(dataset.validation) or 'none'} for validation",
         f"Training: {options.train} ({weights:,} weights), {options.loss} loss, learning rate "
-        f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, shift {options.flow_shift:g}, "
+        f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, {noise}, "
         f"{trainer.mode} mode at sparsity {base.sparsity:g} from step {start.ramp_steps + 1}",
         f"Device: {accelerator.device}, {str(activation_dtype(accelerator)).removeprefix('torch.')}{sharing}",
     ]

@@ -67,7 +67,7 @@ def check_data(checkpoint: Path, recorded: dict[str, Any], now: dict[str, Any], 
     _compare(checkpoint, recorded, now)
 
 
-def trained_shift(recorded: dict[str, Any], base: BaseModel) -> float:
+def trained_shift(recorded: dict[str, Any], base: BaseModel) -> float | str:
     """Earlier releases record one only if it was given, and otherwise trained at the scheduler's."""
     return recorded.get("flow_shift") or base.schedulers_shift
 

@@ -55,10 +55,11 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
         )
     output = Output(options)
     checkpoint = output.check(base, [clip.video for clip in clips + validation if clip.video])
-    shift = options.flow_shift or _default_shift(base, checkpoint)
+    loss, shift = _default_loss_and_shift(base, checkpoint)
+    loss, shift = loss if options.loss == "auto" else options.loss, options.flow_shift or shift
     ranges = base.noise_ranges(shift, options.expert)
     _check_against_adapter(options, base, list(ranges))
-    options = replace(options, mode=options.mode or _default_mode(options, base), flow_shift=shift)
+    options = replace(options, mode=options.mode or _default_mode(options, base), loss=loss, flow_shift=shift)
     accelerator = start_accelerator(options)
     announce_machine(accelerator, base, options)
     with output.claim() if accelerator.is_main_process else nullcontext():
@@ -124,10 +125,13 @@ def _default_mode(options: Options, base: BaseModel) -> str:
     return "grouped" if modes == {"grouped"} and options.train == "lora" else "vsa"
 
 
-def _default_shift(base: BaseModel, checkpoint: Path | None) -> float:
+def _default_loss_and_shift(base: BaseModel, checkpoint: Path | None) -> tuple[str, float | str]:
     if checkpoint:
-        return trained_shift(checkpoints.read_state(checkpoint).recipe, base)
-    return base.video.flow_shift or base.schedulers_shift
+        recipe = checkpoints.read_state(checkpoint).recipe
+        return recipe.get("loss", "flow"), trained_shift(recipe, base)
+    if base.video.sampler == "fastwan":  # the flow loss would teach it to need many steps again
+        return "distill", "fastwan"
+    return "flow", base.video.flow_shift or base.schedulers_shift
 
 
 def _held_out(dataset: Dataset, options: Options, start: State) -> int:

@@ -23,7 +23,7 @@ from tests.tiny import tiny_wan_pipeline
 from vsa_backend import apply_vsa, save_vsa
 from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
-from vsa_pipelines.finetune import base_model, losses
+from vsa_pipelines.finetune import base_model, losses, run
 from vsa_pipelines.presets import read_defaults
 
 
@@ -138,6 +138,31 @@ def test_a_resumed_run_keeps_its_shift(runs, is_released):
     edit_json(runs.model / "vsa_defaults.json", flow_shift=12)
     assert_same_run(unbroken, runs.train("--resume --steps 2"))
     assert "with a change" not in runs.said
+
+
+@pytest.fixture
+def fastwan(runs):
+    runs.model = write_model(runs.folder / "FastWan")
+    return runs
+
+
+def test_fastwan_is_distilled_at_the_levels_of_its_sampler(fastwan, batches, monkeypatch):
+    monkeypatch.setitem(losses.LOSSES, "distill", losses.LOSSES["flow"])  # which notes its batches
+    fastwan.train("--steps 4 --batch-size 4")
+    assert "distill loss" in fastwan.said and "wears away" not in fastwan.said
+    sigmas = torch.cat([batch.sigma for batch in batches]).unique()
+    assert sigmas.tolist() == pytest.approx([0.522, 0.757, 1], abs=1e-3)
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_resumed_fastwan_run_keeps_its_loss_and_noise(fastwan, monkeypatch, is_earlier):
+    with monkeypatch.context() as patch:
+        if is_earlier:
+            patch.setattr(run, "_default_loss_and_shift", lambda *_: ("flow", 3.0))
+        unbroken = fastwan.train("--ramp-fraction 0 --steps 2", "unbroken")
+        fastwan.train("--ramp-fraction 0 --steps 1")
+    assert_same_run(unbroken, fastwan.train("--resume --steps 2"))
+    assert "with a change" not in fastwan.said and ("flow loss" in fastwan.said) == is_earlier
 
 
 def test_the_negative_prompt_steers_samples_and_stays_with_the_result(runs, sampled):
