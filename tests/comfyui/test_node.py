@@ -215,3 +215,12 @@ def test_a_graph_that_torch_compile_model_made_without_the_node_is_not_used_with
         compiled = partial(wrapper, compiled)
     got = compiled(x, options)
     torch.testing.assert_close(got, the_op(*[x[:, :, None]] * 3, sparsity=0.75).flatten(2))
+
+
+@pytest.mark.parametrize("gate", [None, torch.nn.Linear(1, 1)])
+def test_gates_that_comfyui_kept_are_said_to_be_unused(gate, caplog):
+    model = Model()
+    model.model = torch.nn.ModuleDict({"attn": torch.nn.Module()})
+    model.model.attn.to_gate_compress = gate
+    patched(model)
+    assert ("neither its gates" in caplog.text) == (gate is not None)

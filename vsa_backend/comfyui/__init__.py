@@ -85,6 +85,11 @@ class VideoSparseAttention:
             checked_settings(**either, **others), gated=False, indexed=False, stepped=True
         )
         check_backend(settings.backend)
+        if _has_gates(getattr(model, "model", None)):
+            logger.warning(
+                "VideoSparseAttention: this checkpoint was trained with VSA, and the node uses neither its gates nor "
+                "its tiles. To run it as it was trained, use `vsa generate` or apply_vsa."
+            )
 
         model = model.clone()
         options = model.model_options.setdefault("transformer_options", {})
@@ -100,6 +105,12 @@ class VideoSparseAttention:
 
 
 NODE_CLASS_MAPPINGS = {"VideoSparseAttention": VideoSparseAttention}
+
+
+def _has_gates(model: object) -> bool:
+    """ComfyUI keeps H3's. It drops Wan's as it loads them, and logs those itself as "unet unexpected"."""
+    layers = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return any(getattr(layer, "to_gate_compress", None) is not None for layer in layers)
 
 
 def _number_or_text(value: str) -> float | str:
