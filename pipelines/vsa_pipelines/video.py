@@ -35,6 +35,10 @@ class Sound:
     samples: NDArray[np.float32]  # [channels, samples], from -1 to 1
     rate: int
 
+    @property
+    def layout(self) -> str:
+        return "mono" if len(self.samples) == 1 else "stereo"
+
 
 def as_sound(samples: Any, rate: int) -> Sound:
     """From a tensor [channels, samples]."""
@@ -140,12 +144,12 @@ def write_video(
         codec.color_primaries = codec.color_trc = codec.colorspace = _BT709
         codec.color_range = ColorRange.MPEG
         # Every stream must be added before the first packet.
-        tracks = [_add_track(container, sound) for sound in sounds]
+        tracks = [container.add_stream("aac", sound.rate, layout=sound.layout) for sound in sounds]
         for image in chain([first], images):
             container.mux(stream.encode(image))
         container.mux(stream.encode())
         for track, sound in zip(tracks, sounds, strict=True):
-            samples = av.AudioFrame.from_ndarray(sound.samples, format="fltp", layout=track.layout.name)
+            samples = av.AudioFrame.from_ndarray(sound.samples, format="fltp", layout=sound.layout)
             samples.sample_rate, samples.pts = sound.rate, 0
             container.mux([*track.encode(samples), *track.encode()])
 
@@ -162,7 +166,3 @@ def _as_yuv(chunks: Iterator[Any]) -> Iterator[av.VideoFrame]:
             dst_colorspace=Colorspace.ITU709,
             dst_color_range=ColorRange.MPEG,
         )
-
-
-def _add_track(container: av.container.OutputContainer, sound: Sound) -> av.AudioStream:
-    return container.add_stream("aac", sound.rate, layout="mono" if len(sound.samples) == 1 else "stereo")

@@ -8,8 +8,9 @@ import av
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKLMiniMaxH3, ModularPipeline
+from diffusers import AutoencoderKLMiniMaxH3, LTX2Pipeline, ModularPipeline
 from PIL import Image
+from transformers import Gemma3ForConditionalGeneration, PreTrainedTokenizerFast
 
 from tests.pipelines.helpers import decode, edit_json, planned, save, without_weights
 from tests.tiny import tiny_h3_pipeline, tiny_ltx2_pipeline
@@ -53,11 +54,15 @@ def tracks(path):
             stream = container.streams.audio[number]
             assert stream.codec_context.name == "aac"
             found.append(
-                (stream.rate, np.concatenate([frame.to_ndarray() for frame in container.decode(stream)], 1))
+                (
+                    stream.codec_context.sample_rate,
+                    np.concatenate([frame.to_ndarray() for frame in container.decode(stream)], 1),
+                )
             )
     return found
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_a_tone_comes_back_in_time_and_on_its_channel(tmp_path):
     tone = torch.zeros(2, 24000)
     tone[0, 12000:] = 0.5 * torch.sin(torch.arange(12000) * 0.1)
@@ -250,3 +255,26 @@ def test_fasth3_without_its_recipe_is_known_by_its_gates_or_name(vsa, models, tm
     assert "has no fastvideo_inference.json" in vsa("generate", "a cat", "--model", name, status=1).err
     write_defaults(tmp_path / name, Request.of(steps=8, sparsity=0.8))
     assert planned("--model", name).steps == 8
+
+
+def test_ltx2s_text_encoder_gets_line_breaks_as_in_stock_diffusers(vsa, models, tmp_path, monkeypatch):
+    def noting(encoder, input_ids, **others):
+        seen.append(input_ids.tolist())
+        return forward(encoder, input_ids, **others)
+
+    seen, forward, prompt = [], Gemma3ForConditionalGeneration.forward, "a\nb\n\nc"
+    monkeypatch.setattr(Gemma3ForConditionalGeneration, "forward", noting)
+    tokenizer_file = shutil.copytree(models / "ltx2", tmp_path / "ltx2") / "tokenizer/tokenizer.json"
+    keeps_spacing = {"type": "Metaspace", "replacement": "▁"}  # as Gemma's tokenizer does
+    edit_json(tokenizer_file, normalizer=None, pre_tokenizer=keeps_spacing)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tokenizer_file.parent)
+    stock = LTX2Pipeline.from_pretrained("ltx2", tokenizer=tokenizer)
+    for text in prompt, "a b c":
+        stock.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=8)
+    want, on_one_line = seen
+    assert want != on_one_line
+    (tmp_path / "p.csv").write_text(f'prompt,seed\n"{prompt}",0')
+    for given in prompt, "--prompt-file=p.csv":
+        seen.clear()
+        vsa("generate", given, "--model=ltx2", "--height=32", "--width=32", "--num-frames=9")
+        assert seen[0] == want
