@@ -23,6 +23,7 @@ Suite = dict[str, Cases]  # by workload
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
 GAINS = {
     "fast over stock with its cache, FP8 and compiling": (["stock, cache, FP8, compiled"], ["fast"]),
+    "fast over itself with stock attention": (["fast, stock attention"], ["fast"]),
     "fast over stock, decoding included": (["stock", "decoding"], ["fast", "decoding, fast"]),
 }
 COLOURS = {"dense": "#9aa0a6", "FastVideo": "#e8a33d", "vsa": "#1a73e8", "grouped": "#34a853"}
@@ -72,7 +73,7 @@ def block_table(suites: dict[str, Suite]) -> str:
 def video_table(suite: Suite) -> str:
     """Seconds, and for denoising the speedup over the stock model run eagerly. A column for each model.
 
-    Where `fast` was run, two more rows give its gain over stock with the same speed-ups, and with decoding.
+    Where `fast` was run, more rows give its other gains.
     """
 
     def cell(cases: Cases, name: str) -> str:

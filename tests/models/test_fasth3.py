@@ -91,10 +91,13 @@ def test_what_cannot_run_as_trained_is_refused(release, tmp_path, name, recipe, 
     assert not gate_parameters(model)
 
 
-def test_a_missing_recipe_is_reported_and_one_beside_another_model_is_not_read(release, tmp_path):
+def test_a_missing_recipe_is_refused_and_one_beside_another_model_is_not_read(release, tmp_path):
     shutil.copytree(release[0] / "transformer", tmp_path / "FastH3-8-Step-V2" / "transformer")
-    with pytest.warns(UserWarning, match="has no fastvideo_inference.json"):
-        apply_vsa(transformer_of(tmp_path / "FastH3-8-Step-V2"))
+    model = transformer_of(tmp_path / "FastH3-8-Step-V2")
+    with pytest.raises(ValueError, match="has no fastvideo_inference"):
+        apply_vsa(model)
+    apply_vsa(model, sparsity=0.8)
+    assert gate_parameters(model)
 
     wan = tiny_wan_transformer()
     wan.save_pretrained(tmp_path / "wan")

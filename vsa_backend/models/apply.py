@@ -103,7 +103,7 @@ def apply_vsa(
     changes = []
     for name, transformer in transformers.items():
         component = name if len(transformers) > 1 else None
-        recipe = None if checkpoint is None else checkpoints.find_recipe(transformer, checkpoint)
+        recipe = None if checkpoint is None else checkpoints.find_recipe(transformer, checkpoint, given)
         found = None if checkpoint is None else checkpoints.read_weights(transformer, checkpoint, component)
         changes.append(_prepare_change(pipe_or_transformer, transformer, given, found, recipe))
     if given.get("dense_fraction") and not all(change.stepped for change in changes):
@@ -283,7 +283,7 @@ def _prepare_change(
     _check_no_processor_is_lost(transformer)
     if (parallel := context_parallel_config(transformer)) is not None:
         check_parallelism(parallel, head_shape(layers[0])[0])
-    recipe = recipe or (checkpoints.find_recipe(transformer, None) if patch is None else patch.recipe)
+    recipe = recipe or (checkpoints.find_recipe(transformer, None, given) if patch is None else patch.recipe)
     if patch is None and found is None and not present:
         found = checkpoints.find_weights(transformer)
 

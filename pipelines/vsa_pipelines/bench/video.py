@@ -73,6 +73,7 @@ class VideoBenchmark:
             # As options, so that one which cannot work is an error, and is not left out of the time.
             speedups: Arguments = {"cache": FAST.request.speedups.cache, "quantize": "fp8"}
             yield row("stock, cache, FP8, compiled", is_sparse=False, compile=True, **speedups)
+            yield row("fast, stock attention", is_sparse=False, preset="fast", decode="native", **speedups)
             yield row("fast", preset="fast", decode="native", **speedups)
         if self.is_whole:
             yield from _decoding_cases(inputs["hidden_states"].float())

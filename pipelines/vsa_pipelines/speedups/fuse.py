@@ -44,7 +44,8 @@ class Fuse(Speedup):
         for transformer in target.transformers.values():
             if not any(type(block) in _FORWARDS for block in blocks_of(transformer)):
                 return f"only the blocks of Wan and Wan VACE can be fused, and {type(transformer).__name__} has others"
-        return None if target.device.type == "cpu" else device_obstacle(target.device)
+        lacks_kernels = target.device.type != "cpu" and device_obstacle(target.device)
+        return "Triton cannot run here" if lacks_kernels else None
 
     def why_no_gain(self, target: Target) -> str | None:
         return "compiling was asked for" if target.options.compile == "on" else super().why_no_gain(target)

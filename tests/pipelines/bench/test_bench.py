@@ -128,6 +128,9 @@ def test_video_cases(monkeypatch):
     assert decoded.shape == (1, 3, 5, 80, 112) and not torch.equal(decoded, fast)
     for name in "stock", "grouped":
         assert torch.equal(results.pop(f"{name}, compiled"), results[name])
+    assert torch.equal(
+        results.pop("fast, stock attention"), results["stock, cache, FP8, compiled"]
+    )  # no CPU fuses
     assert len({out.double().sum().item() for out in results.values()}) == 5
     assert "46 of 100 passes run" in describe_call(cases["fast"].function.func)
     assert [cases[name].scale for name in ("stock", "stock, cache, FP8, compiled", "fast")] == [20, 46 / 5, 1]

@@ -97,8 +97,10 @@ def read_weights(transformer: Any, checkpoint: str | os.PathLike[str], component
     return min(sources, key=lambda source: source.distance(transformer)).read_weights(transformer)
 
 
-def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> fasth3.Recipe | None:
-    """FastH3's, from `checkpoint` or where the transformer was loaded from."""
+def find_recipe(
+    transformer: Any, checkpoint: str | os.PathLike[str] | None, given: Mapping[str, Any]
+) -> fasth3.Recipe | None:
+    """FastH3's, from `checkpoint` or where the transformer was loaded from. Only a stated sparsity can replace it."""
     origin = os.fspath(checkpoint or loaded_from(transformer) or "")
     if not origin or not fasth3.may_have_recipe(supported_class(transformer).__name__):
         return None
@@ -111,11 +113,10 @@ def find_recipe(transformer: Any, checkpoint: str | os.PathLike[str] | None) -> 
         folder = download(origin, [fasth3.RECIPE_FILE])  # diffusers fetches only the components
     if (folder / fasth3.RECIPE_FILE).is_file():
         return fasth3.read_recipe(folder / fasth3.RECIPE_FILE)
-    if named_fasth3:
-        warnings.warn(
-            f"{origin} has no {fasth3.RECIPE_FILE}, so the schedule and sparsity that it was trained with are "
-            "not set. Copy that file from the release.",
-            stacklevel=4,
+    if named_fasth3 and "sparsity" not in {*given, *recorded_settings(transformer)}:
+        raise ValueError(
+            f"{origin} has no {fasth3.RECIPE_FILE}, which gives the schedule and sparsity that it was trained "
+            "with. Copy that file from the release, or pass sparsity and set the schedule yourself"
         )
     return None
 
