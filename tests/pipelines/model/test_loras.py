@@ -457,8 +457,6 @@ def test_alpha_is_read_from_the_files_beside_pefts_and_our_weights(small, write,
     cases.add_trained_lora(trained, r=RANK, lora_alpha=1)
     tensors = {f"base_model.model.{key}": x for key, x in get_peft_model_state_dict(trained).items()}
     file = write(tensors, "adapter_model.safetensors")
-    with pytest.warns(UserWarning, match="alpha is taken to equal the rank"):
-        loaded(model, file)
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": 1}))
     assert_same_output(loaded(model, file), trained, inputs)
     stock = copy.deepcopy(trained)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from tests import tiny
 from tests.models import cases
 from tests.pipelines.helpers import edit_json, save
-from tests.pipelines.model.stored import E4M3, as_bytes, filled, in_fp8, original, write
+from tests.pipelines.model.stored import E4M3, as_bytes, filled, in_fp8, loaded, original, write
 from tests.pipelines.speedups.helpers import offload_on_the_cpu
 from tests.tiny.h3 import make_fasth3
 from vsa_backend import apply_vsa, load_vsa, save_vsa
@@ -26,9 +26,7 @@ from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model import load
 from vsa_pipelines.model.families import open_model
-from vsa_pipelines.model.weights.contents import read_contents
 from vsa_pipelines.model.weights.finding import find_file
-from vsa_pipelines.model.weights.reading import load_transformer
 from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 
 pytestmark = pytest.mark.filterwarnings("ignore:This video has fewer")
@@ -37,15 +35,6 @@ WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 Q = "blocks.0.self_attn.q"
 # As in FastH3's FP8 release.
 FP8_CONFIG = {"quant_method": "fp8", "fmt": "e4m3", "weight_scheme": "per_channel"}
-
-
-def loaded(model, file, dtype=torch.float32):
-    """`file` as a transformer with `model`'s config, with no pipeline around it."""
-    model.save_config(file.parent / "transformer")
-    source = SimpleNamespace(name="tiny", folder=file.parent, skeletons={"transformer": model}, recipe=None)
-    return load_transformer(
-        source, "transformer", read_contents([file], model, file.name), dtype, folder=None
-    )
 
 
 def assert_same_output(got, want, inputs):

@@ -84,7 +84,7 @@ class H3(Model):
     def _has_gates(self) -> bool:
         """A damaged file is left for loading to report."""
         for path in (self.folder / "transformer").glob("*.safetensors"):
-            with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+            with suppress(SafetensorError, OSError), safe_open(path, "pt", backend="pread") as file:
                 if any(GATES.attribute in name for name in file.keys()):  # noqa: SIM118
                     return True
         return False

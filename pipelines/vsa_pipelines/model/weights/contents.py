@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from vsa_backend.models._internal import GATES, INDEXERS, family_of
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import ModelSource
-from vsa_pipelines.model.weights.headers import FLOATS, Entry, read_header, unfolded
+from vsa_pipelines.model.weights.comfy import COMFY_QUANTISED
+from vsa_pipelines.model.weights.headers import FLOATS, FP8, Entry, read_header, unfolded
 from vsa_pipelines.model.weights.names import Names, Rows, Stored, has_no_effect, without_prefix
+from vsa_pipelines.model.weights.pruned import skeleton_for, time_table
 from vsa_pipelines.model.weights.quantisation import (
     NOTE,
     SCALE,
@@ -41,10 +43,19 @@ class Weight(NamedTuple):
 class Contents:
     weights: list[Weight]
     other_parts: list[str]  # which the file holds too
+    skeleton: Any  # the model's own, unless the weights are pruned
 
     @property
     def quantised_dtypes(self) -> list[str]:
         return sorted({weight.entry.dtype for weight in self.weights} - FLOATS.keys())
+
+    @property
+    def formats(self) -> set[str]:
+        """As `Target.formats` names them."""
+        return {
+            "FP8" if x in FP8 else "ComfyUI" if x in COMFY_QUANTISED else "GGUF"
+            for x in self.quantised_dtypes
+        }
 
     @property
     def nbytes(self) -> int:
@@ -54,12 +65,15 @@ class Contents:
     def is_stock(self) -> bool:
         """Whether `from_pretrained` reads it rightly. `apply_vsa` then reads the gates."""
         own = (weight for weight in self.weights if not GATES.owns(weight.entry.key))
-        return not self.quantised_dtypes and all(x.place.targets == [x.entry.key] for x in own)
+        has_stock_names = all(x.place.targets == [x.entry.key] for x in own)
+        return has_stock_names and not self.quantised_dtypes and time_table(self.skeleton) is None
 
 
 def read_contents(files: Sequence[Path], skeleton: Any, name: str) -> Contents:
     """`name` is for messages."""
-    header, names = read_header(*files), Names(skeleton)
+    header = read_header(*files)
+    skeleton = skeleton_for(header.entries, skeleton)
+    names = Names(skeleton)
     entries = [entry for entry in header.entries if not has_no_effect(entry.key)]
     other_parts = _other_parts(entries, names)
     entries = [entry for entry in entries if _part(entry.key) not in other_parts]
@@ -99,7 +113,7 @@ def read_contents(files: Sequence[Path], skeleton: Any, name: str) -> Contents:
         keys = [without_prefix(entry.key) for entry in entries]
         guess = next(_guesses(keys, names, skeleton), "It is incomplete, or for another size or variant")
         raise UserError(f"{name} does not fit this model's transformer: {', and '.join(reasons)}. {guess}.")
-    return Contents(found, sorted(other_parts))
+    return Contents(found, sorted(other_parts), skeleton)
 
 
 def folder_contents(model: ModelSource, folder: Path, part: str) -> Contents | None:
@@ -114,7 +128,16 @@ def folder_contents(model: ModelSource, folder: Path, part: str) -> Contents | N
         refuse_scales(read_header(*files), name)
         return None
     packed = (folder / part).glob("nvfp4_weights.safetensors")  # FastVideo's, which no index lists
-    return read_contents([*files, *packed], model.skeleton(part), name)
+    contents = read_contents([*files, *packed], model.skeleton(part), name)
+    # `apply_vsa` reads a folder's gates by itself, and knows only FP8's scales.
+    for place, entry, _ in contents.weights:
+        if entry.dtype in COMFY_QUANTISED and (
+            GATES.owns(place.targets[0]) or INDEXERS.owns(place.targets[0])
+        ):
+            raise UserError(
+                f"{name} has {entry.key} in {entry.dtype}. Give its file to --transformer instead."
+            )
+    return contents
 
 
 def _weight_files(folder: Path, stem: str) -> list[Path]:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,8 @@ from safetensors import SafetensorError
 from vsa_backend.models._internal import from_hub
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import EXPERTS, ModelSource
+
+PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 _PARTS_OF_TEXT = re.compile(
     r"(?:(?P<expert>high|low)=)?(?P<name>.+?)(?::(?P<scale>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?))?",
@@ -36,6 +39,10 @@ class WeightFile:
     scale: float
     name: str  # the path or Hub ID in `text`
     experts: tuple[str, ...]  # "high", "low" or both; empty if the model has one transformer
+
+    @property
+    def states_scale(self) -> bool:
+        return not self.text.endswith(self.name)
 
     def __str__(self) -> str:
         experts = " and ".join(f"{expert}-noise" for expert in self.experts)
@@ -82,12 +89,20 @@ def _locate(name: str, suffixes: tuple[str, ...]) -> Path:
     repository, file = on_hub.groups()
     try:
         files = [file] if file else from_hub(partial(_files_of, repository, suffixes), is_one_file=True)
-        download = partial(huggingface_hub.hf_hub_download, repository, _only_file(name, files, suffixes))
-        return Path(from_hub(download, is_one_file=True))
+        file = _only_file(name, files, suffixes)
+        path = _download(repository, file)
     except FileNotFoundError as error:
         raise UserError(
             f"there is no file {name}, and the Hugging Face Hub did not supply it: {error}"
         ) from error
+    if path.name == PEFT_WEIGHTS:
+        with suppress(FileNotFoundError):  # other trainers use that name too, and need no config
+            _download(repository, file.removesuffix(PEFT_WEIGHTS) + PEFT_CONFIG)
+    return path
+
+
+def _download(repository: str, file: str) -> Path:
+    return Path(from_hub(partial(huggingface_hub.hf_hub_download, repository, file), is_one_file=True))
 
 
 def _files_of(repository: str, suffixes: tuple[str, ...], local_files_only: bool = False) -> list[str]:

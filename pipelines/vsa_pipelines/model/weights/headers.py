@@ -1,13 +1,12 @@
 """What a safetensors or GGUF file holds, from its header. A tensor's data is read only when it is asked for."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
@@ -16,10 +15,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.weights.mapping import MappedFile, Span
 
 # The dtypes that can be loaded, as the two formats spell them.
-FLOATS = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}  # with their bytes
-FP8 = {"F8_E4M3", "F8_E5M2"}
+FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+TORCH_DTYPES = FLOATS | FP8 | {"I8": torch.int8, "U8": torch.uint8}
 GGUF_QUANTISED = {kind.name for kind in SUPPORTED_GGUF_QUANT_TYPES} - FLOATS.keys()
 
 
@@ -29,7 +30,7 @@ class Entry:
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
-    read: Callable[[], Tensor]
+    read: Callable[..., Tensor]  # takes `keep`, as `MappedFile.read` does
     full_precision: bool = False  # the file asks that this weight's products are not taken in FP8
 
 
@@ -45,35 +46,57 @@ def read_header(*paths: Path) -> Header:
     metadata: dict[str, str] = {}
     for path in paths:
         try:
-            if path.suffix.lower() == ".gguf":
-                reader = gguf.GGUFReader(path)
-                entries += [_gguf_entry(reader, tensor) for tensor in reader.tensors]
-            else:
-                file = safe_open(path, "pt")
-                entries += [_safetensors_entry(file, key) for key in file.keys()]  # noqa: SIM118
-                metadata |= file.metadata() or {}
+            header = _gguf_header(path) if path.suffix.lower() == ".gguf" else _safetensors_header(path)
         except (OSError, ValueError, IndexError, SafetensorError) as error:
             raise UserError(
                 f"cannot load {path}, which must be complete and have safetensors or GGUF weights: {error}. "
                 "Download it again."
             ) from error
+        entries += header.entries
+        metadata |= header.metadata
     return Header(sorted(entries, key=lambda entry: entry.key), metadata)
 
 
-def _safetensors_entry(file: Any, key: str) -> Entry:
-    stored = file.get_slice(key)
-    shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
-    return Entry(key, shape, dtype, math.prod(shape) * FLOATS.get(dtype, 1), partial(file.get_tensor, key))
+def _safetensors_header(path: Path) -> Header:
+    """The library checks the header, and does not tell where a tensor lies."""
+    checked = safe_open(path, "pt", backend="pread")
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        stored = json.loads(stream.read(length))
+    metadata = stored.pop("__metadata__", None) or {}
+    spans = {key: Span(*(8 + length + offset for offset in x["data_offsets"])) for key, x in stored.items()}
+    file = MappedFile(path, spans.values())
+
+    def entry(key: str) -> Entry:
+        shape, dtype, span = tuple(stored[key]["shape"]), stored[key]["dtype"], spans[key]
+
+        def read(keep: bool = False) -> Tensor:
+            if dtype not in TORCH_DTYPES:
+                return checked.get_tensor(key)
+            return file.read(span, TORCH_DTYPES[dtype], keep).view(shape)
+
+        return Entry(key, shape, dtype, span.stop - span.start, read)
+
+    return Header([entry(key) for key in stored], metadata)
 
 
-def _gguf_entry(reader: gguf.GGUFReader, tensor: gguf.ReaderTensor) -> Entry:
+def _gguf_header(path: Path) -> Header:
+    reader = gguf.GGUFReader(path)
+    if reader.byte_order != "I":
+        raise ValueError("its byte order is not this machine's")
+    spans = [Span(tensor.data_offset, tensor.data_offset + int(tensor.n_bytes)) for tensor in reader.tensors]
+    file = MappedFile(path, spans)
+    return Header(
+        [_gguf_entry(reader, x, file, span) for x, span in zip(reader.tensors, spans, strict=True)], {}
+    )
+
+
+def _gguf_entry(reader: gguf.GGUFReader, tensor: gguf.ReaderTensor, file: MappedFile, span: Span) -> Entry:
     dtype = tensor.tensor_type.name
 
-    def read() -> Tensor:
-        data = torch.from_numpy(tensor.data.copy())
-        if dtype in GGUF_QUANTISED:
-            return GGUFParameter(data, quant_type=tensor.tensor_type)
-        return data.view(torch.bfloat16) if dtype == "BF16" else data
+    def read(keep: bool = False) -> Tensor:
+        data = file.read(span, TORCH_DTYPES.get(dtype, torch.uint8), keep).view(*tensor.data.shape[:-1], -1)
+        return GGUFParameter(data, quant_type=tensor.tensor_type) if dtype in GGUF_QUANTISED else data
 
     entry = Entry(tensor.name, tuple(tensor.shape.tolist()[::-1]), dtype, tensor.n_bytes, read)
     stated = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
@@ -90,8 +113,8 @@ def _reshaped(entry: Entry, shape: tuple[int, ...]) -> Entry:
     if math.prod(shape) != math.prod(entry.shape):
         raise ValueError(f"{entry.key} is {list(entry.shape)}, and is said to have been {list(shape)}")
 
-    def read() -> Tensor:
-        tensor = entry.read()
+    def read(keep: bool = False) -> Tensor:
+        tensor = entry.read(keep)
         if isinstance(tensor, GGUFParameter) and shape[-1] % gguf.GGML_QUANT_SIZES[tensor.quant_type][0] == 0:
             return tensor.reshape(*shape[:-1], -1)  # each row is still whole blocks of bytes
         return dequantize_gguf_tensor(tensor).reshape(shape)

@@ -15,6 +15,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from vsa_backend.models._internal import GATES, adapters
+from vsa_pipelines.model.weights.finding import PEFT_CONFIG, PEFT_WEIGHTS
 from vsa_pipelines.model.weights.names import WRAPPERS, Names, Stored, without_prefix
 from vsa_pipelines.text import read_json_object
 
@@ -91,8 +92,8 @@ def recorded_config(
         config = dict(json.loads(metadata["lora_adapter_metadata"]))
         prefix = "connectors." if part == "connectors" else "transformer."
         return {key.removeprefix(prefix): value for key, value in config.items()}
-    if path.name == "adapter_model.safetensors" and path.with_name("adapter_config.json").is_file():  # peft
-        return read_json_object(path.with_name("adapter_config.json"))
+    if path.name == PEFT_WEIGHTS and path.with_name(PEFT_CONFIG).is_file():
+        return read_json_object(path.with_name(PEFT_CONFIG))
     if path.match(adapters.WEIGHTS_PATTERN) and path.with_name(adapters.MANIFEST).is_file():
         lora = read_json_object(path.with_name(adapters.MANIFEST))["transformers"]["transformer"]["lora"]
         return {"lora_alpha": lora["alpha"], "alpha_pattern": lora["other_alphas"]} if lora else {}

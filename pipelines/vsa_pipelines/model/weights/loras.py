@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import filterfalse
 from pathlib import Path
@@ -17,19 +17,23 @@ from vsa_backend.models._internal import GATES
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights.adapters import parts_with_gates
-from vsa_pipelines.model.weights.finding import DOES_NOT_FIT, WeightFile, find_file
+from vsa_pipelines.model.weights.finding import DOES_NOT_FIT, PEFT_CONFIG, PEFT_WEIGHTS, WeightFile, find_file
 from vsa_pipelines.model.weights.lora_differences import LoraDifferences
 from vsa_pipelines.model.weights.lora_layouts import LORA_LAYERS, Changes, read_changes, recorded_config
 from vsa_pipelines.model.weights.names import has_no_effect
+from vsa_pipelines.model.weights.pruned import new_skeleton, time_table
 
 _FOR_CONNECTORS = re.compile(r"^(connectors|text_embedding_projection)\.|_embeddings_connector")  # LTX-2's
 
 
-def find_lora(text: str, source: ModelSource) -> WeightFile:
-    """From [high=|low=]PATH_OR_ID[:SCALE]. With no expert named, it is for both. Checks the file's header."""
+def find_lora(text: str, source: ModelSource, skeletons: Mapping[str, Any] | None = None) -> WeightFile:
+    """From [high=|low=]PATH_OR_ID[:SCALE]. With no expert named, it is for both.
+
+    Checks the file's header against `skeletons`, which are the source's own by default.
+    """
     lora = find_file(text, source, (".safetensors",))
     with _refusing(lora):
-        changes = _read(lora, source.skeletons, header_only=True)
+        changes = _read(lora, skeletons or source.skeletons, header_only=True)
     if unused := changes[lora.parts[0]].unused:
         warnings.warn(
             f"{text} has {len(unused)} tensors for the image input of Wan 2.1 I2V, such as {unused[0]}. "
@@ -39,13 +43,15 @@ def find_lora(text: str, source: ModelSource) -> WeightFile:
     return lora
 
 
-def check_gates(loras: Sequence[WeightFile], adapter: Path | None, source: ModelSource) -> None:
+def check_gates(
+    loras: Sequence[WeightFile], adapter: Path | None, source: ModelSource, skeletons: Mapping[str, Any]
+) -> None:
     """Raise if the adapter, which loads later, would overwrite a LoRA's gates. Reads no LoRA's weights."""
     if adapter is None:
         return
     for lora in loras:
         with warnings.catch_warnings(action="ignore"):  # `find_lora` has given them
-            changes = _read(lora, source.skeletons, header_only=True)
+            changes = _read(lora, skeletons, header_only=True)
         for part in lora.parts:
             if any(map(GATES.owns, changes[part].replacements)) and part in parts_with_gates(adapter, source):
                 raise UserError(
@@ -58,8 +64,8 @@ def load_loras(pipe: Any, loras: Sequence[WeightFile]) -> None:
     """As peft adapters named lora_1, lora_2 and so on."""
     parts = {part for lora in loras for part in (*lora.parts, "connectors")}
     models = {part: getattr(pipe, part) for part in parts if hasattr(pipe, part)}
-    with torch.device("meta"):  # quantising and peft change a loaded model's shapes and names
-        skeletons = {part: type(model).from_config(model.config) for part, model in models.items()}
+    # Quantising and peft change a loaded model's shapes and names.
+    skeletons = {part: new_skeleton(model, time_table(model)) for part, model in models.items()}
     scales: dict[str, dict[str, float]] = defaultdict(dict)
     replaced: set[tuple[str, str]] = set()
     for number, lora in enumerate(loras, 1):
@@ -97,16 +103,43 @@ def _read(lora: WeightFile, skeletons: Mapping[str, Any], header_only: bool) -> 
     changes = {}
     for part, own in by_part.items():
         config = recorded_config(lora.path, metadata, own, part, skeletons[part])
-        changes[part] = read_changes(own, config, skeletons[part])
-        if header_only and not config and any(key.startswith("base_model.") for key in own):
-            warnings.warn(
-                f"{lora.text} was saved by peft, which keeps alpha in an adapter_config.json beside "
-                "adapter_model.safetensors. Without it, alpha is taken to equal the rank.",
-                stacklevel=3,
-            )
+        changes[part] = _changes_to(skeletons[part], own, config)
+        if header_only and not config:
+            _check_alpha_is_known(lora, own)
     if not any(x.factors or x.differences or x.replacements or x.lokr for x in changes.values()):
         raise ValueError("it has no weights for the transformer")
     return changes
+
+
+def _changes_to(skeleton: Any, tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> Changes:
+    try:
+        return read_changes(tensors, config, skeleton)
+    except ValueError as error:
+        if time_table(skeleton) is None:
+            raise
+        read_changes(tensors, config, new_skeleton(skeleton, None))  # raises if it fits neither
+        raise ValueError(
+            "it changes the time embedder or the AdaLN layers of the full H3, and these weights are pruned of "
+            "them. Use the full weights, or a version of the LoRA for pruned ones"
+        ) from error
+
+
+def _check_alpha_is_known(lora: WeightFile, keys: Collection[str]) -> None:
+    """Under peft's own name, the file is half of an adapter, and peft refuses it too.
+
+    Under another name it was published by itself, for diffusers and ComfyUI, which take alpha to equal the rank.
+    """
+    from_peft = any(key.startswith("base_model.") for key in keys)
+    if not from_peft or lora.states_scale or any(key.endswith("alpha") for key in keys):
+        return
+    fix = f"give lora_alpha / r as its scale, such as {lora.text}:1"
+    if lora.path.name == PEFT_WEIGHTS:
+        raise ValueError(f"peft keeps its strength in {PEFT_CONFIG}. Put that file beside it, or {fix}")
+    warnings.warn(
+        f"{lora.text} was saved by peft, and has no alpha. As in diffusers and ComfyUI, alpha is taken to equal the "
+        f"rank. If you have its {PEFT_CONFIG}, {fix}.",
+        stacklevel=4,
+    )
 
 
 def _add_adapter(changes: Changes, model: Any, adapter: str) -> None:
@@ -130,6 +163,10 @@ def _add_adapter(changes: Changes, model: Any, adapter: str) -> None:
         path = next(path for path, layer in model.named_children() if hasattr(layer, "in_features"))
         factors[f"{path}.weight"] = _zero_factors(model.get_submodule(path))
 
+    for key in changes.lokr:  # peft gives a LoKr's product the shape of the stored weight
+        layer = _layer_of(model, key)
+        if layer.weight.shape[1:] != _input_shape(layer):
+            raise ValueError(f"{key} is a LoKr on a packed weight. Use weights in bf16, FP8 or INT8")
     state = {key: _like(tensor, _layer_of(model, key)) for key, tensor in changes.lokr.items()}
     for name, (down, up) in factors.items():
         layer, path = _layer_of(model, name), name.removesuffix(".weight")

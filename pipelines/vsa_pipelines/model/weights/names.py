@@ -185,6 +185,7 @@ _H3_BLOCK = {
 _H3 = {
     **_under("transformer_blocks.*", "blocks.*", _H3_BLOCK),
     **_under("token_refiner.refiner_blocks.*", "token_refiner.blocks.*", _H3_BLOCK),
+    "time_embedder.table": "adaln_t_table",  # of pruned H3
     **_two_layers("time_embedder", "time_embedder", "proj_in", "proj_out"),
     **_under("norm_out", "final_layer", {"linear": "adaln_proj.linear"}),
     "proj_in": "video_patch_proj",

@@ -7,21 +7,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from diffusers.quantizers.quantization_config import QuantizationMethod as DiffusersMethod
 from transformers.utils.quantization_config import QuantizationMethod as TransformersMethod
 
 from vsa_pipelines.console import UserError
+from vsa_pipelines.model.weights.comfy import COMFY_QUANTISED, FORMATS, take_weight
 from vsa_pipelines.model.weights.headers import FLOATS, FP8, GGUF_QUANTISED, Entry, Header
 from vsa_pipelines.model.weights.names import without_prefix
 
 SCALE = re.compile(r"\.(scale_weight|weight_scale)$")  # the weight is the stored one times this
-# ComfyUI's notes on the format, and the scales of a layer's input, which is not quantised here.
+# ComfyUI's notes on the format, and the scales of a layer's input, which only NVFP4 uses.
 NOTE = re.compile(r"(^|\.)(scaled_fp8|comfy_quant|scale_input|input_scale)$")
 
 _NVFP4 = re.compile(r"nvfp4|\.weight_scale_2$|\.weight_global_scale$")
 _FP8_FORMATS = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
-_ADVICE = "Use a release in bf16, fp16, FP8 with a scale for each tensor or row, or GGUF."
+_ADVICE = (
+    "Use a release in bf16, fp16, FP8 with a scale for each tensor or row, GGUF, or ComfyUI's INT8 or NVFP4."
+)
 
 
 def library_reads(config: Mapping[str, Any], library: str, name: str) -> bool:
@@ -38,25 +40,27 @@ def library_reads(config: Mapping[str, Any], library: str, name: str) -> bool:
 
 
 def checked_entries(header: Header, name: str) -> list[Entry]:
-    """Raises on other forms than FP8. An FP8 weight that ComfyUI stored as bytes gets its dtype back."""
-    if packed := next((entry for entry in header.entries if _NVFP4.search(entry.key)), None):
-        raise _unread(name, "NVFP4", packed.key)
-    notes, entries = _comfyui_notes(header, name), []
+    """Raises on forms that are not read. A weight in INT8 or NVFP4 becomes one entry together with its scales."""
+    notes, entries = _comfyui_notes(header, name), {entry.key: entry for entry in header.entries}
     for entry in header.entries:
         layer, _, kind = without_prefix(entry.key).rpartition(".")
-        if kind == "weight" and layer in notes:
-            form, full_precision = notes[layer]
-            if form not in _FP8_FORMATS:
-                raise _unread(name, form.upper(), layer)
-            entry = replace(
-                _as_fp8(entry, form) if entry.dtype == "U8" else entry, full_precision=full_precision
-            )
-        entries.append(entry)
-    return entries
+        if kind != "weight" or layer not in notes:
+            continue
+        note = notes[layer]
+        if (form := note["format"]) in FORMATS:
+            entries[entry.key] = take_weight(entries, entry.key, note, name)
+        elif form not in _FP8_FORMATS or note.get("convrot"):
+            raise _unread(name, form.upper() + (" with ConvRot" if note.get("convrot") else ""), layer)
+        else:
+            entry = _as_fp8(entry, form) if entry.dtype == "U8" else entry
+            entries[entry.key] = replace(entry, full_precision=bool(note.get("full_precision_matrix_mult")))
+    if packed := next(filter(_NVFP4.search, entries), None):
+        raise _unread(name, "NVFP4", packed)
+    return list(entries.values())
 
 
 def check_weight(weight: Entry, scale: Entry | None, file_is_scaled: bool, name: str) -> None:
-    if weight.dtype not in {*FLOATS, *FP8, *GGUF_QUANTISED}:
+    if weight.dtype not in {*FLOATS, *FP8, *GGUF_QUANTISED, *COMFY_QUANTISED}:
         raise _unread(name, re.sub(r"^I(?=\d)", "INT", weight.dtype), weight.key)
     if scale is None:
         if (
@@ -79,16 +83,17 @@ def check_weight(weight: Entry, scale: Entry | None, file_is_scaled: bool, name:
 
 def refuse_scales(header: Header, name: str) -> None:
     """For a part that its library loads, which would leave the scales unread."""
-    for entry in checked_entries(header, name):
+    for entry in header.entries:
         if SCALE.search(entry.key):
             raise UserError(
                 f"{name} has scaled weights ({entry.key}), and only a transformer's are read. "
                 "Take this part from the model's bf16 release."
             )
+    checked_entries(header, name)
 
 
-def _comfyui_notes(header: Header, name: str) -> dict[str, tuple[str, bool]]:
-    """Each layer's format, and whether to multiply in full precision. JSON in the metadata, or beside each weight."""
+def _comfyui_notes(header: Header, name: str) -> dict[str, dict[str, Any]]:
+    """Each layer's format and options. They are JSON in the metadata, or beside each weight."""
     place = "_quantization_metadata"
     try:
         layers = json.loads(header.metadata[place])["layers"] if place in header.metadata else {}
@@ -101,15 +106,16 @@ def _comfyui_notes(header: Header, name: str) -> dict[str, tuple[str, bool]]:
         raise UserError(f"{name} is damaged: {place} does not state a format ({error!r}).") from error
 
 
-def _note(stated: Any) -> tuple[str, bool]:
-    if isinstance(stated, str):
-        return stated, False
-    rotation = " with ConvRot" if stated.get("convrot") else ""  # the weights are rotated
-    return f"{stated['format']}{rotation}", bool(stated.get("full_precision_matrix_mult"))
+def _note(stated: Any) -> dict[str, Any]:
+    """Options may lie beside the format, or under `params`."""
+    note = {"format": stated} if isinstance(stated, str) else stated.get("params", {}) | stated
+    return note | {"format": note["format"].lower()}
 
 
 def _as_fp8(entry: Entry, form: str) -> Entry:
-    return replace(entry, dtype=_FP8_FORMATS[form], read=lambda: entry.read().view(getattr(torch, form)))
+    """ComfyUI may store an FP8 weight as bytes."""
+    dtype = _FP8_FORMATS[form]
+    return replace(entry, dtype=dtype, read=lambda keep=False: entry.read(keep).view(FP8[dtype]))
 
 
 def _unread(name: str, form: str, evidence: str) -> UserError:

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from vsa_backend.models._internal import GATES, INDEXERS, family_of, float32_modules, set_loaded_from
 from vsa_pipelines.console import UserError
 from vsa_pipelines.model.source import ModelSource
+from vsa_pipelines.model.weights.comfy import COMFY_QUANTISED, ComfyLinear, guard_comfy_weights
 from vsa_pipelines.model.weights.contents import Contents, folder_contents, read_contents
 from vsa_pipelines.model.weights.finding import WeightFile, find_file
-from vsa_pipelines.speedups.quantize import FP8_DTYPES, Fp8Linear, guard_scales, widened
+from vsa_pipelines.model.weights.headers import FLOATS, FP8, GGUF_QUANTISED
+from vsa_pipelines.model.weights.pruned import modulation_weights, prune, time_table
+from vsa_pipelines.speedups.quantize import Fp8Linear, guard_scales, widened
 from vsa_pipelines.text import read_json_object
 
 
@@ -70,28 +73,32 @@ def load_transformer(
     config.pop("quantization_config", None)
     with init_empty_weights(include_buffers=False):
         transformer = type(source.skeletons[part]).from_config(config)
-    blocks, in_float32 = family_of(transformer).blocks, float32_modules(transformer)
+        if (table := time_table(contents.skeleton)) is not None:
+            prune(transformer, table, dtype)
+    blocks, in_float32 = family_of(transformer).blocks, _float32_weights(transformer)
     linears = {f"{name}.weight" for name, x in transformer.named_modules() if isinstance(x, nn.Linear)}
+    in_blocks = {name for name in linears - in_float32 if name.partition(".")[0] in blocks}
 
     state, quantised = {}, {}
     for place, entry, stored_scale in contents.weights:
+        wide = torch.float32 if place.targets[0] in in_float32 else dtype
+        stays_quantised = entry.dtype not in FLOATS and not widen and place.targets[0] in in_blocks
+        keep = len(place.rows) == 1 and (stays_quantised or FLOATS.get(entry.dtype) == wide)
         scale = torch.ones(1) if stored_scale is None else stored_scale.read().float()
         scales = place.split(scale.reshape(-1, 1).expand(place.shape[0], 1).contiguous())
-        for name, tensor in place.split(entry.read()).items():
-            path = name.split(".")
-            is_quantised = tensor.dtype in FP8_DTYPES or isinstance(tensor, GGUFParameter)
-            if in_float32.intersection(path):
-                state[name] = _dequantised(tensor, scales[name], torch.float32)
-            elif is_quantised and not widen and name in linears and path[0] in blocks:
-                quantised[name.removesuffix(".weight")] = tensor, scales[name]
+        for name, tensor in place.split(entry.read(keep)).items():
+            # A GGUF weight whose rows were regrouped is wide already.
+            if stays_quantised and (entry.dtype not in GGUF_QUANTISED or isinstance(tensor, GGUFParameter)):
+                quantised[name.removesuffix(".weight")] = entry.dtype, tensor, scales[name]
             else:
-                state[name] = _dequantised(tensor, scales[name], dtype)
+                state[name] = _dequantised(entry.dtype, tensor, scales[name], wide)
 
     transformer.load_state_dict(state, strict=False, assign=True)
-    for name, (weight, scale) in quantised.items():
+    for name, (form, weight, scale) in quantised.items():
         bias = transformer.get_submodule(name).bias
-        transformer.set_submodule(name, _quantised_linear(weight, scale, bias, dtype))
+        transformer.set_submodule(name, _quantised_linear(form, weight, scale, bias, dtype))
     guard_scales(transformer)
+    guard_comfy_weights(transformer)
     marked = {
         name for weight in contents.weights if weight.entry.full_precision for name in weight.place.targets
     }
@@ -107,15 +114,26 @@ def load_transformer(
     return transformer.eval()
 
 
-def _dequantised(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype in FP8_DTYPES:
+def _float32_weights(transformer: Any) -> set[str]:
+    modules, names = float32_modules(transformer), transformer.state_dict()
+    return {name for name in names if modules.intersection(name.split("."))} | modulation_weights(transformer)
+
+
+def _dequantised(form: str, tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if form in FP8:
         return widened(tensor.reshape(len(tensor), -1), scale, dtype).view(tensor.shape)
+    if form in COMFY_QUANTISED:
+        return tensor.float().dequantize().to(dtype)
     return dequantize_gguf_tensor(tensor).to(dtype)
 
 
-def _quantised_linear(weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linear:
-    if not isinstance(weight, GGUFParameter):
+def _quantised_linear(
+    form: str, weight: Any, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> nn.Linear:
+    if form in FP8:
         return Fp8Linear(weight, scale, bias, dtype)
+    if form in COMFY_QUANTISED:
+        return ComfyLinear(weight, bias, dtype)
     rows, columns = weight.quant_shape
     with torch.device("meta"):
         linear = GGUFLinear(columns, rows, compute_dtype=dtype)
