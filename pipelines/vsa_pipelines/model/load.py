@@ -23,7 +23,6 @@ from vsa_pipelines.model.resolve import Job, find_model, on_this_machine
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights.adapters import load_adapter
 from vsa_pipelines.model.weights.contents import folder_contents
-from vsa_pipelines.model.weights.headers import FP8
 from vsa_pipelines.model.weights.loras import load_loras
 from vsa_pipelines.model.weights.reading import load_transformer, transformer_contents
 from vsa_pipelines.presets import read_preset
@@ -96,7 +95,7 @@ def load(job: Job) -> Any:
     folder = model.weights_folder(without=job.transformers)
     for part, contents in transformer_contents(model, job.transformers, folder).items():
         origin = None if part in job.transformers else folder
-        widen = not FP8.isdisjoint(contents.quantised_dtypes) and not holds_fp8(job.device)
+        widen = "FP8" in contents.formats and not holds_fp8(job.device)
         if widen:
             warnings.warn(f"PyTorch has no FP8 on {job.device}, so the {part} is widened.", stacklevel=2)
         parts[part] = load_transformer(model, part, contents, job.dtype, folder=origin, widen=widen)
@@ -123,7 +122,7 @@ def apply_job(pipe: Any, job: Job) -> None:
 
 
 def load_part(source: ModelSource, folder: Path, part: str, dtype: torch.dtype) -> Any:
-    """One part of the pipeline in `folder`, on the CPU. FP8 weights are widened, to be trained or merged."""
+    """One part of the pipeline in `folder`, on the CPU. Quantised weights are widened, to be trained or merged."""
     library, class_name = source.parts[part]
     if part.startswith("tokenizer"):
         return _load_tokenizer(folder / part, class_name)

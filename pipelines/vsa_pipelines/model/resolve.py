@@ -24,7 +24,6 @@ from vsa_pipelines.model.families.model import Model, check_steps
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE
 from vsa_pipelines.model.weights.adapters import base_model_of, find_adapter, read_manifest_or_state
 from vsa_pipelines.model.weights.finding import WeightFile
-from vsa_pipelines.model.weights.headers import FP8
 from vsa_pipelines.model.weights.loras import check_gates, find_lora
 from vsa_pipelines.model.weights.reading import find_transformers, transformer_contents
 from vsa_pipelines.presets import Preset, read_defaults
@@ -246,23 +245,21 @@ def on_this_machine(draft: Draft) -> Job:
     """Also finds the user's files of weights, and refuses those that do not fit."""
     model, options = draft.model, draft.options
     check_layer_count(model, draft.wanted.attention.sparsity)
-    loras = [find_lora(text, model) for text in options.weights.lora or ()]
-    check_gates(loras, draft.adapter, model)
     transformers = find_transformers(options.weights.transformer or (), model)
     device = choose_device(options.machine.device)
     dtype = _dtype(model, options.machine.dtype, device)
 
     contents = transformer_contents(model, transformers, model.folder)
-    stored = {name for found in contents.values() for name in found.quantised_dtypes}
-    sizes = {
-        name: x.num_parameters() * model.dtype_of(name, dtype).itemsize for name, x in model.skeletons.items()
-    }
+    skeletons = model.skeletons | {part: found.skeleton for part, found in contents.items()}
+    loras = [find_lora(text, model, skeletons) for text in options.weights.lora or ()]
+    check_gates(loras, draft.adapter, model, skeletons)
+    sizes = {name: x.num_parameters() * model.dtype_of(name, dtype).itemsize for name, x in skeletons.items()}
     target = Target(
         pipeline=getattr(diffusers, model.pipeline),
-        parts=model.skeletons | {"scheduler": model.scheduler(draft.video)},
+        parts=skeletons | {"scheduler": model.scheduler(draft.video)},
         device=device,
         sizes=sizes | {part: found.nbytes for part, found in contents.items() if found.quantised_dtypes},
-        formats=frozenset("FP8" if name in FP8 else "GGUF" for name in stored),
+        formats=frozenset(name for found in contents.values() for name in found.formats),
         tokens=draft.tokens,
     )
     speedups = choose(target, draft.preset, options.with_values(offload=options.speedups.offload or "auto"))

@@ -30,7 +30,12 @@ from vsa_pipelines.request import PART_OF, Attention, Request, as_options
 from vsa_pipelines.speedups.speedup import Speedup, Target
 
 _USUAL_GRID, _USUAL_STEPS = (21, 30, 52), 50  # Wan at 480x832x81
-_QUANTISED_LAYERS = {"Fp8Linear": "FP8", "Fp8ProductLinear": "FP8", "GGUFLinear": "GGUF"}
+_QUANTISED_LAYERS = {
+    "Fp8Linear": "FP8",
+    "Fp8ProductLinear": "FP8",
+    "GGUFLinear": "GGUF",
+    "ComfyLinear": "ComfyUI",
+}
 
 
 @dataclass(frozen=True)

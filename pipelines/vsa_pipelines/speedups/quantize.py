@@ -28,6 +28,8 @@ class Quantize(Speedup):
     def obstacle(self, target: Target) -> str | None:
         if "GGUF" in target.formats:
             return "GGUF weights are quantised already"
+        if "ComfyUI" in target.formats:
+            return "INT8 and NVFP4 weights are quantised already"
         layers = [
             layer for each in target.transformers.values() for layer in layers_to_quantize(each).values()
         ]

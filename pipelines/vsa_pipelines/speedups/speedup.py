@@ -20,7 +20,7 @@ class Target:
     parts: Mapping[str, Any]
     device: torch.device
     sizes: Mapping[str, int]  # each part's bytes
-    formats: frozenset[str]  # of weights that are quantised already: "FP8" or "GGUF"
+    formats: frozenset[str]  # of weights that are quantised already: "FP8", "GGUF" or "ComfyUI"
     tokens: int  # of the largest video to expect
     offloading: str = "none"  # that the pipeline has already
     options: Speedups = field(default_factory=Speedups)  # that the user gave
