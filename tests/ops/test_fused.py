@@ -35,6 +35,14 @@ def assert_rows(rows, want, forms, run):
     assert ((rows.rounded.double() * rows.scales - want).abs() <= 1.01 * half_step).all()
 
 
+@pytest.mark.parametrize(("rows", "columns", "has_bias"), [(9, 48, True), (1, 1040, False)])
+def test_scale_product(run, rows, columns, has_bias):
+    x, bias = run.randn(rows, columns), run.randn(columns) if has_bias else None
+    row_scales, column_scales = run.randn(rows, 1).float(), run.randn(columns, 1).float()
+    want = row_scales.double() * x.double() * column_scales.double().T + (bias.double() if has_bias else 0)
+    assert relative_error(fused.scale_product(x, row_scales, column_scales, bias), want) < run.tolerance
+
+
 @pytest.mark.parametrize(
     ("gate", "adds", "keep", "shift", "forms", "timesteps"),
     [

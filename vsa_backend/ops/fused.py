@@ -135,6 +135,18 @@ def as_rows(x: Tensor, forms: Forms) -> Rows:
     return out
 
 
+def scale_product(x: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None) -> Tensor:
+    """Finishes a product [rows, columns] that was taken with unit scales, in its own memory if it can.
+
+    The scales are [rows, 1] and [columns, 1].
+    """
+    if torch.compiler.is_compiling() or x.requires_grad or not has_kernels(x):
+        scaled = (x * row_scales).mul_(column_scales.T)
+        return (scaled if bias is None else scaled.add_(bias)).to(x.dtype)
+    _kernels().scale_product(x, row_scales.contiguous(), column_scales.contiguous(), bias)
+    return x
+
+
 def add_norm_silu(
     x: Tensor,
     bias: Tensor,
