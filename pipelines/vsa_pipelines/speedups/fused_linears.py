@@ -105,7 +105,8 @@ def _base_product(rows: fused.Rows, layer: _Layer) -> Tensor:
         if each.bias is not None:
             bias = each.bias * each.scale if bias is None else bias.add(each.bias, alpha=each.scale)
     if type(base) is quantize.Fp8ProductLinear:
-        return quantize.product(rows.rounded, rows.scales, weight, base.weight_scale, bias).to(dtype)
+        factors = rows.rounded, rows.scales, weight, base.weight_scale
+        return quantize.product(*factors, bias, base.unit_scales).to(dtype)
     if type(base) is quantize.Fp8Linear:
         weight = quantize.widened(weight, base.weight_scale, dtype)
     return nn.functional.linear(rows.wide.flatten(0, -2), weight, bias)

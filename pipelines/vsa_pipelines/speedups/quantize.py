@@ -39,8 +39,9 @@ class Quantize(Speedup):
 
     def apply(self, pipe: Any, target: Target) -> None:
         will_move = "offload" in target.chosen and target.offload == "none"
+        unit_scales = needs_unit_scales(target.device)
         for transformer in target.transformers.values():
-            multiply_in_fp8(transformer, target.device, move=will_move)
+            multiply_in_fp8(transformer, target.device, move=will_move, unit_scales=unit_scales)
 
 
 def holds_fp8(device: torch.device) -> bool:
@@ -58,19 +59,29 @@ def multiplying_obstacle(device: torch.device) -> str | None:
     if device.type == "cpu":
         return None
     if is_nvidia and torch.cuda.get_device_capability(device) >= (8, 9):
-        return _trial_failure(device)
+        failure = _trial_failure(device, needs_unit_scales(device))
+        return failure and f"this build of PyTorch cannot multiply in FP8: {failure}"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return f"multiplying in FP8 needs an NVIDIA GPU from Ada (RTX 40, L4) or Hopper on, and this is {name}"
 
 
-def _trial_failure(device: torch.device) -> str | None:
-    """Some builds of PyTorch, such as those for Windows, lack the product with a scale for each row."""
+def needs_unit_scales(device: torch.device) -> bool:
+    """The product with a scale for each row is slower than bf16 on Ada, and some builds, as for Windows, lack it."""
+    if device.type != "cuda":
+        return False
+    is_ada = torch.cuda.get_device_capability(device) == (8, 9)
+    return is_ada or _trial_failure(device, unit_scales=False) is not None
+
+
+def _trial_failure(device: torch.device, unit_scales: bool) -> str | None:
     try:
         rows, scale = fused.rounded(torch.ones(ALIGNMENT, ALIGNMENT, device=device))
-        _on_tensor_cores(rows, scale, rows, scale, scale.flatten())
+        if unit_scales:
+            _unscaled(rows, rows)
+        else:
+            _row_scaled(rows, scale, rows, scale, scale.flatten())
     except (RuntimeError, ValueError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        return f"this build of PyTorch cannot multiply in FP8 with a scale for each row: {cause}"
+        return str(error).partition("\n")[0].rstrip(".")
     return None
 
 
@@ -79,15 +90,29 @@ def widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (weight.float() * scale).to(dtype)
 
 
-def product(rows: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer on rounded rows, in bf16. A CPU simulates it in fp32."""
+def product(
+    rows: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, unit_scales: bool
+) -> Tensor:
+    """A linear layer on rounded rows, in bf16. A CPU simulates it in fp32.
+
+    With `unit_scales`, the tensor cores multiply the FP8 values as they are, and a second pass scales the result.
+    """
+    if unit_scales:
+        unscaled = _unscaled(rows, weight) if rows.is_cuda else rows.float() @ weight.float().T
+        return fused.scale_product(unscaled, scale, weight_scale, bias)
     if rows.is_cuda:
-        return _on_tensor_cores(rows, scale, weight, weight_scale, bias)
+        return _row_scaled(rows, scale, weight, weight_scale, bias)
     weight = widened(weight, weight_scale, torch.float32)
     return nn.functional.linear(rows.float() * scale, weight, None if bias is None else bias.float())
 
 
-def _on_tensor_cores(
+def _unscaled(rows: Tensor, weight: Tensor) -> Tensor:
+    """bf16 has the range for any sum of products of E4M3."""
+    one = torch.ones((), dtype=torch.float32, device=rows.device)
+    return torch._scaled_mm(rows, weight.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def _row_scaled(
     rows: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
 ) -> Tensor:
     # bf16 is the one dtype of bias and result that every supported torch takes here.
@@ -161,13 +186,15 @@ class _LastRounding:
 class Fp8ProductLinear(Fp8Linear):
     """Rounds each row of its input to FP8 too, and multiplies on the FP8 tensor cores. For inference."""
 
+    unit_scales = False  # see `product`
+
     def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__(weight, scale, bias, dtype)
         self.rounding, self.keeps_rounding = _LastRounding(), False
 
     def forward(self, input: Tensor) -> Tensor:
         rows, scale = self.rounding.of(input, self.keeps_rounding)
-        output = product(rows, scale, self.weight, self.weight_scale, self.bias)
+        output = product(rows, scale, self.weight, self.weight_scale, self.bias, self.unit_scales)
         return output.to(input.dtype).view(*input.shape[:-1], self.out_features)
 
 
@@ -191,7 +218,9 @@ def quantized_bytes(transformer: Any) -> int:
     return 2 * transformer.num_parameters() - narrow
 
 
-def multiply_in_fp8(transformer: Any, device: torch.device, *, move: bool = False) -> None:
+def multiply_in_fp8(
+    transformer: Any, device: torch.device, *, move: bool = False, unit_scales: bool = False
+) -> None:
     """LoRAs keep their dtype. Weights are rounded on `device`, and go back to where they were unless they `move`."""
     layers, left = layers_to_quantize(transformer), Counter[str]()
     earlier: dict[str, Fp8ProductLinear] = {}  # the last of q, k and v so far, by attention layer
@@ -206,6 +235,7 @@ def multiply_in_fp8(transformer: Any, device: torch.device, *, move: bool = Fals
         home = device if move else layer.weight.device
         weight, scale = _weight_in_fp8(layer, device)
         new = Fp8ProductLinear(weight.to(home), scale.to(home), layer.bias, dtype)
+        new.unit_scales = unit_scales
         projection = _SAME_INPUT.fullmatch(name)
         if projection and not _is_cross_query(transformer, *projection.groups()):
             if previous := earlier.get(projection[1]):

@@ -12,6 +12,7 @@ from tests.models import intercepted_cases
 from tests.oracle import relative_error
 from vsa_backend.ops import fused
 from vsa_pipelines.speedups import quantize
+from vsa_pipelines.speedups.fuse import fuse_blocks
 from vsa_pipelines.speedups.offload import Offload
 from vsa_pipelines.speedups.quantize import Fp8Linear, Fp8ProductLinear, multiply_in_fp8
 from vsa_pipelines.speedups.speedup import Target
@@ -41,11 +42,13 @@ def in_fp8(transformer):
 
 
 @torch.no_grad()
-def test_a_product_is_that_of_the_rounded_rows_plus_the_lora():
+@pytest.mark.parametrize("unit_scales", [False, True])
+def test_a_product_is_that_of_the_rounded_rows_plus_the_lora(unit_scales):
     transformer = tiny.tiny_wan_transformer()
     stock = copy.deepcopy(transformer.blocks[0].attn1.to_q)
     transformer.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=["to_q"], init_lora_weights=False))
-    layer = quantized(transformer).blocks[0].attn1.to_q
+    multiply_in_fp8(transformer, CPU, unit_scales=unit_scales)
+    layer = transformer.blocks[0].attn1.to_q
     x = torch.randn(1, stock.in_features, 5).mT * torch.tensor([0, 1e-3, 1, 30, 1e3])[:, None]  # strided
     want = (
         nearest_e4m3(x) @ nearest_e4m3(stock.weight).T
@@ -112,19 +115,36 @@ class GpuOnTheCpu(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
 
 
-@pytest.mark.parametrize("is_built", [False, True])
-def test_a_torch_without_the_row_scaled_product_is_found_by_trying_it(monkeypatch, is_built):
-    def product(rows, columns, *_, **__):
-        if not is_built:
-            raise RuntimeError("Rowwise scaling is not currently supported on your device\nmore")
+@pytest.mark.parametrize(
+    ("capability", "built", "unit_scales"),
+    [((9, 0), "rows unit", False), ((8, 9), "rows unit", True), ((12, 0), "unit", True), ((12, 0), "", True)],
+)
+def test_the_form_of_the_product_is_found_by_trying_it(monkeypatch, capability, built, unit_scales):
+    def product(rows, columns, scale, *_, **__):
+        if ("rows" if scale.ndim else "unit") not in built:
+            raise RuntimeError("That scaling is not currently supported on your device\nmore")
         return rows.float() @ columns.float()
 
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "_scaled_mm", product)
     with GpuOnTheCpu():
+        assert quantize.needs_unit_scales(torch.device("cuda")) == unit_scales
         obstacle = quantize.multiplying_obstacle(torch.device("cuda"))
-    assert obstacle is None if is_built else obstacle.endswith("supported on your device")
+    assert obstacle is None if built else obstacle.endswith("supported on your device")
+
+
+@torch.no_grad()
+def test_a_fused_block_takes_its_layers_form_of_the_product(monkeypatch):
+    transformer, forms, product = tiny.tiny_wan_transformer(num_layers=1), [], quantize.product
+    multiply_in_fp8(transformer, CPU, unit_scales=True)
+    assert not fuse_blocks(transformer)
+    monkeypatch.setattr(quantize, "product", lambda *args: forms.append(args[-1]) or product(*args))
+    config = transformer.config
+    transformer(
+        torch.randn(1, config.in_channels, 1, 2, 2), torch.ones(1), torch.randn(1, 2, config.text_dim)
+    )
+    assert forms == [True] * 10
 
 
 @pytest.mark.parametrize(("offload", "home"), [(None, "cpu"), ("model", "cpu"), ("none", "meta")])
