@@ -6,10 +6,12 @@ from vsa_backend.adapting import FEW_STEPS
 from vsa_backend.models.calls import adapt_to_calls, compile_ahead, describe_call, settings_in_call
 from vsa_backend.models.compat import (
     DECODE_METHOD,
+    Placement,
     allow_parallelism_on_cpu,
     attends_natively,
     context_parallel_config,
     float32_modules,
+    offloading_call,
     parameter_values,
     set_loaded_from,
 )
@@ -37,6 +39,7 @@ __all__ = [
     "Components",
     "Forward",
     "LayerView",
+    "Placement",
     "adapt_to_calls",
     "adapters",
     "allow_parallelism_on_cpu",
@@ -54,6 +57,7 @@ __all__ = [
     "forget_settings",
     "from_hub",
     "head_shape",
+    "offloading_call",
     "offloading_lifted",
     "offloading_of",
     "parameter_values",

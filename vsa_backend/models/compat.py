@@ -3,6 +3,7 @@
 tests/models/test_compat.py checks each, and names any that moved.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -105,11 +106,57 @@ def has_hooks(module: Any) -> bool:
     return hasattr(module, "_hf_hook") or hasattr(module, "_diffusers_hook")
 
 
+class Placement(ABC):
+    """Offloading of our own. It stands where accelerate's hook would, since diffusers looks there for the device.
+
+    The model's own weights stay where any code can read and change them, and new ones may be added.
+    """
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self.model, self.execution_device = model, device
+
+    @abstractmethod
+    def set_up(self) -> None: ...
+
+    @abstractmethod
+    def take_down(self) -> None: ...
+
+    @abstractmethod
+    def make_room(self) -> None:
+        """The model is about to run."""
+
+    @abstractmethod
+    def drop_copies(self) -> None:
+        """The model's weights are about to change."""
+
+    def attach(self) -> None:
+        """In place of any offloading by accelerate, or by another pipeline that shares the model."""
+        from accelerate.hooks import remove_hook_from_module
+
+        if hasattr(self.model, "_hf_hook"):
+            remove_hook_from_module(self.model, recurse=True)
+        self.set_up()
+        self.model._hf_hook = self
+
+    def detach_hook(self, model: Any) -> None:
+        """accelerate calls this when it removes a hook, as diffusers has it do before any other offloading."""
+        self.take_down()
+
+    def pre_forward(self, model: Any) -> None:
+        """diffusers calls this before a VAE encodes or decodes."""
+        self.make_room()
+
+
+def _placement(model: Any) -> Placement | None:
+    hook = getattr(model, "_hf_hook", None)
+    return hook if isinstance(hook, Placement) else None
+
+
 def offloading_of(model: Any) -> str:
     """One of "none", "model", "group" and "sequential"."""
     if any(getattr(hook, "offload", False) for _, hook in _accelerate_hooks(model)):
         return "sequential"
-    if _group_offloading(model) is not None:
+    if _placement(model) or _group_offloading(model) is not None:
         return "group"
     return "model" if hasattr(model, "_hf_hook") and not hasattr(model, "hf_device_map") else "none"
 
@@ -117,7 +164,7 @@ def offloading_of(model: Any) -> str:
 def offloading_call(transformer: Any) -> str | None:
     """The call that offloads this model's weights layer by layer, if one was made."""
     calls = {"sequential": "enable_sequential_cpu_offload", "group": "enable_group_offload"}
-    return calls.get(offloading_of(transformer))
+    return None if _placement(transformer) else calls.get(offloading_of(transformer))
 
 
 def execution_device(model: Any) -> torch.device:
@@ -162,6 +209,10 @@ def accelerate_hooks_lifted(model: Any) -> Iterator[None]:
                 ],
             )
             remove_hook_from_module(model, recurse=True)
+        elif placement := _placement(model):
+            stack.callback(placement.attach)
+            placement.take_down()
+            del placement.model._hf_hook
         elif hasattr(model, "_hf_hook"):
             stack.callback(add_hook_to_module, model, model._hf_hook)
             remove_hook_from_module(model)
@@ -274,6 +325,8 @@ def parameter_values(model: Any, name: str) -> Any:
             raise RuntimeError(
                 f"{name} is offloaded to disk, so it cannot change. Offload to the CPU instead"
             )
+    if placement := _placement(model):
+        placement.drop_copies()
     module = getattr(module, "base_layer", module)
     values = getattr(module, attribute).data
     if values.is_cuda:  # it may still be arriving on another stream

@@ -70,7 +70,7 @@ def load_pipeline(
     files = {"lora": _as_texts(lora), "transformer": _as_texts(transformer)}
     request = from_keywords(model=model, adapter=adapter, **files, **options)
     draft = find_model(request, read_preset(preset), from_image=image_to_video, from_video=video_to_video)
-    job = on_this_machine(draft)
+    job = on_this_machine(draft, any_size=True)
     pipe = load(job)
     if "guider" in pipe.components:
         pipe.guider = guided_by(pipe.guider, job.video)

@@ -4,6 +4,7 @@ A value comes from a table's row, else an option, else the preset, else the adap
 """
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ import torch
 from vsa_backend._internal import choose_backend, dense_reason, slow_reason
 from vsa_pipelines import demo
 from vsa_pipelines.console import UserError
-from vsa_pipelines.machine import choose_device
+from vsa_pipelines.machine import GIB, choose_device
 from vsa_pipelines.model.conditions import image_size, read_conditions, video_shape
 from vsa_pipelines.model.families import open_model
 from vsa_pipelines.model.families.model import Model, check_steps
@@ -31,6 +32,8 @@ from vsa_pipelines.request import STRENGTH, Attention, Inputs, Request, Video
 from vsa_pipelines.speedups.applying import Applied, choose
 from vsa_pipelines.speedups.compile import repays_compiling
 from vsa_pipelines.speedups.fuse import Fuse
+from vsa_pipelines.speedups.memory import free_bytes
+from vsa_pipelines.speedups.offload import least_bytes
 from vsa_pipelines.speedups.speedup import Target
 
 
@@ -241,8 +244,11 @@ def for_row(draft: Draft, row: Request, picture: tuple[int, int] | None) -> Draf
     return draft
 
 
-def on_this_machine(draft: Draft) -> Job:
-    """Also finds the user's files of weights, and refuses those that do not fit."""
+def on_this_machine(draft: Draft, *, any_size: bool = False) -> Job:
+    """Also finds the user's files of weights, and refuses those that do not fit.
+
+    A video that is too large for the GPU is refused too, unless the pipeline may be called with `any_size`.
+    """
     model, options = draft.model, draft.options
     check_layer_count(model, draft.wanted.attention.sparsity)
     transformers = find_transformers(options.weights.transformer or (), model)
@@ -263,7 +269,10 @@ def on_this_machine(draft: Draft) -> Job:
         tokens=draft.tokens,
     )
     speedups = choose(target, draft.preset, options.with_values(offload=options.speedups.offload or "auto"))
-    # Free memory is measured once, before the weights take any.
+    must_stream = options.speedups.offload in (None, "auto") and str(speedups.chosen["offload"]) == "group"
+    if must_stream and not any_size:
+        check_fits(draft, replace(target, chosen=speedups.chosen), free_bytes(device))
+    # Whether to offload is decided once, before the weights take any memory.
     options = options.with_values(offload=str(speedups.chosen["offload"]), device=str(device))
     return Job(
         model,
@@ -279,6 +288,31 @@ def on_this_machine(draft: Draft) -> Job:
         target=target,
         speedups=speedups,
         read=lru_cache(maxsize=1)(partial(read_conditions, model)),
+    )
+
+
+def check_fits(draft: Draft, target: Target, free: int) -> None:
+    """Raise if the video cannot be made in `free` bytes, and name the most frames that could."""
+    geometry, (height, width, num_frames) = draft.model.geometry, draft.video.size
+    least, ranks = least_bytes(target), int(os.environ.get("WORLD_SIZE", 1))  # which may share the tokens
+
+    def needed(frames: int) -> int:
+        return least(math.prod(geometry.grid(height, width, frames)) // ranks)
+
+    if needed(num_frames) <= free:
+        return
+    shorter = range(num_frames, geometry.first_frames - 1, -geometry.multiples[0])
+    if fitting := next((frames for frames in shorter if needed(frames) <= free), None):
+        advice = f"Use --num-frames {fitting} at most, or a smaller --height and --width."
+    elif least(0) < free:
+        advice = "Use a smaller --height and --width."
+    else:
+        advice = (
+            f"The weights alone need {least(0) / GIB:.1f} GiB, so free some memory or use a smaller model."
+        )
+    raise UserError(
+        f"this video needs at least {needed(num_frames) / GIB:.1f} GiB on {target.device}, even with offloading, "
+        f"and {free / GIB:.1f} GiB are free. {advice}"
     )
 
 
