@@ -173,6 +173,6 @@ def _warn_if_not_drawable(pipe: Any, prompt: str) -> None:
 
 def _out_of_memory(job: Job) -> str:
     present = str(job.speedups.chosen["offload"])
-    stronger = {"none": "model", "model": "group", "group": "sequential"}.get(present)
+    stronger = {"none": "group", "model": "group", "group": "sequential"}.get(present)
     offload = f"--offload {stronger}, or " if stronger else ""
     return f"{job.device} ran out of memory. Try {offload}a smaller --height, --width or --num-frames."

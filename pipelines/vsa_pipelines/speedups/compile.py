@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vsa_backend._internal import build_obstacle, device_obstacle
-from vsa_backend.models._internal import transformers_of
+from vsa_backend.models._internal import offloading_call, transformers_of
 from vsa_pipelines.speedups.speedup import Speedup, Target, attention_width, blocks_of
 
 # Wan 1.3B on an H100 compiles in about this long, and each pass then saves this much for a token, channel and block.
@@ -33,7 +33,7 @@ class Compile(Speedup):
     def why_no_gain(self, target: Target) -> str | None:
         if "fuse" in target.chosen:
             return "the fused blocks are faster"
-        if target.offload in ("group", "sequential"):
+        if target.offload == "sequential" or any(map(offloading_call, target.transformers.values())):
             return "offloading by layer would break the compiled blocks apart"
         return super().why_no_gain(target) or (device_obstacle(target.device) and "Triton cannot run here")
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from vsa_backend import VSAAttnProcessor
 from vsa_backend.models._internal import Forward, attends_natively
 from vsa_pipelines.speedups.fused_linears import BASE_LAYERS, does_nothing, is_plain
+from vsa_pipelines.speedups.streaming import WEIGHTS_MOVE
 
 # Tokens times channels. With more, an H100 takes longer over a block than a slow host does.
 MOST_VALUES = 40_000_000
@@ -106,7 +107,7 @@ def _gains(x: Tensor) -> bool:
 
 def state_of(block: nn.Module, sent: Forward | None) -> list[object] | None:
     """All of the block that decides what it launches. None if some code must run in each call, or may have to."""
-    if torch.overrides.has_torch_function((block.scale_shift_table,)):
+    if vars(block).get(WEIGHTS_MOVE) or torch.overrides.has_torch_function((block.scale_shift_table,)):
         return None
     state: list[object] = []
     parts: list[Any] = [block]

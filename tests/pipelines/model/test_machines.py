@@ -36,7 +36,7 @@ def test_a_transformer_out_of_memory_names_the_next_offload(vsa, wan, monkeypatc
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(WanTransformer3DModel, "forward", short_of_memory)
-    assert "Try --offload model" in vsa("generate", "a cat", "--model", wan, status=1).err
+    assert "Try --offload group" in vsa("generate", "a cat", "--model", wan, status=1).err
 
 
 def test_a_full_size_model_on_a_cpu_is_priced_before_its_weights_are_read(vsa, wan, tmp_path):
