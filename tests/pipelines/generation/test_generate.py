@@ -111,7 +111,7 @@ def test_with_no_model_the_demo_and_its_adapter_run(vsa, wan, adapted, monkeypat
 
 def test_what_will_be_ignored_is_said(vsa, wan):
     options = ["--model", wan, "--num-frames", 1, "--guidance", 1, "--negative-prompt", "dog"]
-    finished = vsa("generate", "a" * 20, "--offload", "model", *options)
+    finished = vsa("generate", "a" * 20, "--offload", "model", "--device", "cpu", *options)
     assert "model offload is left out" in finished.err
     assert "--negative-prompt has no effect" in finished.err
     assert "the prompt is 22 tokens, and the model reads the first 16" in finished.err
@@ -137,7 +137,18 @@ def test_every_offload_runs_the_kernels_and_gives_the_same_video(vsa, tmp_path, 
         lambda frames, *_: videos.append(np.concatenate([*frames], dtype=float)),
     )
     for offload in ("auto", "model", "group", "sequential"):
-        options = ["--model", model, "--device", "cuda", "--offload", offload, "--mode", "vsa"]
+        options = [
+            "--model",
+            model,
+            "--device",
+            "cuda",
+            "--offload",
+            offload,
+            "--mode",
+            "vsa",
+            "--fuse",
+            "off",
+        ]
         assert "backend triton" in vsa("generate", "a cat", "-o", "out.mp4", *options).out
     assert [np.abs(video - videos[0]).mean() for video in videos] == pytest.approx([0] * 4, abs=0.1)
 
