@@ -8,6 +8,7 @@ Without a GPU everything runs at a tiny size, and the figures mean nothing.
 import argparse
 import hashlib
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -181,18 +182,21 @@ def scales() -> None:
             x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
         want = torch.nn.functional.linear(x[:256].double(), weight.double(), bias.double())
         multiply = partial(quantize.product, *fused.rounded(x), *fused.rounded(weight), bias.bfloat16())
-        figures = []
-        for unit_scales in False, True:
-            error = (multiply(unit_scales)[:256] - want).norm() / want.norm()
-            repeated = warm_cost(partial(_repeat, partial(multiply, unit_scales), 20))
-            figures.append(f"{repeated.seconds / 20 * 1e3:.2f} ms, error {error:.5f}")
-        say(f"{inputs} to {outputs}: by rows {figures[0]}; unit scales {figures[1]}")
+        forms = [partial(multiply, unit_scales) for unit_scales in (False, True)]
+        errors = [(form()[:256] - want).norm() / want.norm() for form in forms]
+        # In turns, and with the first ones left out, since a GPU slows down under its power limit.
+        turns = [[cost(partial(_repeat, form, 50)).seconds / 50 for form in forms] for _ in range(7)]
+        by_rows, unit = (statistics.median(times) * 1e3 for times in zip(*turns[2:], strict=True))
+        say(
+            f"{inputs} to {outputs}: by rows {by_rows:.2f} ms, error {errors[0]:.5f}; "
+            f"unit scales {unit:.2f} ms, error {errors[1]:.5f}"
+        )
     pipe = fast(few_blocks())
-    by_rows = warm_cost(partial(denoise, pipe, "480p"))
+    before = warm_cost(partial(denoise, pipe, "480p"))
     for layer in pipe.transformer.modules():
         if isinstance(layer, quantize.Fp8ProductLinear):
             layer.unit_scales = True
-    say(f"Four steps: by rows {by_rows}; unit scales {warm_cost(partial(denoise, pipe, '480p'))}")
+    say(f"Four steps: by rows {before}; unit scales {warm_cost(partial(denoise, pipe, '480p'))}")
 
 
 def _repeat(work: Callable[[], Any], times: int) -> None:
