@@ -235,8 +235,9 @@ class Commands:
         return self.folder / "wan"
 
     def one_size(self, size: str) -> None:
-        whole = self._run(f"{size}, whole card", self.model, size, [str(self.lora)], free_gib=1000)
+        """The small card goes first, so that any kernel that is still to be compiled counts against it."""
         small = self._run(f"{size}, {FREE_GIB[size]} GiB", self.model, size, [str(self.lora)], FREE_GIB[size])
+        whole = self._run(f"{size}, whole card", self.model, size, [str(self.lora)], free_gib=1000)
         say(f"{small[0] / whole[0]:.2f} times as long. The same latents: {small[1] == whole[1]}")
 
     def experts(self) -> None:
