@@ -36,6 +36,7 @@ pipe.load_lora_weights(args.low.parent, "low", weight_name=args.low.name, load_i
 pipe.scheduler = FlowMapEulerDiscreteScheduler(shift=5.0)
 
 # The GPU holds one model at a time: the text encoder, an expert or the VAE.
+# If an expert does not fit, leave this out, and give apply_preset offload="auto".
 pipe.enable_model_cpu_offload(device=args.device)
 
 print(apply_preset(pipe, device=args.device))

@@ -301,11 +301,10 @@ def test_every_family_takes_a_rows_settings(vsa, tmp_path, family):
     assert np.array_equal(decode(tmp_path / "alone.mp4"), decode(tmp_path / "video-002.mp4"))
 
 
-def test_the_recipe_for_serving_gives_each_thread_its_own_video(model, monkeypatch):
+def test_the_recipe_for_serving_gives_each_thread_its_own_video(model):
     pipe = load_pipeline(model, device="cpu")
-    monkeypatch.setattr("vsa_pipelines.load_pipeline", lambda *_: pipe)
     alone = [pipe(prompt, generator=torch.Generator().manual_seed(1)).frames[0] for prompt in PROMPTS * 2]
-    generate = run_page("batches.md")["generate"]
+    generate = run_page("diffusers.md", "### One thread.*?###", pipe=pipe, torch=torch)["generate"]
     with ThreadPoolExecutor(6) as requests:
         assert np.array_equal(
             list(requests.map(lambda prompt: generate(prompt, 1).result(), PROMPTS * 2)), alone
