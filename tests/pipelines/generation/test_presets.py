@@ -91,7 +91,7 @@ def test_fast_on_a_gpu(weightless, monkeypatch, capability, left_out):
         "compile.build_obstacle",
         "quantize._trial_failure",
     ):
-        monkeypatch.setattr(f"vsa_pipelines.speedups.{check}", lambda *_: None)
+        monkeypatch.setattr(f"vsa_pipelines.speedups.{check}", lambda *_, **__: None)
     target = replace(planned("--model", weightless).target, device=torch.device("cuda"))
     got = choose(target, FAST, Request())
     assert FAST.request.speedups.stated().keys() - got.chosen.keys() == got.left_out.keys() == left_out
