@@ -4,8 +4,10 @@ import math
 import re
 import threading
 import warnings
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial, update_wrapper
 from typing import Any, Self
 
 import torch
@@ -90,17 +92,41 @@ class Cache(Speedup):
         skipper = _Skipper(self)
         for transformer in target.transformers.values():
             if self.value != "taylor":
-                _hooks(blocks_of(transformer)[-1]).register_hook(_LastBlockHook(skipper), _HOOK)
+                with _copyable_hooks(transformer):
+                    _hooks(blocks_of(transformer)[-1]).register_hook(_LastBlockHook(skipper), _HOOK)
                 config = SeaCacheConfig if self.value == "sea" else FirstBlockCacheConfig
-                transformer.enable_cache(config(threshold=self.limit))
-            _hooks(transformer).register_hook(_TransformerHook(skipper), _HOOK)
+                with _copyable_hooks(transformer):
+                    transformer.enable_cache(config(threshold=self.limit))
+            with _copyable_hooks(transformer):
+                _hooks(transformer).register_hook(_TransformerHook(skipper), _HOOK)
 
     def remove(self, pipe: Any) -> None:
         for transformer in transformers_of(pipe).values():
             _hooks(transformer).remove_hook(_HOOK, recurse=False)
             if self.value != "taylor" and transformer.is_cache_enabled:
                 transformer.disable_cache()
-                _hooks(transformer).remove_hook(_HOOK)
+            _hooks(transformer).remove_hook(_HOOK)
+
+
+@contextmanager
+def _copyable_hooks(transformer: Any) -> Iterator[None]:
+    """Inside, each module may get one of diffusers' hooks.
+
+    diffusers calls a hook from a closure, which a deep copy shares, so the copy would run the original's weights.
+    This makes the same calls from a `partial`, whose arguments are copied.
+    """
+    before = {module: vars(module).get("forward") for module in transformer.modules()}
+    yield
+    for module, earlier in before.items():
+        if vars(module).get("forward") is not earlier:
+            *_, hook = _hooks(module).hooks.values()
+            forward = partial(_call_hook, hook.fn_ref, module)
+            module.forward = update_wrapper(forward, module.forward.__wrapped__)
+
+
+def _call_hook(functions: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = functions.pre_forward(module, *args, **kwargs)
+    return functions.post_forward(module, functions.forward(*args, **kwargs))
 
 
 def _has_diffusers_cache(transformer: Any) -> bool:

@@ -1,5 +1,6 @@
 """That a cache really skips passes. They are counted where a block does its work, and not by the cache."""
 
+import copy
 from contextlib import suppress
 from functools import partial
 
@@ -94,6 +95,22 @@ def test_a_video_owes_nothing_to_one_that_was_cut_short(cache):
     with suppress(KeyboardInterrupt):
         latents(pipe, prompt="a dog", callback_on_step_end=interrupt, **SHORT)
     assert torch.equal(latents(pipe, **SHORT), want)
+
+
+@pytest.mark.parametrize("cache", ["taylor", "sea:9", "first-block:9"])
+def test_a_copy_runs_its_own_weights(cache):
+    pipe = with_cache(tiny.tiny_wan_pipeline(), cache)
+    want, duplicate = latents(pipe, **SHORT), copy.deepcopy(pipe)
+    for weight in pipe.transformer.parameters():
+        torch.nn.init.zeros_(weight)
+    assert torch.equal(latents(duplicate, **SHORT), want)
+
+
+def test_a_cache_that_the_user_disabled_can_be_applied_again():
+    pipe = with_cache(tiny.tiny_wan_pipeline(), "first-block:9")
+    want = latents(pipe, **SHORT)
+    pipe.transformer.disable_cache()
+    assert torch.equal(latents(with_cache(pipe, "first-block:9"), **SHORT), want)
 
 
 @pytest.mark.parametrize("cache", ["taylor", "first-block:9"])
