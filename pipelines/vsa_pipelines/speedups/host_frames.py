@@ -122,7 +122,7 @@ class EarlyCopy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For pickle and deepcopy, which leave the copies behind."""
-        return EarlyCopy, (None,), {"_processor": self._processor}
+        return EarlyCopy, (None,), {"_processor": self._processor, "expected": self.expected}
 
     @classmethod
     def attach(cls, pipe: Any) -> "EarlyCopy":

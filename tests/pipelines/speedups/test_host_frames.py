@@ -1,3 +1,4 @@
+import copy
 from contextlib import nullcontext
 
 import numpy as np
@@ -77,6 +78,14 @@ def test_tiles_and_slices_give_stocks_output(setting):
     setattr(pipe.vae, setting, True)
     video = pipe.vae.decode(latents(2, batch=2)).sample
     assert_as_stock(pipe.video_processor.postprocess_video(video), video, "np")
+
+
+def test_a_copy_of_a_pipeline_with_its_own_processor_copies_nothing_early(copies):
+    pipe, z = decoding_pipeline(), latents(1)
+    pipe.video_processor = type("Mine", (VideoProcessor,), {})()
+    fuse_decoder(pipe)
+    assert torch.equal(copy.deepcopy(pipe).vae.decode(z).sample, pipe.vae.decode(z).sample)
+    assert not copies
 
 
 def test_an_ordinary_call_and_a_streamed_one_give_the_same_frames(copies):
