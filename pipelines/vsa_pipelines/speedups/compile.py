@@ -50,12 +50,16 @@ class Compile(Speedup):
     def remove(self, pipe: Any) -> None:
         for transformer in transformers_of(pipe).values():
             for block in blocks_of(transformer):
-                if hasattr(block, "_vsa_forward"):
-                    block._vsa_forward.compiled = None
+                if not hasattr(block, "_vsa_forward"):
+                    continue
+                block._vsa_forward.compiled = None
+                if block.forward is block._vsa_forward:
+                    block.forward = block._vsa_forward.eager
+                    del block._vsa_forward
 
 
 class _Forward:
-    """A block's forward, compiled or not. It is switched and never taken away, since later hooks call it."""
+    """A block's forward, compiled or not. While a later hook calls it, it can only be switched."""
 
     def __init__(self, eager: Callable[..., Any]) -> None:
         self.eager = eager

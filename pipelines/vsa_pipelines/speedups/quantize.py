@@ -163,6 +163,16 @@ def guard_scales(transformer: Any) -> None:
     transformer.register_to_config(quantization_config={"quant_method": "fp8"})
     for method in "fuse_lora", "fuse_qkv_projections":
         setattr(transformer, method, partial(_refuse, method))
+    for layer in transformer.modules():
+        if isinstance(getattr(layer, "base_layer", None), Fp8Linear) and layer.merged:
+            layer.unmerge = _refuse_to_unfuse  # peft would forget that the LoRA is fused, and then fail
+
+
+def _refuse_to_unfuse() -> NoReturn:
+    raise RuntimeError(
+        "a LoRA that was fused into weights that are now FP8 cannot be unfused or switched off. "
+        "Load the pipeline again, and leave out fuse_lora"
+    )
 
 
 def _refuse(method: str, *_: object, **__: object) -> NoReturn:

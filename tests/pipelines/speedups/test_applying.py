@@ -221,6 +221,23 @@ def test_a_copy_of_a_compiled_transformer_runs_its_own_weights(graphs):
     assert torch.equal(latents(pipe), latents(with_preset(cache="none")))
 
 
+def test_blocks_that_were_compiled_can_be_fused_instead(graphs):
+    pipe = with_preset(compile=True)
+    assert not on_the_cpu(pipe, None, compile=False, fuse=True).left_out
+    assert torch.equal(latents(pipe), latents(with_preset(fuse=True)))
+
+
+def test_a_lora_that_was_fused_before_fp8_stays_fused():
+    add_trained_lora((pipe := tiny_wan_pipeline()).transformer)
+    pipe.fuse_lora()
+    want = latents(with_preset(pipe, quantize="fp8"))
+    with pytest.raises(RuntimeError, match="fused into weights that are now FP8"):
+        pipe.unfuse_lora()
+    with dense_baseline(pipe), pytest.raises(RuntimeError, match="fused into weights that are now FP8"):
+        latents(pipe)
+    assert torch.equal(latents(pipe), want)
+
+
 def test_layerwise_casting_takes_the_place_of_fp8():
     pipe = tiny_wan_pipeline()
     pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
