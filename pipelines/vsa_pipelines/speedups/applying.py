@@ -229,5 +229,5 @@ def _target_of(pipe: Any, device: str | None) -> Target:
         formats=frozenset(_QUANTISED_LAYERS[name] for name in layers & _QUANTISED_LAYERS.keys()),
         tokens=math.prod(_USUAL_GRID),
         offloading=offloading_of(pipe),
-        earlier=ChainMap(*(vars(each).get("_vsa_speedups", {}) for each in transformers.values())),
+        earlier=ChainMap(*(vars(each).get("_vsa_speedups", {}) for each in modules.values())),
     )

@@ -42,9 +42,11 @@ class Decode(Speedup):
 
     def apply(self, pipe: Any, target: Target) -> None:
         fuse_decoder(pipe)
+        pipe.vae._vsa_speedups = {"decode": self}  # a pipeline with other transformers may share the VAE
 
     def remove(self, pipe: Any) -> None:
         unfuse_decoder(pipe)
+        vars(pipe.vae).pop("_vsa_speedups", None)
 
 
 def obstacle(vae: Any) -> str | None:

@@ -238,6 +238,15 @@ def test_a_lora_that_was_fused_before_fp8_stays_fused():
     assert torch.equal(latents(pipe), want)
 
 
+def test_a_vae_that_came_fused_from_another_pipeline_is_recorded_and_can_be_native():
+    pipe, decoded = tiny_wan_pipeline(), partial(latents, steps=1, output_type="pt")
+    want = decoded(with_preset(pipe))
+    pipe.vae = with_preset(decode="fast").vae
+    assert "decode" in on_the_cpu(pipe, None).chosen
+    assert torch.equal(decoded(with_preset(pipe, decode="native")), want)
+    assert "decode" not in on_the_cpu(pipe, None).chosen
+
+
 def test_layerwise_casting_takes_the_place_of_fp8():
     pipe = tiny_wan_pipeline()
     pipe.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
