@@ -88,7 +88,8 @@ def sample_fast(model: Path, settings: Video, device: torch.device) -> dict[str,
     """All of the preset that changes the video, whether or not it saves time at this size or on this device."""
     settings, pipe = settings.overridden_by(Video(steps=FAST_STEPS)), load_model(model, device)
     dense = sample(pipe, settings)
-    apply_preset(pipe, None, **FAST.request.without("compile").stated() | {"fuse": True}, device=device)
+    options = FAST.request.without("compile", "fuse").stated()
+    apply_preset(pipe, None, **options, fuse=True, device=device)
     return {REFERENCES["fast"]: dense, "fast": sample(pipe, settings)}
 
 
