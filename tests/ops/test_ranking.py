@@ -124,6 +124,32 @@ def test_a_tolerance_keeps_each_tiles_own_keys_though_they_rank_low(quick):
         assert kept.diagonal().all() == keeps_them
 
 
+def test_a_tolerance_holds_with_a_few_outlying_keys(quick):
+    torch.manual_seed(3)
+    q, k, v = uneven(quick, 3000, heads=3)
+    k[:, 3::700] *= 8
+    v[:, 3::700] *= 30
+    out, lengths = attend(Inputs(q, k, v, mode="grouped", tolerance=30_000, backend=quick.backend))
+    assert head_errors(out, sdpa(q.float(), k.float(), v.float())).max() < 0.03
+    assert lengths.float().mean() < 8  # of 47
+
+
+def test_a_tolerance_keeps_the_tiles_of_outliers_in_every_row_forward_and_backward(quick):
+    inputs = q, k, _ = uneven(quick, 20 + 900)
+    q[..., 0] = 0  # no query sees this channel, so the ranks take no notice of the outliers
+    k[:, 500, :, 0] = 40
+    k[:, 800, :, 0] = 16  # far enough to count only beside the other
+    text = {"text_tokens": 20, "text_first": True}
+    ready = prepared(Inputs(*inputs, mode="grouped", tolerance=100_000, backend=quick.backend, **text))
+    kept, order = selection_of(ready).to_mask(), ready.order[..., 20:]
+    their_tiles = order[0, 0].argsort()[[500 - 20, 800 - 20]] // 64
+    assert set(kept[0, 0].all(0).nonzero().flatten().tolist()) == set(their_tiles.tolist())
+
+    ours = partial(video_sparse_attention, mode="grouped", tolerance=0.1, backend=quick.backend, **text)
+    reference = partial(oracle.grouped_attention, order=order - 20, kept=kept, text_first=True)
+    assert_within(errors(ours, reference, inputs, torch.randn_like(q)), quick.tolerance)
+
+
 def test_a_batch_with_a_tolerance_equals_its_samples_alone_and_a_nan_stays_in_its_own(quick):
     inputs = uneven(quick, 900, heads=2, batch=3)
     inputs[1][2, 5] = torch.nan

@@ -13,7 +13,7 @@ from torch import Tensor
 from vsa_backend.ops.backend import implementation, without_autocast
 from vsa_backend.ops.registration import define_op
 from vsa_backend.ops.scores import best_cubes
-from vsa_backend.ops.tolerance import top_k_within
+from vsa_backend.ops.tolerance import lengths_within, rank_outliers_first
 from vsa_backend.precision import working_dtype
 from vsa_backend.problem import Attended, Gradients, SparseProblem
 from vsa_backend.ranking import Spreads, longest_row
@@ -151,15 +151,18 @@ def _select(x: Inputs, tiles: _Tiles, summary: _Summary, earlier: Tensor | None 
         return problem._replace(selection=equal_rows(earlier))
 
     ranks, lengths = stages.rank_pairs(summary.scores, tiles.spreads), earlier
-    if x.tolerance and x.key_order is None:
-        # The sampled error can miss a lone query that attends mostly to itself, whose key is in the diagonal tile.
-        # Ranks are log2 of a share of the row, so 0 puts that tile at or near the top.
-        ranks.pairs.diagonal(dim1=2, dim2=3).clamp_(min=0)
-    if lengths is None:
-        if x.tolerance:
-            top_k = top_k_within(x.tolerance / 1e6, problem, ranks, tiles.spreads, x.backend)
-        else:
-            top_k = ranks.histogram.new_full((*ranks.pairs.shape[:2], 1), x.top_k)
+    if x.tolerance:
+        if x.key_order is None:
+            # The sampled error can miss a lone query that attends mostly to itself, whose key is in the diagonal tile.
+            # Ranks are log2 of a share of the row, so 0 puts that tile at or near the top.
+            ranks.pairs.diagonal(dim1=2, dim2=3).clamp_(min=0)
+        outlier_tiles = rank_outliers_first(ranks.pairs, problem)
+        if lengths is None:
+            lengths = lengths_within(
+                x.tolerance / 1e6, problem, ranks, tiles.spreads, outlier_tiles, x.backend
+            )
+    elif lengths is None:
+        top_k = ranks.histogram.new_full((*ranks.pairs.shape[:2], 1), x.top_k)
         lengths = stages.row_lengths(ranks, top_k)[:, :, 0]
     width = key_tiles if x.tolerance else longest_row(x.top_k, key_tiles)
     return problem._replace(selection=stages.keep_best(ranks.pairs, lengths, width, hide_in=summary.bias))

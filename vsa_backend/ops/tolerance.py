@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.backend import implementation
+from vsa_backend.precision import working_dtype
 from vsa_backend.problem import SparseProblem
 from vsa_backend.ranking import SAMPLE_GROUPS, SAMPLES, Ranks, Spreads
+from vsa_backend.tiles import TILE_TOKENS
 
 RUNGS, LEAST_SHARE = 16, 1 / 64  # the error is found at this many shares of the tiles, from all down to this
 
@@ -17,17 +19,48 @@ RUNGS, LEAST_SHARE = 16, 1 / 64  # the error is found at this many shares of the
 POWER = 6
 MARGIN = 1.7  # standard errors added to the estimate, since a sample misses those few more often than not
 
+# Distances from a head's mean key, over their average. A head has outliers if a key lies beyond OUTLYING. All keys
+# beyond FAR then count: with only the farthest kept, the sample would see less error, and miss that of the others.
+OUTLYING, FAR = 3, 2
 
-def top_k_within(
-    tolerance: float, problem: SparseProblem, ranks: Ranks, spreads: Spreads, backend: str
+
+def rank_outliers_first(pairs: Tensor, problem: SparseProblem) -> Tensor:
+    """Put the key tiles that hold an outlier at the top of every row. Returns how many they are, int32 [batch, heads].
+
+    An outlier can take all the weight of one query, though the mean query of that tile gives it none. A few such
+    queries then have most of the head's error, and neither the ranks nor a sample would find them.
+    """
+    assert problem.k_mean is not None
+    offsets = problem.k[:, problem.keys.video] - problem.k_mean.mean(1, keepdim=True)
+    distances = offsets.transpose(1, 2).norm(dim=3, dtype=working_dtype(offsets.dtype))
+    farthest = F.max_pool1d(distances, TILE_TOKENS, ceil_mode=True) / distances.mean(2, keepdim=True)
+    has_outlier = (farthest > FAR) & (farthest.amax(2, keepdim=True) > OUTLYING)
+    # Just above any real rank, and not inf: the kernels look for a row's threshold in a fixed range below its best.
+    pairs.masked_fill_(has_outlier[:, :, None], math.log2(pairs.shape[3]) + 1)
+    return has_outlier.sum(2, dtype=torch.int32)
+
+
+def lengths_within(
+    tolerance: float,
+    problem: SparseProblem,
+    ranks: Ranks,
+    spreads: Spreads,
+    outlier_tiles: Tensor,
+    backend: str,
 ) -> Tensor:
-    """int32 [batch, heads, 1]: each head's mean row, from the error of sampled queries on a ladder of shares."""
+    """int32 [batch, heads, query tiles]: the rows' lengths, from the error of sampled queries on a ladder of shares.
+
+    Every row keeps the `outlier_tiles` that `rank_outliers_first` counted, on top of its share.
+    """
     stages, (batch, heads, _, tiles) = implementation(backend), ranks.pairs.shape
+
+    def row_lengths(top_k: Tensor) -> Tensor:
+        return (stages.row_lengths(ranks, top_k) + outlier_tiles[..., None, None]).clamp_(max=tiles)
+
     ladder = torch.logspace(0, math.log2(LEAST_SHARE), RUNGS, base=2, device=ranks.pairs.device)
     ladder = ladder.mul_(tiles).ceil_().int().expand(batch, heads, -1)
     places, chances = _sample(spreads.each_query, problem.queries.video_tokens)
-    lengths = stages.row_lengths(ranks, ladder)
-    squares = stages.sample_errors(problem, ranks.pairs, lengths, places) / chances[:, :, None]
+    squares = stages.sample_errors(problem, ranks.pairs, row_lengths(ladder), places) / chances[:, :, None]
     sums = squares.sum(3)
     bounds = sums.add(squares.norm(dim=3), alpha=MARGIN)
     errors = (bounds[..., 1:] / sums[..., :1].clamp(min=1e-30)).sqrt_().nan_to_num_(math.inf)
@@ -38,7 +71,8 @@ def top_k_within(
     # Going down the ladder, each step is taken as far as its error, as a straight line, stays within the tolerance.
     errors = F.pad(errors.cummax(2).values, (1, 0))
     taken = ((tolerance - errors[..., :-1]) / errors.diff()).nan_to_num_(0).clamp_(0, 1)
-    return (tiles + (taken * ladder.diff()).sum(2, keepdim=True)).ceil_().int()
+    top_k = (tiles + (taken * ladder.diff()).sum(2, keepdim=True)).ceil_().int()
+    return row_lengths(top_k)[:, :, 0]
 
 
 def _sample(distances: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
