@@ -40,6 +40,14 @@ def _pairs_at(
     return (head_start(place, tl.num_programs(1), query_tiles) + rows) * key_tiles + columns
 
 
+@triton.jit
+def _tile_score(queries: tl.tensor, keys: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    products, scale = tl.dot(queries, keys.T, bias), LOG2_E * keys.shape[1] ** -0.5
+    row_max = tl.max(products, 1, keep_dims=True) * scale
+    row_sum = tl.sum(tl.exp2(products * scale - row_max), 1, keep_dims=True)
+    return (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
+
+
 @triton.jit(do_not_specialize=["query_tiles", "length"])
 def _score_and_bias(
     q_mean: Strided,
@@ -58,13 +66,15 @@ def _score_and_bias(
     columns = first + tl.arange(0, KEY_TILES)
     queries = gather(q_mean, place, tl.minimum(rows, query_tiles - 1), DIM)
     lse = tl.zeros([QUERY_TILES, KEY_TILES], tl.float32)
-    for tile in range(first, tl.minimum(first + KEY_TILES, tiles)):
-        tokens = run_of_tokens(tile * TILE, length)
+    wholes = length // TILE
+    for tile in range(first, tl.minimum(first + KEY_TILES, wholes)):
+        keys = tl.load(channels_at(k, place, tl.arange(0, TILE)[:, None] + tile * TILE, DIM))
+        lse = tl.where(columns[None, :] == tile, _tile_score(queries, keys, None), lse)
+    if wholes < tiles and wholes // KEY_TILES == first // KEY_TILES:  # only the last tile needs a mask
+        tokens = run_of_tokens(wholes * TILE, length)
         padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), QUERY_TILES, TILE)
-        products = tl.dot(queries, gather(k, place, tokens, DIM).T, padding)
-        row_max = tl.max(products, 1, keep_dims=True) * (scale * LOG2_E)
-        row_sum = tl.sum(tl.exp2(products * (scale * LOG2_E) - row_max), 1, keep_dims=True)
-        lse = tl.where(columns[None, :] == tile, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), lse)
+        score = _tile_score(queries, gather(k, place, tokens, DIM), padding)
+        lse = tl.where(columns[None, :] == wholes, score, lse)
     mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, tiles - 1), DIM).T) * scale
     inside = rows[:, None] < query_tiles
     tl.store(
