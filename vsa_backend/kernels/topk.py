@@ -1,4 +1,4 @@
-"""Exact top-k of rows of any length, by bisection on the bits of the k-th score."""
+"""Exact top-k of rows of any length, by a search for the k-th score."""
 
 import torch
 import triton
@@ -8,44 +8,74 @@ from torch import Tensor
 from vsa_backend.kernels.launch import launch
 
 BLOCK = tl.constexpr(256)
-LOWEST_KEY = tl.constexpr(-(2**31))
-MINUS_INFINITY_KEY = tl.constexpr(-0x7F800000)
+SIGN_BIT = tl.constexpr(-(2**31))
+# An interpolation stays this share of the range from both ends, or a long tail would slow it down.
+MARGIN = tl.constexpr(0.2)
+MOST_INTERPOLATIONS = tl.constexpr(20)
+
+
+@triton.jit
+def _key_of(score: tl.tensor) -> tl.tensor:
+    """An int32 for each float, in the same order and with no gaps."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit
 def _score_of(key: tl.tensor) -> tl.tensor:
-    """The float that an int32 key stands for. Keys are ordered as their floats are."""
-    key = tl.maximum(key, MINUS_INFINITY_KEY)
-    return tl.where(key < 0, tl.abs(key) | LOWEST_KEY, key).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, tl.abs(key) | SIGN_BIT, key).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _count_above(
-    row: tl.tensor, length: tl.tensor, threshold: tl.tensor, OR_EQUAL: tl.constexpr, BLOCK: tl.constexpr
+def _read_scores(row: tl.tensor, at: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """NaN counts as -inf, and so does what lies past the row."""
+    scores = tl.load(row + at, mask=at < length, other=-float("inf"))
+    return tl.where(scores == scores, scores, -float("inf"))
+
+
+@triton.jit
+def _extremes(row: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    least, largest = tl.full([BLOCK], float("inf"), tl.float32), tl.full([BLOCK], -float("inf"), tl.float32)
+    for start in range(0, length, BLOCK):
+        scores = _read_scores(row, tl.minimum(start + tl.arange(0, BLOCK), length - 1), length)
+        least, largest = tl.minimum(least, scores), tl.maximum(largest, scores)
+    return tl.min(least), tl.max(largest)
+
+
+@triton.jit
+def _count_reaching(
+    row: tl.tensor, length: tl.tensor, threshold: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     counts = tl.zeros([BLOCK], tl.int32)
     for start in range(0, length, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        scores = tl.load(row + at, mask=at < length, other=float("nan"))
-        counts += (scores >= threshold if OR_EQUAL else scores > threshold).to(tl.int32)
+        counts += (tl.load(row + at, mask=at < length, other=float("nan")) >= threshold).to(tl.int32)
     return tl.sum(counts)
 
 
 @triton.jit
 def find_threshold(row: tl.tensor, length: tl.tensor, k: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """A score that at least k reach and at most k exceed, and how many of those equal to it are among the k best.
+    """A score that at least k reach and at most k exceed, and how many of those equal to it may be among the k best.
 
-    It finds the sign first, then one bit at a time.
+    It narrows a range of keys, where at least k scores reach the low end and fewer the high one. Interpolating
+    between those counts usually takes under ten passes. Where it fails, as with infinite scores, the range is halved.
     """
-    reached = _count_above(row, length, 0.0, True, BLOCK)
-    key = tl.where(reached >= k, 0, LOWEST_KEY).to(tl.int32)
-    bit = tl.full([], 1 << 30, tl.int32)
-    while (bit > 0) & (reached != k):
-        reached = _count_above(row, length, _score_of(key | bit), True, BLOCK)
-        key = tl.where(reached >= k, key | bit, key)
-        bit >>= 1
-    threshold = _score_of(key)
-    return threshold, k - _count_above(row, length, threshold, False, BLOCK)
+    least, largest = _extremes(row, length, BLOCK)
+    low, high = _key_of(least), _key_of(largest) + 1
+    passes = tl.full([], 0, tl.int32)
+    reach_low, reach_high = (passes + length).to(tl.int32), passes
+    while (reach_low != k) & (low + 1 < high):
+        share = tl.clamp((reach_low - k).to(tl.float32) / (reach_low - reach_high), MARGIN, 1 - MARGIN)
+        trial = _key_of(_score_of(low) * (1 - share) + _score_of(high) * share)
+        is_useful = (low < trial) & (trial < high) & (passes < MOST_INTERPOLATIONS)
+        trial = tl.where(is_useful, trial, ((low.to(tl.int64) + high) >> 1).to(tl.int32))
+        reached = _count_reaching(row, length, _score_of(trial), BLOCK)
+        if reached >= k:
+            low, reach_low = trial, reached
+        else:
+            high, reach_high = trial, reached
+        passes += 1
+    return _score_of(low), k - reach_high
 
 
 @triton.jit
@@ -53,8 +83,8 @@ def pass_threshold(
     row: tl.tensor, at: tl.tensor, length: tl.tensor, threshold: tl.tensor, ties: tl.tensor
 ) -> tl.tuple:
     """Which scores of the next block are among the k best, and how many ties are left. They go to the lower index."""
-    score = tl.load(row + at, mask=at < length, other=-float("inf"))
-    tied = (at < length) & (tl.where(score == score, score, -float("inf")) == threshold)  # NaN counts as -inf
+    score = _read_scores(row, at, length)
+    tied = (at < length) & (score == threshold)
     kept = (score > threshold) | (tied & (tl.cumsum(tied.to(tl.int32)) <= ties))
     return kept, ties - tl.sum(tied.to(tl.int32))
 
