@@ -21,11 +21,11 @@ from triton.backends.compiler import GPUTarget
 
 from vsa_backend import kernels
 from vsa_backend.kernels import launch, norm_rope
-from vsa_backend.kernels.attention.schedule import LONG_ROW
 from vsa_backend.kernels.fused import pixels
 from vsa_backend.kernels.selection import indexer, mass, tokens
 from vsa_backend.ops import fused
 from vsa_backend.ops.stages import Inputs
+from vsa_backend.precision import LONG_ROW
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
 from vsa_backend.tiles import Tiling

@@ -149,7 +149,7 @@ def described(argument, storages):
 
 
 def round_to_fp8_as_a_gpu_does():
-    """The interpreter loses the carry when it rounds to FP8, and turns 1.97 into 1."""
+    """The interpreter loses the carry when it rounds to FP8, and turns 1.97 into 1. It misreads E5M2's infinity."""
     convert = interpreter._convert_float
 
     def converted(data, source, target, rounding):
@@ -157,6 +157,8 @@ def round_to_fp8_as_a_gpu_does():
             return torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
         if source.scalar.is_fp8e4nv():
             return torch.tensor(data).view(torch.float8_e4m3fn).half().numpy()
+        if source.scalar.is_fp8e5():
+            return torch.tensor(data).view(torch.float8_e5m2).half().numpy()
         return convert(data, source, target, rounding)
 
     interpreter._convert_float = converted

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from vsa_backend.precision import LONG_ROW, SHORT_ROW
 from vsa_backend.selection import NO_SELECTION, Selection
 from vsa_backend.tiles import Tiling
 
@@ -33,6 +34,14 @@ class SparseProblem(NamedTuple):
     bias: Tensor | None = None
     covariance: Tensor | None = None  # [batch, heads, dim, dim]: q @ covariance is the first-order term
     term_limit: Tensor | None = None  # [batch, heads]: a longer term is scaled down to this length
+
+    @property
+    def has_long_rows(self) -> bool:
+        return self.selection.indices.shape[-1] + self.keys.text_tiles > LONG_ROW
+
+    @property
+    def has_short_rows(self) -> bool:
+        return self.selection.indices.shape[-1] + self.keys.text_tiles < SHORT_ROW
 
 
 class Attended(NamedTuple):

@@ -25,7 +25,7 @@ HOPPER = {
 }
 # At head_dim 64, a few registers fewer let a third program run on each multiprocessor.
 HOPPER_NARROW = HOPPER | {"_forward": LaunchOptions(4, 3, 168), "_query_grads": LaunchOptions(4, 3, 168)}
-# INT8 tiles leave shared memory for a third program too. Only the truncating step fits these registers.
+# INT8 tiles leave shared memory for a third program too. Only the steps that truncate fit these registers.
 HOPPER_INT8 = {"maxnreg": 168}
 # Without Hopper's matrix instructions the operands live in registers too, so the backward needs eight warps.
 OTHER_GPUS = {

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.precision import working_dtype
+from vsa_backend.precision import WIDEST_SPAN, working_dtype
 from vsa_backend.problem import Attended, Gradients, SparseProblem
 from vsa_backend.selection import equal_rows, kept_or
 from vsa_backend.tiles import TILE_TOKENS, Tiling
 from vsa_backend.torch_backend.corrections import first_order_term
 from vsa_backend.torch_backend.mean import spread, tile_sizes, tile_sums
-from vsa_backend.torch_backend.quantise import rounded_inputs, sample_mean, weight_rounding
+from vsa_backend.torch_backend.quantise import direct_rounding, rounded_inputs, sample_mean, weight_rounding
 from vsa_backend.torch_backend.reorder import in_order, write_back
 from vsa_backend.torch_backend.table import covered_tokens, tile_table
 
@@ -117,8 +117,18 @@ def _chunks(problem: SparseProblem) -> Iterator[Chunk]:
         yield Chunk(tiles, queries, keys, q, k, v, logits.sub_(lse).exp_(), lse)
 
 
-def sparse(problem: SparseProblem, out: Tensor | None = None) -> Attended:
-    """Writes to `out`, if that is given."""
+def _takes_direct_softmax(problem: SparseProblem, chunk: Chunk) -> Tensor:
+    """[batch, heads, query tiles, 1, 1]: whether the logits on a tile's own keys lie close enough together."""
+    table = tile_table(problem.keys, chunk.q.device, problem.text_mask)
+    tiles = torch.arange(chunk.tiles.start, chunk.tiles.stop, device=table.device)
+    own = table[:, None, tiles.clamp(max=problem.keys.tiles - 1)]
+    keys = Rows(torch.where(own < 0, own[..., :1], own)).read(problem.k)
+    least, largest = (chunk.q @ keys.mT).aminmax(dim=-1, keepdim=True)
+    return (largest - least).mean(-2, keepdim=True) * keys.shape[-1] ** -0.5 < WIDEST_SPAN * math.log(2)
+
+
+def sparse(problem: SparseProblem, out: Tensor | None = None, is_dense: bool = False) -> Attended:
+    """Writes to `out`, if that is given. INT8 rounds as it does on Hopper, where dense attention is never direct."""
     out = problem.q.new_empty(problem.q.shape) if out is None else out
     if (order := problem.order) is not None:
         (q,) = in_order([problem.q], order, problem.queries)
@@ -132,7 +142,11 @@ def sparse(problem: SparseProblem, out: Tensor | None = None) -> Attended:
     for chunk in _chunks(problem):
         rows = chunk.weights @ chunk.v
         if problem.int8:
-            rows += weight_rounding(chunk.weights) @ (chunk.v - v_centre)
+            rounding = weight_rounding(chunk.weights)
+            if not (is_dense or problem.has_long_rows or problem.has_short_rows):
+                is_direct = _takes_direct_softmax(problem, chunk)
+                rounding = torch.where(is_direct, direct_rounding(chunk.weights), rounding)
+            rows += rounding @ (chunk.v - v_centre)
         if problem.covariance is not None:
             term, factor = first_order_term(chunk.q, problem)
             rows += chunk.dropped_weight() * term
@@ -207,4 +221,5 @@ def dense_backward(grad: Tensor, attended: Attended, q: Tensor, k: Tensor, v: Te
 def dense_int8(
     q: Tensor, k: Tensor, v: Tensor, text_mask: Tensor | None, text_tokens: int, text_first: bool
 ) -> Tensor:
-    return sparse(_all_kept(q, k, v, text_tokens, text_first)._replace(text_mask=text_mask, int8=True)).out
+    problem = _all_kept(q, k, v, text_tokens, text_first)._replace(text_mask=text_mask, int8=True)
+    return sparse(problem, is_dense=True).out

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from vsa_backend.precision import (
+    CODE_OF_ONE,
+    CODES_AN_OCTAVE,
+    DIRECT_HEADROOM,
     FP8_MAX,
     HEADROOM,
     INT8_MAX,
@@ -83,5 +86,16 @@ def rounded_inputs(problem: SparseProblem) -> SparseProblem:
 
 
 def weight_rounding(weights: Tensor) -> Tensor:
-    """What fp8 adds to each weight of a row, on the last axis."""
+    """What the online softmax's E4M3 adds to each weight of a row, on the last axis."""
     return _through_fp8(weights, weights.amax(-1, keepdim=True).clamp(min=1e-30) / 2**HEADROOM) - weights
+
+
+def direct_rounding(weights: Tensor) -> Tensor:
+    """The same for the direct softmax's E5M2. That sums the weights as rounded, so they still add up to 1."""
+    octaves = weights.log2()
+    octaves -= octaves.amax(-1, keepdim=True).floor() - DIRECT_HEADROOM
+    codes = (
+        (octaves * CODES_AN_OCTAVE + CODE_OF_ONE).round().nan_to_num().clamp(min=0)
+    )  # NaN in rows of zeros
+    rounded = codes.to(torch.uint8).view(torch.float8_e5m2).to(weights.dtype)
+    return rounded / rounded.sum(-1, keepdim=True).clamp(min=1) - weights

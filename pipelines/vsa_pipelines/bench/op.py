@@ -107,7 +107,7 @@ class OpBenchmark:
         yield Case("grouped, its share", partial(op, top_k=top_k), (q, k, v))
 
     def _in_int8(self, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
-        """Checked against the same op in bf16."""
+        """Checked against the same op in bf16. Sparse steps have weights in E5M2, which is coarser."""
 
         def op(precision: str, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
             return video_sparse_attention(
@@ -115,7 +115,7 @@ class OpBenchmark:
             )
 
         name, error = f"{mode}, int8", relative_error(op("int8", *inputs), op("native", *inputs))
-        return Case(name, partial(op, "int8"), inputs, notes=check(name, [error], 5e-2))
+        return Case(name, partial(op, "int8"), inputs, notes=check(name, [error], 8e-2 if sparsity else 5e-2))
 
     def _whole_op(self, mode: str, inputs: Sequence[Tensor]) -> Case:
         """Checked on its last head, gradients too, against the torch backend in fp32."""

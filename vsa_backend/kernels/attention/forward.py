@@ -31,7 +31,7 @@ from vsa_backend.problem import Attended, SparseProblem
 from vsa_backend.tiles import Tiling
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "tries_direct"])
 def _forward(
     x: Operands,
     out: Strided,
@@ -48,6 +48,7 @@ def _forward(
     key_video_tiles: tl.tensor,
     frame_pitch: tl.tensor,
     row_pitch: tl.tensor,
+    tries_direct: tl.tensor,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     DIRECT_LIMIT: tl.constexpr,
@@ -63,7 +64,9 @@ def _forward(
     if x.quantised is None:
         row_max, row_sum, acc, kept_lse = softmax_sums(x.q, x.order, keys, bundle, DIM, CAUSAL, DIRECT_LIMIT)
     else:
-        row_max, row_sum, acc, kept_lse = int8_sums(x.q, x.order, keys, x.quantised, bundle, DIM, TRUNCATES)
+        row_max, row_sum, acc, kept_lse = int8_sums(
+            x.q, x.order, keys, x.quantised, bundle, tries_direct, DIM, TRUNCATES
+        )
 
     tokens = tokens_again(bundle, x.query_table)
     row_sum = tl.where(row_sum == 0, float("inf"), row_sum)  # with no key, output and gradients are zero
@@ -94,7 +97,7 @@ def launch_forward(x: Operands, schedule: Schedule, out: Tensor | None = None) -
     launch(
         _forward, (schedule.queries.tiles, heads, batch), q.device, **shared_arguments(x, schedule),
         out=strided(out), lse=lse, term_weight=term_weight, DIRECT_LIMIT=limit, TRUNCATES=truncates,
-        **HOPPER_INT8 if truncates else {},
+        tries_direct=int(not schedule.has_short_rows), **HOPPER_INT8 if truncates else {},
     )  # fmt: skip
     return Attended(out, lse, term_weight)
 

@@ -285,10 +285,6 @@ def work_list(index: ReverseIndex) -> tuple[WorkList, TileLists]:
     return work, pieces
 
 
-# Hopper's FP8 products truncate their running sum. Rows with more tiles than this, and dense ones, are summed in fp32.
-LONG_ROW = 256
-
-
 class Schedule(NamedTuple):
     """With no tables and no plan, every run of 64 queries visits every run of 64 keys."""
 
@@ -300,6 +296,7 @@ class Schedule(NamedTuple):
     lists: TileLists | None = None
     kept: Tensor | None = None  # a row of bits for each query tile, set for the tiles that it keeps
     has_long_rows: bool = True
+    has_short_rows: bool = False
     causal: bool = False
 
     @property
@@ -333,8 +330,17 @@ def sparse_schedule(problem: SparseProblem) -> Schedule:
     lists = lists_with_text(selection, queries, keys)
     kept = empty_bits(lists, keys.tiles) if problem.bias is None else None
     plan = pack(lists, key_table, keys, query_tiles=queries.tiles, kept=kept, quantised=problem.int8)
-    has_long_rows = selection.indices.shape[-1] + keys.text_tiles > LONG_ROW
-    return Schedule(queries, keys, query_table, key_table, plan, lists, kept, has_long_rows)
+    return Schedule(
+        queries,
+        keys,
+        query_table,
+        key_table,
+        plan,
+        lists,
+        kept,
+        problem.has_long_rows,
+        problem.has_short_rows,
+    )
 
 
 def full_schedule(queries: Tiling, keys: Tiling, q: Tensor, text_mask: Tensor | None) -> Schedule:
