@@ -148,6 +148,13 @@ def test_pooled_keys_fill_more_than_one_step(run, mode):
     assert error(run.randn(1, torch.Size(grid).numel(), 1, 64, count=3), mode, run.backend, grid) < WITH_FP8
 
 
+@pytest.mark.parametrize(("mode", "top_k"), [("vsa", 5), ("grouped", 3)])
+def test_long_rows_keep_e4m3(run, monkeypatch, mode, top_k):
+    """On Hopper they take two whole tiles a step. These rows have odd and even numbers of them, or none."""
+    monkeypatch.setattr("vsa_backend.problem.LONG_ROW", 0)
+    assert error(run.randn(1, TOKENS, 1, 64, count=3), mode, run.backend, top_k=top_k) < WITH_FP8
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("top_k", [300, 512])
 def test_long_rows_lose_nothing_in_their_sums(triton, top_k):

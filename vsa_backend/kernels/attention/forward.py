@@ -53,6 +53,7 @@ def _forward(
     CAUSAL: tl.constexpr,
     DIRECT_LIMIT: tl.constexpr,
     TRUNCATES: tl.constexpr,
+    DOUBLES: tl.constexpr,
 ) -> None:
     bundle = find_bundle(x.query_table, query_tokens, query_video_tiles)
     if bundle.size == 0:
@@ -65,7 +66,7 @@ def _forward(
         row_max, row_sum, acc, kept_lse = softmax_sums(x.q, x.order, keys, bundle, DIM, CAUSAL, DIRECT_LIMIT)
     else:
         row_max, row_sum, acc, kept_lse = int8_sums(
-            x.q, x.order, keys, x.quantised, bundle, tries_direct, DIM, TRUNCATES
+            x.q, x.order, keys, x.quantised, bundle, tries_direct, DIM, TRUNCATES, DOUBLES
         )
 
     tokens = tokens_again(bundle, x.query_table)
@@ -91,13 +92,15 @@ def launch_forward(x: Operands, schedule: Schedule, out: Tensor | None = None) -
     out = q.new_empty(q.shape) if out is None else out
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
     term_weight = None if x.first_order is None else torch.empty_like(lse)
-    truncates = x.quantised is not None and is_hopper(q.device) and not schedule.has_long_rows
+    is_hopper_int8 = x.quantised is not None and is_hopper(q.device)
+    truncates = is_hopper_int8 and not schedule.has_long_rows
+    doubles = is_hopper_int8 and not truncates  # with three programs at once there are too few registers
     # Dense attention may be causal, where a later token must not even change how an earlier one is rounded.
     limit = 0 if x.plan is None else DIRECT_LIMIT[q.dtype]
     launch(
         _forward, (schedule.queries.tiles, heads, batch), q.device, **shared_arguments(x, schedule),
         out=strided(out), lse=lse, term_weight=term_weight, DIRECT_LIMIT=limit, TRUNCATES=truncates,
-        tries_direct=int(not schedule.has_short_rows), **HOPPER_INT8 if truncates else {},
+        DOUBLES=doubles, tries_direct=int(not schedule.has_short_rows), **HOPPER_INT8 if truncates else {},
     )  # fmt: skip
     return Attended(out, lse, term_weight)
 

@@ -190,6 +190,14 @@ def sweep_dense(
 
 
 @triton.jit
+def _two_entries(entries: tl.tensor, at: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """A last entry with no partner is taken twice, the second time hidden from every member."""
+    first = tl.load(entries + at, mask=at < count, other=0)
+    second = tl.load(entries + tl.minimum(at + 1, count - 1), mask=at < count, other=0)
+    return first, tl.where(at + 1 < count, second, second | (2**MEMBER_BITS - 1))
+
+
+@triton.jit
 def sweep(
     STEP: tl.constexpr,
     state: tl.tuple,
@@ -200,20 +208,34 @@ def sweep(
     program: tl.tensor,
     members: tl.tensor,
     DIM: tl.constexpr,
+    DOUBLE_STEP: tl.constexpr = None,
 ) -> tl.tuple:
-    """Take the steps that the plan has for `program`. With no `members` nothing is hidden: padding reads as zeros."""
+    """Take the steps that the plan has for `program`. With no `members` nothing is hidden: padding reads as zeros.
+
+    A DOUBLE_STEP takes whole tiles two at a time. Its arguments are `state`, `own`, and two each of rows and biases.
+    """
     slot = tl.arange(0, TILE)
     cube = slot // (EDGE * EDGE) * pair.frame_pitch + slot // EDGE % EDGE * pair.row_pitch + slot % EDGE
     entries, wholes = read_span(plan, program, 0)
     quarters = read_span(plan, program, 1)
     # Reading where they lie a step ahead leaves all of the pipeline's stages to the tiles themselves.
-    upcoming = tl.load(entries, mask=wholes > 0, other=0)
-    for step in range(1, wholes + 1):
-        entry, origin = upcoming, upcoming >> MEMBER_BITS
-        upcoming = tl.load(entries + step, mask=step < wholes, other=0)
-        first, second = read_tile(pair, place, origin, origin + cube, DIM)
-        bias = None if members is None else hiding_bias(is_kept(entry, members))
-        state = STEP(state, own, first, second, origin + cube, bias)
+    if DOUBLE_STEP is None:
+        upcoming = tl.load(entries, mask=wholes > 0, other=0)
+        for step in range(1, wholes + 1):
+            entry, origin = upcoming, upcoming >> MEMBER_BITS
+            upcoming = tl.load(entries + step, mask=step < wholes, other=0)
+            first, second = read_tile(pair, place, origin, origin + cube, DIM)
+            bias = None if members is None else hiding_bias(is_kept(entry, members))
+            state = STEP(state, own, first, second, origin + cube, bias)
+    else:
+        upcoming = _two_entries(entries, 0, wholes)
+        for step in range(2, wholes + 2, 2):
+            a, b = upcoming
+            upcoming = _two_entries(entries, step, wholes)
+            rows_a = read_tile(pair, place, a >> MEMBER_BITS, (a >> MEMBER_BITS) + cube, DIM)
+            rows_b = read_tile(pair, place, b >> MEMBER_BITS, (b >> MEMBER_BITS) + cube, DIM)
+            biases = hiding_bias(is_kept(a, members)), hiding_bias(is_kept(b, members))
+            state = DOUBLE_STEP(state, own, (rows_a, rows_b), biases)
 
     table = plan.table.tokens + place.batch * plan.table.sample_stride
     upcoming_entries = packed_entries(quarters, 0)
@@ -239,6 +261,7 @@ def sweep_tokens(
     bundle: Bundle,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    DOUBLE_STEP: tl.constexpr = None,
 ) -> tl.tuple:
     """Take a bundle's steps over real keys."""
     if keys.plan is None:
@@ -246,7 +269,9 @@ def sweep_tokens(
             STEP, state, own, keys.pair, bundle.place, bundle.tile, keys.extent.tokens, DIM, CAUSAL
         )
     else:
-        state = sweep(STEP, state, own, keys.pair, bundle.place, keys.plan, bundle.row, bundle.members, DIM)
+        state = sweep(
+            STEP, state, own, keys.pair, bundle.place, keys.plan, bundle.row, bundle.members, DIM, DOUBLE_STEP
+        )
     return state
 
 

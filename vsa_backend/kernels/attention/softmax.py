@@ -64,15 +64,27 @@ def online_start(DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _raised_max(
+    row_max: tl.tensor, products: tl.tensor, scale: tl.tensor, shift: tl.tensor, HEADROOM: tl.constexpr
+) -> tl.tensor:
+    return tl.maximum(
+        row_max, tl.max(products, 1, keep_dims=True).to(tl.float32) * scale + (shift - HEADROOM)
+    )
+
+
+@triton.jit
+def _weights_under(row_max: tl.tensor, products: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return tl.exp2(products.to(tl.float32) * scale - (row_max - shift))
+
+
+@triton.jit
 def _online_weights(
     state: tl.tuple, products: tl.tensor, scale: tl.tensor, shift: tl.tensor, HEADROOM: tl.constexpr
 ) -> tl.tuple:
     """The new row max and row sum, the weights, and the decay of earlier sums. The largest weight is 2^HEADROOM."""
     row_max, row_sum, _ = state
-    new_max = tl.maximum(
-        row_max, tl.max(products, 1, keep_dims=True).to(tl.float32) * scale + (shift - HEADROOM)
-    )
-    weights = tl.exp2(products.to(tl.float32) * scale - (new_max - shift))
+    new_max = _raised_max(row_max, products, scale, shift, HEADROOM)
+    weights = _weights_under(new_max, products, scale, shift)
     decay = tl.exp2(row_max - new_max)
     return new_max, row_sum * decay + tl.sum(weights, 1, keep_dims=True), weights, decay
 
@@ -116,6 +128,21 @@ def _int8_step(
     """Sums the steps in fp32. The compiler would move a plain + into the tensor cores."""
     row_max, row_sum, weights, decay = _int8_weights(state, queries, keys, bias)
     return row_max, row_sum, tl.fma(state[2], decay, tl.dot(operand_order(weights, v.dtype), v))
+
+
+@triton.jit
+def _double_int8_step(state: tl.tuple, queries: tl.tuple, rows: tl.tuple, biases: tl.tuple) -> tl.tuple:
+    """`_int8_step` for two whole tiles, which rescales the sums only once."""
+    row_max, row_sum, acc = state
+    keys_a, v_a = rows[0]
+    keys_b, v_b = rows[1]
+    a, b = _int8_logits(queries, keys_a, biases[0]), _int8_logits(queries, keys_b, biases[1])
+    new_max = _raised_max(_raised_max(row_max, *a, HEADROOM), *b, HEADROOM)
+    weights_a, weights_b = _weights_under(new_max, *a), _weights_under(new_max, *b)
+    decay = tl.exp2(row_max - new_max)
+    row_sum = row_sum * decay + tl.sum(weights_a + weights_b, 1, keep_dims=True)
+    operand_a, operand_b = operand_order(weights_a, v_a.dtype), operand_order(weights_b, v_b.dtype)
+    return new_max, row_sum, tl.fma(acc, decay, tl.dot(operand_b, v_b, tl.dot(operand_a, v_a)))
 
 
 @triton.jit
@@ -206,8 +233,9 @@ def _online_sums(
     bundle: Bundle,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
+    DOUBLE_STEP: tl.constexpr = None,
 ) -> tl.tuple:
-    state = sweep_tokens(STEP, online_start(DIM), own, keys, bundle, DIM, CAUSAL)
+    state = sweep_tokens(STEP, online_start(DIM), own, keys, bundle, DIM, CAUSAL, DOUBLE_STEP)
     kept_lse = state[0] + tl.log2(state[1])
     row_max, row_sum, acc = sweep_pooled(STEP, state, own, keys, bundle, DIM)
     return row_max, row_sum, acc, kept_lse
@@ -235,6 +263,7 @@ def int8_sums(
     tries_direct: tl.tensor,
     DIM: tl.constexpr,
     TRUNCATES: tl.constexpr,
+    DOUBLES: tl.constexpr,
 ) -> tl.tuple:
     """As `softmax_sums`. Keys are centred, so the row max and the log of the denominator are shifted by q.k_centre."""
     place = bundle.place
@@ -254,7 +283,8 @@ def int8_sums(
         if _any_outside(row_sum, 1.0, float("inf")):
             row_max, row_sum, acc, kept_lse = _online_sums(_truncating_step, queries, keys, bundle, DIM, 0)
     else:
-        row_max, row_sum, acc, kept_lse = _online_sums(_int8_step, queries, keys, bundle, DIM, 0)
+        DOUBLE_STEP: tl.constexpr = _double_int8_step if DOUBLES else None
+        row_max, row_sum, acc, kept_lse = _online_sums(_int8_step, queries, keys, bundle, DIM, 0, DOUBLE_STEP)
     acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_centre, place, DIM)
     return row_max, row_sum, acc, kept_lse
 
