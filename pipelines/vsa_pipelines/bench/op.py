@@ -18,7 +18,7 @@ from vsa_backend.ops.stages import Inputs, selection_of
 from vsa_backend.selection import DEFAULT_SPARSITY, in_millionths, kept_tiles
 from vsa_backend.torch_backend.attention import sdpa
 from vsa_pipelines.bench.measure import Case, check, relative_error, with_gradients
-from vsa_pipelines.bench.peers import fastvideo_cases, spark_cases
+from vsa_pipelines.bench.peers import fastvideo_cases, kitchen_cases
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.console import UserError
 
@@ -56,13 +56,14 @@ class OpBenchmark:
                 ("vsa", workload.sparsity, inputs),
                 ("grouped", DEFAULT_SPARSITY, inputs[:3]),
             ):
-                yield self._in_int8(mode, sparsity, tensors)
+                yield self._in_int8(mode, mode, sparsity, tensors)
+            yield self._in_int8("dense", "grouped", 0, inputs[:3])
             yield from self._tolerance_cases(q, k, v)
             grouped, quarter = partial(video_sparse_attention, mode="grouped"), q[:, -q.shape[1] // 4 :]
             yield Case("grouped, head size 96", grouped, [x[..., :96].contiguous() for x in (q, k, v)])
             yield Case("grouped, a quarter of q", grouped, (quarter, k, v))
             yield Case("dense, a quarter of q", dense_attention, (quarter, k, v))
-            yield from spark_cases(q, k, v, DEFAULT_SPARSITY)
+            yield from kitchen_cases(q, k, v, DEFAULT_SPARSITY)
             yield self._whole_op("pooled", inputs[:3])
             selection = workload.selection(q, k)
             kernel = partial(ops.block_sparse_attention, grid=workload.grid, selection=selection)
@@ -106,7 +107,7 @@ class OpBenchmark:
         top_k = round(share * inputs.keys.video_tiles)
         yield Case("grouped, its share", partial(op, top_k=top_k), (q, k, v))
 
-    def _in_int8(self, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
+    def _in_int8(self, name: str, mode: str, sparsity: float, inputs: Sequence[Tensor]) -> Case:
         """Checked against the same op in bf16. Sparse steps have weights in E5M2, which is coarser."""
 
         def op(precision: str, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
@@ -114,7 +115,7 @@ class OpBenchmark:
                 q, k, v, self.workload.grid, gate=gate, mode=mode, sparsity=sparsity, precision=precision
             )
 
-        name, error = f"{mode}, int8", relative_error(op("int8", *inputs), op("native", *inputs))
+        name, error = f"{name}, int8", relative_error(op("int8", *inputs), op("native", *inputs))
         return Case(name, partial(op, "int8"), inputs, notes=check(name, [error], 8e-2 if sparsity else 5e-2))
 
     def _whole_op(self, mode: str, inputs: Sequence[Tensor]) -> Case:

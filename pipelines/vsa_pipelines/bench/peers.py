@@ -1,8 +1,8 @@
-"""The installed peers on the same work: fastvideo-kernel 0.3.2, and Spark-Attn from comfy-kitchen 0.2.44."""
+"""The installed peers on the same work: fastvideo-kernel 0.3.2, and the 8-bit attentions of comfy-kitchen 0.2.44."""
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -87,12 +87,12 @@ def fastvideo_cases(workload: Workload, inputs: Sequence[Tensor], selection: Sel
 
 
 def spark_runs_on(q: Tensor) -> bool:
-    """False in silence only if comfy-kitchen is not installed."""
+    """Sol has the same kernels. False in silence only if comfy-kitchen is not installed."""
     if not find_spec("comfy_kitchen"):
         return False
     runs = import_module("comfy_kitchen").sol_attn_is_available(q.device, q.shape[-1])
     if not runs:
-        say("comfy-kitchen's kernels do not run on this device, so Spark is left out.")
+        say("comfy-kitchen's kernels do not run on this device, so Spark and Sol are left out.")
     return runs
 
 
@@ -100,9 +100,33 @@ def spark(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Tensor:
     return import_module("comfy_kitchen").sol_attn(q, k, v, topk_ratio=1 - sparsity, key_order_from=0)
 
 
-def spark_cases(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Iterator[Case]:
-    """With nearly every tile kept it must be dense attention, up to its INT8 products."""
+def sol(q: Tensor, k: Tensor, v: Tensor, **options: float) -> Tensor:
+    """With no options this is diffusers' backend `comfy_kitchen_sol`, which finds its own sparsity."""
+    return import_module("comfy_kitchen").sol_attn(q, k, v, **options)
+
+
+def dense_int8_runs_on(q: Tensor) -> bool:
+    return bool(find_spec("comfy_kitchen")) and import_module("comfy_kitchen").int8_attention_is_available(
+        q.device
+    )
+
+
+def dense_int8(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As diffusers' backend `comfy_kitchen_int8` calls it."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return import_module("comfy_kitchen").int8_attention(q, k, v).transpose(1, 2)
+
+
+def kitchen_cases(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Iterator[Case]:
+    """With nearly every tile kept each must be dense attention, up to its INT8 products."""
+    last = q[:, :, -1:].contiguous(), k[:, :, -1:].contiguous(), v[:, :, -1:].contiguous()
+
+    def case(name: str, timed: Callable[..., Tensor], nearly_dense: Callable[..., Tensor]) -> Case:
+        notes = check(name, [relative_error(nearly_dense(*last), sdpa(*last))], 5e-2)
+        return Case(name, timed, (q, k, v), notes=notes)
+
     if spark_runs_on(q):
-        last = q[:, :, -1:].contiguous(), k[:, :, -1:].contiguous(), v[:, :, -1:].contiguous()
-        notes = check("Spark", [relative_error(spark(*last, sparsity=1e-4), sdpa(*last))], 5e-2)
-        yield Case("Spark", partial(spark, sparsity=sparsity), (q, k, v), notes=notes)
+        yield case("Spark", partial(spark, sparsity=sparsity), partial(spark, sparsity=1e-4))
+        yield case("Sol", sol, partial(sol, topk_ratio=1 - 1e-4))
+    if dense_int8_runs_on(q):
+        yield case("dense, comfy-kitchen int8", dense_int8, dense_int8)

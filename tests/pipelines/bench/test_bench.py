@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,6 +57,7 @@ def test_each_op_case_computes_what_its_name_says(monkeypatch):
     assert torch.equal(results.pop("grouped"), grouped)
     assert 0 < relative_error(results.pop("grouped, int8"), grouped) < 5e-2
     assert 0 < relative_error(results.pop("vsa, int8"), results["vsa"]) < 5e-2
+    assert 0 < relative_error(results.pop("dense, int8"), results["dense"]) < 5e-2
     quarter, sparse = q[:, -q.shape[1] // 4 :], partial(video_sparse_attention, mode="grouped")
     assert torch.equal(results.pop("grouped, a tolerance"), sparse(q, k, v, tolerance=0.5))
     assert torch.equal(results.pop("grouped, head size 96"), sparse(q[..., :96], k[..., :96], v[..., :96]))
@@ -69,6 +72,32 @@ def test_each_op_case_computes_what_its_name_says(monkeypatch):
     }
     assert results.keys() == wanted.keys()
     assert all(relative_error(results[name], want) < 1e-2 for name, want in wanted.items())
+
+
+def test_comfy_kitchen_is_called_as_diffusers_calls_it_and_checked(monkeypatch):
+    calls = []
+
+    def sol_attn(q, k, v, **options):
+        calls.append(options)
+        return op.sdpa(q, k, v)
+
+    kitchen = SimpleNamespace(
+        sol_attn=sol_attn,
+        sol_attn_is_available=lambda device, dim: True,
+        int8_attention=torch.nn.functional.scaled_dot_product_attention,  # heads first
+        int8_attention_is_available=lambda device: True,
+    )
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", kitchen)
+    monkeypatch.setattr(peers, "find_spec", lambda name: True)
+    inputs = TOY.inputs(CPU)[:3]
+    cases = list(peers.kitchen_cases(*inputs, 0.75))
+    assert [case.name for case in cases] == ["Spark", "Sol", "dense, comfy-kitchen int8"]
+    assert all(torch.equal(case.function(*case.inputs), op.sdpa(*inputs)) for case in cases)
+    assert calls[-2:] == [{"topk_ratio": 0.25, "key_order_from": 0}, {}]
+
+    kitchen.int8_attention = lambda q, k, v: v
+    with pytest.raises(UserError, match="comfy-kitchen int8 gave a wrong result"):
+        list(peers.kitchen_cases(*inputs, 0.75))
 
 
 def test_hot_tiles_are_kept_by_every_query_tile():
