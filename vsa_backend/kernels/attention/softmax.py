@@ -181,12 +181,10 @@ def _logit_range(
 
 
 @triton.jit
-def _own_range(
-    queries: tl.tuple, keys: Keys, bundle: Bundle, count: tl.tensor, DIM: tl.constexpr
-) -> tl.tuple:
-    """`_logit_range` on `count` key tiles from the bundle's own number on. A query's best keys are often there."""
+def _own_range(queries: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr) -> tl.tuple:
+    """`_logit_range` on the key tiles that have the bundle's own numbers. A query's best keys are often there."""
     least, largest = tl.full([TILE, 1], 1e30, tl.float32), tl.full([TILE, 1], -1e30, tl.float32)
-    for tile in tl.range(bundle.tile, bundle.tile + count, num_stages=1):
+    for tile in tl.range(bundle.tile, bundle.tile + bundle.size, num_stages=1):
         low, high = _logit_range(queries, keys, bundle, tl.minimum(tile, keys.extent.tiles - 1), DIM)
         least, largest = tl.minimum(least, low), tl.maximum(largest, high)
     return least, largest
@@ -276,11 +274,11 @@ def int8_sums(
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
     if TRUNCATES:
         row_max, row_sum, acc, kept_lse = _no_sums(DIM)
-        # With these tests nested, Triton 3.8's ptxas makes every product in the kernel wait for the one before it.
-        least, largest = _own_range(queries, keys, bundle, bundle.size * tries_direct, DIM)
-        if (tries_direct != 0) & (tl.sum(largest - least) < WIDEST_SPAN * TILE):
-            offset = _find_offset(queries, largest, keys, bundle, DIM)
-            row_max, row_sum, acc, kept_lse = _direct_int8_sums(queries, offset, keys, bundle, DIM)
+        if tries_direct:
+            least, largest = _own_range(queries, keys, bundle, DIM)
+            if tl.sum(largest - least) < WIDEST_SPAN * TILE:
+                offset = _find_offset(queries, largest, keys, bundle, DIM)
+                row_max, row_sum, acc, kept_lse = _direct_int8_sums(queries, offset, keys, bundle, DIM)
         # The sum is 0 if the direct softmax was not tried, and small if a dropped key made the offset too high.
         if _any_outside(row_sum, 1.0, float("inf")):
             row_max, row_sum, acc, kept_lse = _online_sums(_truncating_step, queries, keys, bundle, DIM, 0)
