@@ -1,6 +1,7 @@
 """Draw the README's chart and fill the performance page's tables from the JSON of `vsa bench`.
 
-    vsa bench --suite all -o docs/bench.json
+    vsa bench --suite op block compiled families scaling grids stages -o docs/bench.json
+    vsa bench --suite op video few-steps -o docs/bench-fast.json
     python scripts/publish_bench.py docs
 
 A table stands between the lines `<!-- NAME -->` and `<!-- /NAME -->`.
@@ -9,7 +10,7 @@ A table stands between the lines `<!-- NAME -->` and `<!-- /NAME -->`.
 import argparse
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from vsa_pipelines.files import atomic_path
 Cases = dict[str, dict[str, Any]]
 Suite = dict[str, Cases]  # by workload
 
+REPORTS = ("bench.json", "bench-fast.json")
+IN_FAST_REPORT = re.compile("int8|tolerance|its share")  # of the op suite's cases
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
 GAINS = {
     "fast over stock with its cache, FP8 and compiling": (["stock, cache, FP8, compiled"], ["fast"]),
@@ -27,6 +30,10 @@ GAINS = {
     "fast over stock, decoding included": (["stock", "decoding"], ["fast", "decoding, fast"]),
 }
 COLOURS = {"dense": "#9aa0a6", "FastVideo": "#e8a33d", "vsa": "#1a73e8", "grouped": "#34a853"}
+
+
+def read_reports(docs: Path) -> list[dict[str, Any]]:
+    return [json.loads((docs / name).read_text(encoding="utf-8")) for name in REPORTS]
 
 
 def suites_of(rows: Iterable[dict[str, Any]]) -> dict[str, Suite]:
@@ -54,9 +61,10 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def op_table(suite: Suite, key: str) -> str:
+def op_table(suite: Suite, key: str, shows: Callable[[str], object]) -> str:
     """A column for each workload."""
-    names = dict.fromkeys(name for cases in suite.values() for name, case in cases.items() if key in case)
+    timed = (name for cases in suite.values() for name, case in cases.items() if key in case)
+    names = dict.fromkeys(filter(shows, timed))
     rows = [[name, *(number(cases.get(name, {}).get(key)) for cases in suite.values())] for name in names]
     return markdown(["", *suite], rows)
 
@@ -150,12 +158,17 @@ def stage_table(suite: Suite) -> str:
     return markdown(["stage", "`triton`", "`torch`"], rows)
 
 
-def tables_of(suites: dict[str, Suite]) -> dict[str, str]:
+def tables_of(suites: dict[str, Suite], fast: dict[str, Suite]) -> dict[str, str]:
     keys = [f"{part}_{unit}" for part in PASSES for unit in ("ms", "mib")]
-    return {key: op_table(suites["op"], key) for key in keys} | {
+    return {
+        key: op_table(suites["op"], key, lambda name: not IN_FAST_REPORT.search(name)) for key in keys
+    } | {
+        "int8": op_table(
+            fast["op"], "forward_ms", lambda name: name == "dense" or IN_FAST_REPORT.search(name)
+        ),
         "blocks": block_table(suites),
-        "video": video_table(suites.get("video", {})),
-        "few_steps": few_steps_table(suites.get("few-steps", {})),
+        "video": video_table(fast["video"]),
+        "few_steps": few_steps_table(fast["few-steps"]),
         "scaling": size_table(suites["scaling"]),
         "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),
@@ -185,18 +198,21 @@ def draw(suite: Suite, gpu: str) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("docs", type=Path, help="the folder with bench.json and performance.md")
+    parser.add_argument("docs", type=Path, help="the folder with the JSON files and performance.md")
     docs = parser.parse_args().docs
-    report = json.loads((docs / "bench.json").read_text(encoding="utf-8"))
-    suites, page = suites_of(report["rows"]), (docs / "performance.md").read_text(encoding="utf-8")
-    for name, table in tables_of(suites).items():
+    layers, fast = read_reports(docs)
+    suites, page = (
+        suites_of(layers["rows"]),
+        (docs / "performance.md").read_text(encoding="utf-8"),
+    )
+    for name, table in tables_of(suites, suites_of(fast["rows"])).items():
         page = re.sub(
             rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", rf"\g<1>{table}\n\2", page, flags=re.DOTALL
         )
     with atomic_path(docs / "performance.md") as partial:
         partial.write_text(page, encoding="utf-8")
     with atomic_path(docs / "speed.png") as partial:
-        draw(suites["op"], report["card"]).savefig(partial, dpi=120)
+        draw(suites["op"], layers["card"]).savefig(partial, dpi=120)
 
 
 if __name__ == "__main__":

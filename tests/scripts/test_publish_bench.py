@@ -1,6 +1,5 @@
-"""The README's speeds and the tables of the performance page are those of `docs/bench.json`."""
+"""The README's speeds and the tables of the performance page are those of the JSON files in `docs/`."""
 
-import json
 import re
 import shutil
 import sys
@@ -16,7 +15,8 @@ def test_the_published_tables_come_from_the_published_run(tmp_path, monkeypatch)
     without_tables = re.sub(r"(<!-- \w+ -->\n).*?(<!-- /)", r"\1\2", page, flags=re.DOTALL)
     assert without_tables != page
     (tmp_path / "performance.md").write_text(without_tables, encoding="utf-8")
-    shutil.copy(DOCS / "bench.json", tmp_path)
+    for name in publish_bench.REPORTS:
+        shutil.copy(DOCS / name, tmp_path)
     monkeypatch.setattr(sys, "argv", ["publish_bench.py", str(tmp_path)])
     publish_bench.main()
     assert (tmp_path / "performance.md").read_text(encoding="utf-8") == page
@@ -24,31 +24,33 @@ def test_the_published_tables_come_from_the_published_run(tmp_path, monkeypatch)
 
 def test_the_readmes_speeds_come_from_the_published_run():
     """Every number of seconds and every multiple in its section on speed, in their order."""
-    suites = publish_bench.suites_of(json.loads((DOCS / "bench.json").read_text(encoding="utf-8"))["rows"])
+    native, fast = (publish_bench.suites_of(report["rows"]) for report in publish_bench.read_reports(DOCS))
 
     def seconds(suite, workload):
-        return {name: case["forward_ms"] / 1000 for name, case in suites[suite][workload].items()}
+        return {name: case["forward_ms"] / 1000 for name, case in suite[workload].items()}
 
-    wan, large = seconds("video", "Wan-1.3B"), seconds("video", "Wan-14B")
-    layers, stacked = [seconds("op", "480p"), seconds("op", "720p")], "stock, cache, FP8, compiled"
+    def row(stock, ours, alone=None):
+        gains = [stock / ours] if alone is None else [stock / ours, alone / ours]
+        return [f"{stock:.1f}", f"{ours:.1f}", *(f"{gain:.2f}x" for gain in gains)]
+
     want = []
-    for stock, ours in ("stock", "grouped"), ("stock, compiled", "grouped, compiled"), (stacked, "fast"):
-        want += [f"{wan[stock]:.1f}", f"{wan[ours]:.1f}", f"{wan[stock] / wan[ours]:.2f}x"]
-    whole = (wan["stock"] + wan["decoding"]) / (wan["fast"] + wan["decoding, fast"])
-    gains = wan["stock"] / wan["fast"], whole, large["stock"] / large["fast"], large[stacked] / large["fast"]
-    want += [f"{gain:.1f}x" for gain in gains]
-    for workload in suites.get("few-steps", {}):
-        times = seconds("few-steps", workload)
-        for ours in [times[name] for name in ("fast", "fast, first run") if name in times]:
-            want += [f"{times['stock']:.1f}", f"{ours:.1f}", f"{times['stock'] / ours:.2f}x"]
-        want += [f"{times['fast, dense'] / times['fast']:.2f}x"] if "fast, dense" in times else []
+    for workload in fast["few-steps"]:
+        times = seconds(fast["few-steps"], workload)
+        for name in filter(times.get, ("fast", "fast, first run")):
+            want += row(times["stock"], times[name], times.get("fast, dense"))
+    wan, large = (seconds(fast["video"], workload) for workload in ("Wan-1.3B", "Wan-14B"))
+    want += row(wan["stock"], wan["grouped"], wan["stock"])
+    for times in wan, large:
+        want += row(times["stock"], times["fast"], times["fast, stock attention"])
     for name in "grouped", "grouped, int8", "vsa", "vsa, int8":
+        layers = [seconds((fast if "int8" in name else native)["op"], size) for size in ("480p", "720p")]
         want += [f"{layer['dense'] / layer[name]:.1f}x" for layer in layers]
+    layers = [seconds(native["op"], size) for size in ("480p", "720p")]
     want += [f"{layer['FastVideo'] / layer['vsa']:.1f}x" for layer in layers]
 
     sections = (DOCS.parent / "README.md").read_text(encoding="utf-8").split("\n## ")
     (section,) = (text for text in sections if text.startswith("Speed"))
-    assert re.findall(r"[\d.]+x\b|(?<=\| )[\d.]+(?= )|(?<=\| \*\*)[\d.]+", section) == want
+    assert re.findall(r"[\d.]+x\b|(?<=\| )[\d.]+(?= \|)", section) == want
 
 
 def test_a_video_is_in_seconds_beside_the_stock_model():

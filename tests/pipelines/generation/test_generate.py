@@ -111,7 +111,7 @@ def test_with_no_model_the_demo_and_its_adapter_run(vsa, wan, adapted, monkeypat
 
 def test_what_will_be_ignored_is_said(vsa, wan):
     options = ["--model", wan, "--num-frames", 1, "--guidance", 1, "--negative-prompt", "dog"]
-    finished = vsa("generate", "a" * 20, "--offload", "model", "--device", "cpu", *options)
+    finished = vsa("generate", "a" * 20, "--offload", "model", *options)
     assert "model offload is left out" in finished.err
     assert "--negative-prompt has no effect" in finished.err
     assert "the prompt is 22 tokens, and the model reads the first 16" in finished.err
