@@ -160,12 +160,10 @@ def stage_table(suite: Suite) -> str:
 
 def tables_of(suites: dict[str, Suite], fast: dict[str, Suite]) -> dict[str, str]:
     keys = [f"{part}_{unit}" for part in PASSES for unit in ("ms", "mib")]
-    return {
-        key: op_table(suites["op"], key, lambda name: not IN_FAST_REPORT.search(name)) for key in keys
-    } | {
-        "int8": op_table(
-            fast["op"], "forward_ms", lambda name: name == "dense" or IN_FAST_REPORT.search(name)
-        ),
+    native = {key: op_table(suites["op"], key, lambda name: not IN_FAST_REPORT.search(name)) for key in keys}
+    int8 = op_table(fast["op"], "forward_ms", lambda name: name == "dense" or IN_FAST_REPORT.search(name))
+    return native | {
+        "int8": int8,
         "blocks": block_table(suites),
         "video": video_table(fast["video"]),
         "few_steps": few_steps_table(fast["few-steps"]),
@@ -201,10 +199,7 @@ def main() -> None:
     parser.add_argument("docs", type=Path, help="the folder with the JSON files and performance.md")
     docs = parser.parse_args().docs
     layers, fast = read_reports(docs)
-    suites, page = (
-        suites_of(layers["rows"]),
-        (docs / "performance.md").read_text(encoding="utf-8"),
-    )
+    suites, page = suites_of(layers["rows"]), (docs / "performance.md").read_text(encoding="utf-8")
     for name, table in tables_of(suites, suites_of(fast["rows"])).items():
         page = re.sub(
             rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", rf"\g<1>{table}\n\2", page, flags=re.DOTALL

@@ -28,7 +28,7 @@ from vsa_pipelines.request import Video, as_options
 from vsa_pipelines.speedups.offload import work_bytes
 from vsa_pipelines.video import Frames, Sound, as_frames, as_sound
 
-_FEW_STEPS = 10
+_MENTION_DENSE_UP_TO = 10  # steps. In a longer run, one dense step matters too little to mention
 
 
 def announce(job: Job) -> None:
@@ -81,7 +81,11 @@ def load_aloud(job: Job, dense_if_faster: bool = False) -> Any:
     if dense_if_faster:
         _keep_short_videos_dense(job, pipe)
     attention = attention_of(job, pipe)
-    if job.steps <= _FEW_STEPS and attention.sparsity != 0 and (dense := attention.dense_steps(job.steps)):
+    if (
+        job.steps <= _MENTION_DENSE_UP_TO
+        and attention.sparsity != 0
+        and (dense := attention.dense_steps(job.steps))
+    ):
         say(
             f"Dense steps: {dense} of only {job.steps}. --dense-fraction 0 makes all sparse: faster, and rougher."
         )

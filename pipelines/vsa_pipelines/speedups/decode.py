@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from vsa_backend._internal import fused
 from vsa_backend.models._internal import DECODE_METHOD
+from vsa_pipelines.speedups.fused_linears import has_own_forward
 from vsa_pipelines.speedups.host_frames import EarlyCopy, replaced
 from vsa_pipelines.speedups.speedup import Speedup, Target
 
@@ -56,9 +57,8 @@ def obstacle(vae: Any) -> str | None:
     for name, layer in vae.decoder.named_modules(prefix="decoder"):
         if type(layer) not in _KNOWN_LAYERS:
             return f"the VAE's {name} is a {type(layer).__name__}, which it does not know"
-        has_own_forward = getattr(layer.forward, "__func__", None) is not type(layer).forward
         skips_hooks = layer is not vae.decoder and (layer._forward_hooks or layer._forward_pre_hooks)
-        if has_own_forward or skips_hooks:
+        if has_own_forward(layer) or skips_hooks:
             return f"the VAE's {name} has hooks, as offloading layer by layer sets"
         if any(type(weight) is not nn.Parameter for weight in layer.parameters(recurse=False)):
             return f"the VAE's {name} is quantised or sharded"

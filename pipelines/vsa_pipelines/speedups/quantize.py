@@ -14,8 +14,6 @@ from vsa_backend._internal import fused
 from vsa_backend.models._internal import GATES, INDEXERS, float32_modules
 from vsa_pipelines.speedups.speedup import Speedup, Target, blocks_of
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-
 ALIGNMENT = 16  # of a weight's rows and columns, for the FP8 tensor cores
 # Modulation sees one row and steers all tokens, so rounding it would cost quality and gain no time.
 _STAYS_WIDE = re.compile(rf"norm|adaln|modulation|lora_|{GATES.attribute}|{INDEXERS.attribute}")

@@ -20,8 +20,8 @@ from vsa_backend.models._internal import Forward, attends_natively
 from vsa_pipelines.speedups.fused_linears import BASE_LAYERS, does_nothing, is_plain
 from vsa_pipelines.speedups.streaming import WEIGHTS_MOVE
 
-# Tokens times channels. With more, an H100 takes longer over a block than a slow host does.
-MOST_VALUES = 40_000_000
+# Tokens times channels. With more, an H100 takes longer to run a block than a slow host takes to launch it.
+MOST_ELEMENTS = 40_000_000
 MOST_GRAPHS = 64  # for a block. A ramp of sparsities takes one for each step
 
 _FIXED_PARTS = (*BASE_LAYERS, FeedForward, GELU, FP32LayerNorm, nn.RMSNorm)
@@ -44,27 +44,32 @@ class Replayer:
     def __call__(
         self, block: nn.Module, run: Run, inputs: Sequence[Tensor], sent: Forward | None = None
     ) -> Tensor:
-        if not _gains(inputs[0]):
+        if not _is_worth_replaying(inputs[0]):
             self._recording = None
             return run(*inputs)
         if (state := state_of(block, sent)) is None:
             return run(*inputs)
         inputs = [each.contiguous() for each in inputs]
         stream = torch.cuda.current_stream(inputs[0].device)
-        size = stream, torch.is_inference_mode_enabled(), [(each.shape, each.dtype) for each in inputs]
+        shapes = [(each.shape, each.dtype) for each in inputs]
+        signature = stream, torch.is_inference_mode_enabled(), shapes
         with self._lock:
             recording = self._recording
-            if recording is None or recording.size != size or recording.states.get(block, state) != state:
-                recording = self._recording = _Recording(size, recording)
+            if (
+                recording is None
+                or recording.signature != signature
+                or recording.states.get(block, state) != state
+            ):
+                recording = self._recording = _Recording(signature, recording)
             recording.states[block] = state
             return recording.call(block, run, inputs, sent and sent._replace(symbolic=None))
 
 
 class _Recording:
-    """The graphs for one size of input and one state of the blocks. They share their inputs and working memory."""
+    """The graphs for one signature and one state of the blocks. They share their inputs and working memory."""
 
-    def __init__(self, size: object, earlier: "_Recording | None") -> None:
-        self.size = size
+    def __init__(self, signature: object, earlier: "_Recording | None") -> None:
+        self.signature = signature
         self.states: dict[nn.Module, list[object]] = {}
         self.graphs: dict[nn.Module, dict[Hashable, torch.cuda.CUDAGraph | None]] = {}
         self.inputs: list[Tensor] = []
@@ -101,8 +106,8 @@ class _Recording:
         return graph
 
 
-def _gains(x: Tensor) -> bool:
-    return x.is_cuda and x.numel() <= MOST_VALUES and not torch.cuda.is_current_stream_capturing()
+def _is_worth_replaying(x: Tensor) -> bool:
+    return x.is_cuda and x.numel() <= MOST_ELEMENTS and not torch.cuda.is_current_stream_capturing()
 
 
 def state_of(block: nn.Module, sent: Forward | None) -> list[object] | None:

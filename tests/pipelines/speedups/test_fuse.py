@@ -205,7 +205,7 @@ def test_a_replay_gives_the_same_bits_for_new_inputs(case, settings):
     with fused_passes() as passes:
         got = [cases.run(model, each) for each in calls]
     assert not passes.called and all(map(torch.equal, got, want))
-    with mock.patch.object(replay, "MOST_VALUES", 0):
+    with mock.patch.object(replay, "MOST_ELEMENTS", 0):
         assert torch.equal(cases.run(model, calls[2]), want[2])
 
 

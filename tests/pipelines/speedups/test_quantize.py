@@ -70,7 +70,7 @@ def test_q_k_and_v_round_their_input_once_and_keep_nothing(monkeypatch):
     assert block.attn1.to_q.rounding.kept is None
 
 
-@pytest.mark.parametrize("dtype", quantize.FP8_DTYPES)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_a_files_weight_is_rounded_again_only_from_e5m2(dtype):
     transformer = tiny.tiny_wan_transformer()
     attn = transformer.blocks[0].attn1
