@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tqdm import tqdm
+from tqdm import TMonitor, tqdm
 
 from tests import FIXTURES, tiny
 from tests.pipelines.generation.test_batches import SMALL, index, videos
@@ -293,7 +293,8 @@ def test_only_the_main_thread_takes_the_lock_that_a_signal_can_leave_it_holding(
     acquire = lock.acquire
     monkeypatch.setattr(lock, "acquire", lambda: takers.add(threading.current_thread()) or acquire())
     assert three().out.count("Wrote") == 3
-    assert takers - {tqdm.monitor} == {threading.main_thread()}
+    # Each subclass of tqdm that was ever used has left a monitor, which takes the lock every ten seconds.
+    assert {thread for thread in takers if not isinstance(thread, TMonitor)} == {threading.main_thread()}
 
 
 class DeadPipe:
