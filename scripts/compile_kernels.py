@@ -57,14 +57,15 @@ def launch_everything(dim: int, only_int8: bool) -> None:
         gate=x, coarse=means, k_mean=means, v_mean=means,
     )  # fmt: skip
     long_rows = equal_rows(torch.zeros(2, heads, tiling.video_tiles, LONG_ROW + 1, dtype=torch.int32))
-    kernels.sparse(problem._replace(selection=long_rows, int8=True))
+    kernels.sparse(problem._replace(selection=long_rows, int8=True, returns_lse=True))
     long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
     order = torch.zeros(1, 2, long.shape[1], dtype=torch.int32)
     grouped = Inputs(q=long, k=long, v=long, order=order, mode="grouped", top_k=3, backend="triton")
     torch.ops.vsa.grouped_attention(*grouped._replace(int8=True))
     if only_int8:
         return
-    kernels.sparse_backward(x, kernels.sparse(problem), problem)
+    attended = kernels.sparse(problem)
+    kernels.sparse_backward(x, attended, problem, attended.lse)
     kernels.dense_backward(x, kernels.dense(x, x, x, causal=True), x, x, x, causal=True)
     joined = kernels.block_means([x, x, x], tiling)
     kernels.add_mean_grads([x, x, x], joined, tiling)
@@ -72,7 +73,7 @@ def launch_everything(dim: int, only_int8: bool) -> None:
     kernels.group_tokens(long, long, "both")
     kernels.top_k(torch.zeros(4, 9), 3)
     grouped = grouped._replace(top_k=0, tolerance=50_000)
-    torch.ops.vsa.grouped_attention_backward(long, *torch.ops.vsa.grouped_attention(*grouped), *grouped)
+    torch.ops.vsa.grouped_attention_backward(long, None, *torch.ops.vsa.grouped_attention(*grouped), *grouped)
     rows = torch.zeros(tiling.tokens, dtype=torch.int32)
     indexer.indexer_topk(x.float(), x[:, :, 0].float(), x[..., 0].float(), rows, rows, 3)
     mass.tile_mass(x, x, tiling, problem.text_mask)

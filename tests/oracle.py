@@ -77,6 +77,16 @@ def attention(
     return out
 
 
+def masked_attention(q, k, v, mask, scale=None):
+    """The output and the log-sum-exp, under a mask of tokens. k and v may have fewer heads."""
+    shared = torch.arange(q.shape[2]) * k.shape[2] // q.shape[2]
+    q, k, v = q.double(), k.double()[:, :, shared], v.double()[:, :, shared]
+    powers = (torch.einsum("bihd,bjhd->bhij", q, k) * (scale or q.shape[3] ** -0.5)).exp() * mask
+    sums = powers.sum(-1).clamp(min=1e-100)
+    lse = sums.log().masked_fill(~mask.any(-1), -math.inf)
+    return torch.einsum("bhij,bjhd->bihd", powers / sums[..., None], v), lse
+
+
 def segmented_coarse_term(q, k, v, cubes, segments, text_first):
     runs = [
         torch.ones(1, min(64, length - at)).to(cubes) for length in segments for at in range(0, length, 64)

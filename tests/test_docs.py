@@ -45,6 +45,15 @@ def test_the_examples_of_the_ops_page_run():
     assert names["trained"].shape == names["q"].shape
 
 
+def test_the_rules_of_the_masks_page_are_measured_beside_ours(capsys):
+    call = {"prompt": "a cat", "height": 64, "width": 256, "num_frames": 13, "max_sequence_length": 8}
+    call |= {"num_inference_steps": 1, "guidance_scale": 1, "output_type": "latent"}
+    run_page("masks.md", pipe=tiny_wan_pipeline(), call=call)
+    printed = re.findall(r"(\S+): error [\d.]+, with (\d+)%", capsys.readouterr().out)
+    # Four tiles in a row, whose scores are nearly even.
+    assert printed == [("window", "62"), ("top-p", "100"), ("pooled", "25"), ("grouped", "25")]
+
+
 def test_a_lora_and_an_adapter_are_both_active():
     pipe = run_page("loras.md", pipe=tiny_wan_pipeline())["pipe"]
     assert pipe.get_active_adapters() == ["style", "vsa"]

@@ -23,6 +23,7 @@ PUBLIC = {
 }
 FUNCTIONS = {value.__name__: value for value in PUBLIC.values() if inspect.isfunction(value)}
 FUNCTIONS["VSAAttnProcessor"] = PUBLIC["vsa_backend.VSAAttnProcessor"]
+FUNCTIONS["Selection.from_mask"] = PUBLIC["vsa_backend.ops.Selection"].from_mask
 
 
 def public_surface():

@@ -1,27 +1,20 @@
 """Video Sparse Attention: checking a call, and deciding whether it is dense. ops/stages.py has what each mode does."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.attention import dense_int8
-from vsa_backend.ops.backend import (
-    check_backend,
-    choose_backend,
-    dtype_under_autocast,
-    padded_head_dim,
-    quantises_dense,
-)
-from vsa_backend.ops.checks import check_alike, checked_k, checked_tiling
+from vsa_backend.ops.backend import check_backend, choose_backend, padded_head_dim, quantises_dense
+from vsa_backend.ops.checks import check_operands, checked_k, checked_tiling, flat_shape, refuse_gradients
 from vsa_backend.ops.coarse import coarse_term
 from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mean import block_mean
 from vsa_backend.ops.stages import Inputs, run_stages
+from vsa_backend.ops.standard_form import autocast, standard_form, with_logits_times, with_scale
 from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, Selection, in_millionths, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid, as_integer
@@ -32,9 +25,6 @@ MODES = ("vsa", "grouped", "pooled")
 
 # Tokens. Below this, launching a mode's stages takes longer than dense attention does (docs/performance.md).
 DENSE_WINS_BELOW = {"vsa": 8192, "pooled": 8192, "grouped": 14_000}
-
-# No model has more heads. An input with more, and with fewer tokens than heads, has those two axes swapped.
-_MOST_HEADS = 128
 
 Selector = Callable[[Tensor, Tensor, Shape, int, bool, str], Selection]  # as `select_tiles`
 DenseAttention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # as `sdpa`
@@ -96,11 +86,11 @@ def video_sparse_attention(
         torch.Size([1, 512, 2, 64])
     """
     q, k, v = standard_form(q, k, v, None)
-    gate = None if gate is None else _autocast(gate)
+    gate = None if gate is None else autocast(gate)
     _check_mode(mode, gate)
-    _check_tensors(q, k, v, gate, mode, text_tokens)
+    check_operands(q, k, v, gate, text_tokens, any_lengths=mode == "grouped")
     check_backend(backend)
-    q, k = _with_scale(q, k, scale)
+    q, k = with_scale(scale, q, k)
     tiling = checked_tiling(q, _video_shape(grid, mode, q, text_tokens), text_tokens, text_first, text_mask)
     tiles = (Tiling((k.shape[1] - text_tokens,)) if mode == "grouped" else tiling).video_tiles
     inputs = Inputs(
@@ -115,7 +105,7 @@ def video_sparse_attention(
 
 class Result(NamedTuple):
     out: Tensor
-    lengths: Tensor | None  # of a sparse `grouped` call's rows: int32 [batch, heads, query tiles]
+    lengths: Tensor | None  # of the rows, where they may differ: int32 [batch, heads, query tiles]
 
 
 def attend(
@@ -128,17 +118,16 @@ def attend(
         segments: the lengths, all above 0, of the parts of the text that join the coarse term.
         dense: runs a call that keeps every tile, unless the INT8 kernel does.
     """
-    x = x._replace(q=_autocast(x.q), k=_autocast(x.k), v=_autocast(x.v))
-    x = x if x.gate is None else x._replace(gate=_autocast(x.gate))
-    tensors = x.q, x.k, x.v, x.gate
-    if x.int8 and torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in tensors):
-        raise RuntimeError(
-            "precision='int8' has no gradients. Run under torch.no_grad(), or train with precision='native'"
-        )
+    x = x._replace(q=autocast(x.q), k=autocast(x.k), v=autocast(x.v))
+    x = x if x.gate is None else x._replace(gate=autocast(x.gate))
+    if x.int8:
+        refuse_gradients(x.q, x.k, x.v, x.gate)
     is_dense, queries, lengths = x.top_k == x.keys.video_tiles, x.queries, None
     term = coarse_term(x, segments) if x.gate is not None and (is_dense or segments) else None
     if not is_dense:
-        out, lengths = run_stages(prepared(x._replace(coarse=None if term is None else term.video), selector))
+        out, _, lengths = run_stages(
+            prepared(x._replace(coarse=None if term is None else term.video), selector)
+        )
     elif x.int8 and quantises_dense(x.q.device):
         y = _on_a_backend(x)
         out = dense_int8(y.q, y.k, y.v, y.text_mask, y.text_tokens, y.text_first, y.backend)
@@ -180,47 +169,8 @@ def _on_a_backend(x: Inputs) -> Inputs:
     backend = choose_backend(x.backend, x.q.device, x.q.dtype, size)
     if backend == "torch" or size == dim:
         return x._replace(backend=backend)
-    q, k, v = (F.pad(y, (0, size - dim)) for y in (*_with_logits_times((size / dim) ** 0.5, x.q, x.k), x.v))
+    q, k, v = (F.pad(y, (0, size - dim)) for y in (*with_logits_times((size / dim) ** 0.5, x.q, x.k), x.v))
     return x._replace(q=q, k=k, v=v, backend=backend)
-
-
-def _autocast(x: Tensor) -> Tensor:
-    dtype = dtype_under_autocast(x)
-    return x if x.dtype == dtype else x.to(dtype)
-
-
-def standard_form(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The same attention as the stages take it: the scale is head_dim ** -0.5, and k and v have all of q's heads."""
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    q, k = _with_scale(q, _head_for_each_query_head(k, q), scale)
-    return q, k, _head_for_each_query_head(v, q)
-
-
-def _with_scale(q: Tensor, k: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
-    if scale is None or scale == q.shape[-1] ** -0.5:
-        return q, k
-    return _with_logits_times(scale * q.shape[-1] ** 0.5, q, k)
-
-
-def _with_logits_times(factor: float, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """q takes the factor, unless a head would then overflow fp16.
-
-    In such a head, each channel's size is shared evenly between q and k, by a power of two, which rounds nothing. A
-    query that still overflows is shrunk to fit: its logits are of the order of 65,504 squared, so one key wins anyway.
-    """
-    if q.dtype != torch.float16 or abs(factor) <= 1:
-        return q * factor, k
-    q_excess, k_excess = _octaves_over_fp16(q, 1) + math.log2(abs(factor)), _octaves_over_fp16(k, 1)
-    octaves = torch.minimum((q_excess - k_excess) / 2, -k_excess).floor().clamp(min=0)
-    moved = torch.where(q_excess.amax(3, keepdim=True) > 0, octaves.exp2(), 1)
-    wide = q * (factor / moved)
-    return (wide / _octaves_over_fp16(wide, 3).ceil().clamp(min=0).exp2()).half(), (k * moved).half()
-
-
-def _octaves_over_fp16(x: Tensor, dim: int) -> Tensor:
-    """log2 of the largest size along `dim`, over fp16's limit. It is finite, and negative for what fits."""
-    largest = x.detach().abs().amax(dim, keepdim=True).float().clamp(min=2**-24)
-    return (largest / torch.finfo(torch.float16).max).log2()
 
 
 def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
@@ -231,31 +181,13 @@ def key_mask(tiling: Tiling, text_mask: Tensor | None) -> Tensor | None:
 
 
 def _video_shape(grid: Sequence[int] | None, mode: str, q: Tensor, text_tokens: int) -> Shape:
-    _, tokens, heads, _ = q.shape
     if grid is not None:
         return as_grid(grid)
     if mode != "grouped":
         raise ValueError(
             f"mode={mode!r} needs grid=(frames, height, width) in tokens. Only mode='grouped' needs none"
         )
-    if heads > max(tokens, _MOST_HEADS):
-        raise ValueError(
-            f"q is {tuple(q.shape)}, which would be {tokens} tokens of {heads} heads. The layout is [batch, tokens, "
-            "heads, head_dim], not scaled_dot_product_attention's: pass q, k and v with .transpose(1, 2)"
-        )
-    if text_tokens >= tokens:
-        raise ValueError(f"text_tokens={text_tokens} leaves no video among the input's {tokens} tokens")
-    return (tokens - text_tokens,)
-
-
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, mode: str, text_tokens: int) -> None:
-    if mode != "grouped" or q.ndim != 4 or k.ndim != 4 or q.shape[1] == k.shape[1]:
-        check_alike(q=q, k=k, v=v, gate=gate)
-        return
-    check_alike(k=k, v=v)
-    check_alike(**{"a token of q": q[:, :1], "a token of k": k[:, :1]})
-    if text_tokens >= k.shape[1]:
-        raise ValueError(f"text_tokens={text_tokens} leaves no video among the {k.shape[1]} tokens of k")
+    return flat_shape(q, text_tokens)
 
 
 def _check_mode(mode: str, gate: Tensor | None) -> None:
@@ -279,15 +211,6 @@ def _top_k(sparsity: float | None, top_k: int | None, tolerance: float | None, m
     if sparsity is not None:
         raise ValueError(f"give sparsity or top_k, not both (got {sparsity} and {top_k})")
     return checked_k(top_k, tiles, "top_k")
-
-
-def _head_for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
-    """Each query head selects its own tiles, so a shared head of keys or values is copied for each."""
-    if x.ndim != 4 or q.ndim != 4 or not 0 < x.shape[2] < q.shape[2]:
-        return x
-    if q.shape[2] % x.shape[2]:
-        raise ValueError(f"the {x.shape[2]} heads of k and v must divide the {q.shape[2]} heads of q")
-    return x.repeat_interleave(q.shape[2] // x.shape[2], 2)
 
 
 def _checked_segments(

@@ -20,6 +20,7 @@ class SparseProblem(NamedTuple):
     # Forward only. Tiles of queries are runs of this order, [batch, heads, tokens], which q and the output are not in.
     order: Tensor | None = None
     int8: bool = False  # forward only
+    returns_lse: bool = False  # whether the caller reads it. If not, INT8 may leave it shifted and coarse
 
     # gate * coarse[tile] is added to each video token.
     gate: Tensor | None = None
@@ -40,13 +41,15 @@ class SparseProblem(NamedTuple):
         return self.selection.indices.shape[-1] + self.keys.text_tiles > LONG_ROW
 
     @property
-    def has_short_rows(self) -> bool:
-        return self.selection.indices.shape[-1] + self.keys.text_tiles < SHORT_ROW
+    def tries_direct_int8(self) -> bool:
+        """E5M2's weights are 4% too large on average, which cancels in the output but not in the denominator."""
+        width = self.selection.indices.shape[-1] + self.keys.text_tiles
+        return SHORT_ROW <= width <= LONG_ROW and not self.returns_lse
 
 
 class Attended(NamedTuple):
     out: Tensor
-    lse: Tensor  # [batch, heads, tokens]: the base-2 log of each query's softmax denominator
+    lse: Tensor  # [batch, heads, tokens]: the base-2 log of each query's softmax denominator; inf with no key
     # Shaped like `lse`: the weight on the pooled keys, times the first-order term's factor.
     term_weight: Tensor | None = None
 

@@ -1,5 +1,6 @@
 """How many key tiles each query tile keeps, which ones, and the same relation seen from the keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from vsa_backend.tiles import ceil_div
+from vsa_backend.tiles import TILE_TOKENS, as_integer, ceil_div
 
 DEFAULT_SPARSITY = 0.875
 
@@ -101,6 +102,41 @@ class Selection:
                 f"got indices {tuple(self.indices.shape)} and counts {tuple(self.counts.shape)}"
             )
 
+    @staticmethod
+    def from_mask(
+        mask: Tensor, block: int | Sequence[int] = (64, 64), tokens: int | Sequence[int] | None = None
+    ) -> "Selection":
+        """The selection that keeps the blocks where `mask` is true. It never waits for the GPU.
+
+        Args:
+            mask: bool [..., query blocks, key blocks]. Attention broadcasts it over the batch and the heads.
+            block: the tokens of a block of queries and of one of keys, each a multiple of 64, or one number for both.
+            tokens: how many queries and keys there are, or one number for both. Blocks of over 64 need it, unless
+                they divide the lengths.
+
+        Returns:
+            A `Selection` of tiles of 64 tokens, whose indices ascend.
+
+        Raises:
+            TypeError: if the mask is not a bool tensor.
+            ValueError: if its shape, `block` and `tokens` do not agree.
+
+        Example:
+            >>> from vsa_backend.ops import Selection
+            >>> Selection.from_mask(torch.eye(2).bool(), block=128, tokens=150).indices.tolist()
+            [[0, 1, -1], [0, 1, -1], [2, -1, -1]]
+        """
+        (down, across), (query_tiles, key_tiles) = _tiles_of_mask(mask, block, tokens)
+        kept = _unexpanded(mask, mask.ndim - 2).repeat_interleave(across, -1)[..., :key_tiles]
+        places = kept.cumsum(-1)
+        counts = places[..., -1].int()
+        tiles = torch.arange(key_tiles, dtype=torch.int32, device=mask.device).expand_as(kept)
+        # Every dropped tile goes to place 0, which is then cut off.
+        indices = tiles.new_full((*counts.shape, 1 + key_tiles), -1).scatter_(-1, places.mul_(kept), tiles)
+        blocks, rows = torch.arange(query_tiles, device=mask.device) // down, (*mask.shape[:-2], query_tiles)
+        indices, counts = indices[..., 1:].index_select(-2, blocks), counts.index_select(-1, blocks)
+        return ValidSelection(indices.expand(*rows, key_tiles), counts.expand(rows), key_tiles)
+
     def to_mask(self) -> Tensor:
         """Bool [..., query tiles, key tiles], true where the key tile is kept."""
         tiles = key_tiles_of(self)
@@ -108,9 +144,59 @@ class Selection:
         return mask.scatter(-1, kept_or(self, tiles).long(), True)[..., :tiles]
 
 
+class ValidSelection(Selection):
+    """One whose rows are distinct tiles by the way that it was made, so that attention need not check them."""
+
+
+def _tiles_of_mask(
+    mask: Tensor, block: int | Sequence[int], tokens: int | Sequence[int] | None
+) -> tuple[list[int], list[int]]:
+    """The tiles in a block and in all, each for the queries and for the keys."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"mask must be a bool tensor, true where a block is kept, got {found}")
+    if mask.ndim < 2 or mask.numel() == 0:
+        raise ValueError(f"mask must be [..., query blocks, key blocks], got {tuple(mask.shape)}")
+    sizes = _for_queries_and_keys("block", block)
+    if any(size % TILE_TOKENS for size in sizes):
+        raise ValueError(f"block must be multiples of {TILE_TOKENS} tokens, got {block!r}")
+    whole = [blocks * size for blocks, size in zip(mask.shape[-2:], sizes, strict=True)]
+    lengths = whole if tokens is None else _for_queries_and_keys("tokens", tokens)
+    needed = [ceil_div(length, size) for length, size in zip(lengths, sizes, strict=True)]
+    if needed != list(mask.shape[-2:]):
+        raise ValueError(
+            f"tokens={tokens!r} in blocks of {block!r} need a mask of {needed[0]} x {needed[1]} blocks, "
+            f"got {tuple(mask.shape)}"
+        )
+    return [size // TILE_TOKENS for size in sizes], [ceil_div(length, TILE_TOKENS) for length in lengths]
+
+
+def _for_queries_and_keys(name: str, value: Any) -> list[int]:
+    pair = list(value) if isinstance(value, Sequence) else [value, value]
+    if len(pair) != 2 or not all(hasattr(type(size), "__index__") and size > 0 for size in pair):
+        raise ValueError(f"{name} must be a positive integer, or two: (queries, keys). Got {value!r}")
+    return [as_integer(size) for size in pair]
+
+
+def _unexpanded(x: Tensor, leading: int) -> Tensor:
+    """With size 1 in those of its `leading` dimensions that only repeat one entry."""
+    return x[tuple([slice(None) if stride else slice(1) for stride in x.stride()[:leading]])]
+
+
+def distinct_rows(selection: Selection) -> Selection:
+    """Without the samples or heads that `expand` has added. With none of those, it is `selection` itself."""
+    leading = selection.counts.ndim - 1
+    if 0 not in selection.counts.stride()[:leading]:
+        return selection
+    indices, counts = _unexpanded(selection.indices, leading), _unexpanded(selection.counts, leading)
+    return (
+        Selection(indices, counts, selection.key_tiles) if indices.shape[:-1] == counts.shape else selection
+    )
+
+
 def equal_rows(indices: Tensor, key_tiles: int | None = None) -> Selection:
     """The selection that keeps every entry of `indices`."""
-    return Selection(indices, indices.new_full(indices.shape[:-1], indices.shape[-1]), key_tiles)
+    return ValidSelection(indices, indices.new_full(indices.shape[:-1], indices.shape[-1]), key_tiles)
 
 
 NO_SELECTION = equal_rows(torch.empty(0, 0, dtype=torch.int32, device="cpu"))
@@ -120,11 +206,17 @@ def key_tiles_of(selection: Selection) -> int:
     return selection.counts.shape[-1] if selection.key_tiles is None else selection.key_tiles
 
 
+def is_counted(selection: Selection) -> Tensor:
+    """Shaped like the indices: whether an entry lies within its row's count."""
+    indices = selection.indices
+    return torch.arange(indices.shape[-1], device=indices.device) < selection.counts[..., None]
+
+
 def kept_or(selection: Selection, filler: int) -> Tensor:
     """The indices, with `filler` in place of every entry that is past its row's count or names no tile."""
     indices = selection.indices
-    counted = torch.arange(indices.shape[-1], device=indices.device) < selection.counts[..., None]
-    return torch.where(counted & (indices >= 0) & (indices < key_tiles_of(selection)), indices, filler)
+    names_a_tile = (indices >= 0) & (indices < key_tiles_of(selection))
+    return torch.where(is_counted(selection) & names_a_tile, indices, filler)
 
 
 class ReverseIndex(NamedTuple):

@@ -20,7 +20,7 @@ VIDEO_LAYER = re.compile(
 
 @contextlib.contextmanager
 def oracle_attention(model, grid, kept, mode, gates=None, text_first=False, segments=None):
-    """`kept` is a number of tiles, or a list with one for each layer; `gates` is from `gate_parameters`."""
+    """`kept` is a mask or a number of tiles, or a list of those by layer; `gates` is from `gate_parameters`."""
     layers = {name: module for name, module in model.named_modules() if VIDEO_LAYER.fullmatch(name)}
     kept = dict(zip(layers, kept if isinstance(kept, list) else [kept] * len(layers), strict=True))
     text_first = text_first or type(model).__name__.startswith("CogVideoX")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vsa_backend.attention import DENSE_WINS_BELOW, attend, standard_form
+from vsa_backend.attention import DENSE_WINS_BELOW, attend
 from vsa_backend.config import (
     STOCK_DENSE_FRACTION,
     STOCK_DENSE_LAYERS,
@@ -27,6 +27,7 @@ from vsa_backend.fallback import dense_warning, slow_reason_for
 from vsa_backend.notices import Notices
 from vsa_backend.ops.backend import BACKENDS, check_backend
 from vsa_backend.ops.stages import Inputs
+from vsa_backend.ops.standard_form import standard_form
 from vsa_backend.precision import PRECISIONS
 from vsa_backend.selection import DEFAULT_SPARSITY
 from vsa_backend.tiles import Tiling

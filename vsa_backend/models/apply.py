@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from diffusers.models.attention_processor import AttnProcessor2_0
 from torch import nn
@@ -31,6 +31,7 @@ from vsa_backend.models.patch import (
     swap_processor,
 )
 from vsa_backend.models.processor import VSAAttnProcessor
+from vsa_backend.models.selector import Rule
 from vsa_backend.models.steps import follow_steps, unfollow_steps
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights import adapters, checkpoints, fasth3
@@ -54,6 +55,7 @@ def apply_vsa(
     checkpoint: str | os.PathLike[str] | None = None,
     precision: str | None = None,
     tolerance: float | Ramp | None = None,
+    selector: Rule | Literal[False] | None = None,
 ) -> None:
     """Switch a pipeline's transformers, or one transformer, to Video Sparse Attention, in place.
 
@@ -67,7 +69,7 @@ def apply_vsa(
             steps. Default 0.875.
         mode: "vsa" uses the gates, and adds zero ones where there are none. "grouped" is for stock weights, and
             ignores any gates and indexers. "pooled" ignores gates. The default, "auto", is "vsa" if the model or
-            its checkpoint has gates, "pooled" if it has only indexers, and otherwise "grouped".
+            its checkpoint has gates, "pooled" if it has only indexers or a selector, and otherwise "grouped".
         dense_fraction: the share of the steps, from the first, kept dense. Default 0.2, but 0 in "vsa" and with a
             ramp or a tolerance.
         dense_layers: how many first layers of each transformer stay dense. Default 0 in "vsa", else 1.
@@ -77,9 +79,12 @@ def apply_vsa(
             they are looked for where the model was loaded from.
         precision: "int8" attends in INT8 and FP8, for inference. The default, "native", is the model's dtype.
         tolerance: in "grouped" mode, in place of `sparsity`: the relative error that each head may have, or a `Ramp`.
+        selector: in "vsa" and "pooled" mode, your own rule for the sparse layers: a function from `tiles` to an
+            `ops.Selection`. `tiles` has the means `q` and `k`, `scores`, `positions`, `grid`, `top_k`, `layer` and
+            `step`. It takes the place of any indexers, and is not saved. False removes an earlier one.
 
     Raises:
-        TypeError: if the model is not supported.
+        TypeError: if the model is not supported, or the selector is not a function.
         ValueError: if a setting is out of range, the checkpoint does not fit, or a layer has a processor of your own
             whose effect would be lost. The model is then unchanged.
         RuntimeError: if weights must be added to a model that is already offloaded or sharded.
@@ -99,13 +104,15 @@ def apply_vsa(
         tolerance=tolerance,
     )
     check_backend(given.get("backend", "auto"))
+    if not (selector is None or selector is False or callable(selector)):
+        raise TypeError(f"selector must be a function from `tiles` to an ops.Selection, got {selector!r}")
     transformers = transformers_of(pipe_or_transformer)
     changes = []
     for name, transformer in transformers.items():
         component = name if len(transformers) > 1 else None
         recipe = None if checkpoint is None else checkpoints.find_recipe(transformer, checkpoint, given)
         found = None if checkpoint is None else checkpoints.read_weights(transformer, checkpoint, component)
-        changes.append(_prepare_change(pipe_or_transformer, transformer, given, found, recipe))
+        changes.append(_prepare_change(pipe_or_transformer, transformer, given, found, recipe, selector))
     if given.get("dense_fraction") and not all(change.stepped for change in changes):
         raise ValueError(
             f"dense_fraction={dense_fraction} needs a pipeline, since a bare transformer has no steps to "
@@ -202,6 +209,10 @@ def save_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str], *, overwr
         name: _settings_to_store(require_patch(transformer)) for name, transformer in transformers.items()
     }
     adapters.write_adapter(folder, transformers, settings)
+    if any(require_patch(transformer).rule is not None for transformer in transformers.values()):
+        warnings.warn(
+            "An adapter holds no selector. Give it to apply_vsa again after load_vsa.", stacklevel=2
+        )
 
 
 def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
@@ -253,6 +264,7 @@ class _Change:
     stepped: bool
     found: checkpoints.FoundWeights | None
     recipe: fasth3.Recipe | None
+    rule: Rule | None
 
     def make(self) -> None:
         if self.settings.mode == "vsa":
@@ -260,7 +272,7 @@ class _Change:
         for kind, weights in self.found.weights.items() if self.found else ():
             kind.add(self.transformer, weights)
         patch = patch_of(self.transformer) or new_patch(self.transformer)
-        patch.stepped, patch.recipe = self.stepped, self.recipe
+        patch.stepped, patch.recipe, patch.rule = self.stepped, self.recipe, self.rule
         patch.adapting = tuple(name for name in patch.adapting if name not in self.stated)
         patch.configure(self.transformer, self.given, self.settings)
         checkpoints.record_settings(self.transformer, self.given, self.settings)
@@ -276,6 +288,7 @@ def _prepare_change(
     given: dict[str, Any],
     found: checkpoints.FoundWeights | None,
     recipe: fasth3.Recipe | None = None,
+    selector: Rule | Literal[False] | None = None,
 ) -> _Change:
     patch, layers = patch_of(transformer), list(video_layers(transformer).values())
     present = {kind for kind in (GATES, INDEXERS) if kind.parameters(transformer)}
@@ -295,7 +308,9 @@ def _prepare_change(
     given = merged_settings(released, earlier, _settings_of_bare_processor(layers[0]), given)
     stepped = isinstance(target, PIPELINES) or (patch is not None and patch.stepped)
     kinds = present | set(found.weights if found else ())
-    settings = resolve_settings(given, gated=GATES in kinds, indexed=INDEXERS in kinds, stepped=stepped)
+    rule = _rule_in_force(selector, patch, given)
+    indexed = INDEXERS in kinds or rule is not None
+    settings = resolve_settings(given, gated=GATES in kinds, indexed=indexed, stepped=stepped)
 
     settings.check_layers(len(layers))
     family = family_of(transformer)
@@ -303,7 +318,22 @@ def _prepare_change(
         raise ValueError(no_grid_message(family.name, settings.mode))
     if found is not None or (settings.mode == "vsa" and GATES not in present):
         check_accepts_weights(transformer)
-    return _Change(target, transformer, given, stated, settings, stepped, found, recipe)
+    return _Change(target, transformer, given, stated, settings, stepped, found, recipe, rule)
+
+
+def _rule_in_force(
+    selector: Rule | Literal[False] | None, patch: Patch | None, given: dict[str, Any]
+) -> Rule | None:
+    if selector is None and patch is not None:
+        selector = patch.rule
+    if selector is None or selector is False:
+        return None
+    if given.get("mode") == "grouped" or "tolerance" in given:
+        raise ValueError(
+            "a selector chooses among cubes, so it goes with neither mode 'grouped' nor a tolerance. Give "
+            "mode='pooled' or 'vsa' and a sparsity, or selector=False"
+        )
+    return selector
 
 
 def _settings_of_bare_processor(attn: Any) -> dict[str, Any]:

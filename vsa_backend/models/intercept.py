@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vsa_backend.attention import standard_form
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
 from vsa_backend.models.layer import Forward, PerThread, Processor, text_mask_of
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.modules import head_shape
 from vsa_backend.notices import Notices
+from vsa_backend.ops.standard_form import standard_form
 from vsa_backend.sdpa.mode import ReplacedSdpa, obstacle
 
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import DynamicInt
 
 from vsa_backend.adapting import is_short
-from vsa_backend.attention import DENSE_WINS_BELOW, attend
+from vsa_backend.attention import DENSE_WINS_BELOW, Selector, attend
 from vsa_backend.config import Step
 from vsa_backend.error import error_and_share
 from vsa_backend.fallback import dense_warning, gated_warning, given_up_without_kernels, slow_reason_for
 from vsa_backend.models import compat
 from vsa_backend.models.families.family import Family
 from vsa_backend.models.report import Call, Tally
+from vsa_backend.models.selector import Rule, selector_from
 from vsa_backend.models.ulysses import Ulysses
 from vsa_backend.models.watching import LayerView, Watcher
 from vsa_backend.models.weights.gates import GATES
@@ -53,6 +54,8 @@ class Forward(NamedTuple):
     later_segments: tuple[int, ...] | None = None
     measure: bool = False  # for `measure_error`
     adapting: tuple[str, ...] = ()  # the settings that a short video gives up, until the grid is known
+    rule: Rule | None = None  # the user's selector
+    step: int | None = None  # for that alone
     symbolic: Any = None  # the same, for compiled blocks: see `with_symbols`
 
     def with_symbols(self) -> "Forward":
@@ -68,6 +71,7 @@ class Forward(NamedTuple):
             budgets=tuple(map(budgets.__getitem__, self.budgets)),
             dense_layers=DynamicInt(self.dense_layers),
             later_segments=self.later_segments and tuple(map(DynamicInt, self.later_segments)),
+            step=None if self.step is None else DynamicInt(self.step),
         )
         return self._replace(symbolic=symbolic)
 
@@ -154,6 +158,12 @@ class Processor(compat.DiffusersProcessor):
         # One comparison of two symbols, so that a dense first layer and a dense step share a compiled graph.
         return DENSE if self._layer < forward.dense_layers else forward.budgets[self._slot]
 
+    def _selector(self, attn: Any, forward: Forward, first_head: int) -> Selector | None:
+        if forward.rule is None:
+            return selector_of(attn, first_head)
+        layer = self._layer if torch.compiler.is_compiling() else int(self._layer)
+        return selector_from(forward.rule, layer, forward.step, first_head)
+
     def _ulysses(self, forward: Forward) -> Ulysses | None:
         if (parallel := compat.context_parallel_config(self)) is None:
             return None
@@ -170,7 +180,9 @@ class Processor(compat.DiffusersProcessor):
     ) -> Tensor:
         """`tensors` are q, k, v and any gate. They and the result hold this rank's tokens, with all heads."""
         q, k, v, *gate = tensors if ulysses is None else [ulysses.gather_tokens(x) for x in tensors]
-        selector = selector_of(attn, first_head=0 if ulysses is None else ulysses.rank * q.shape[2])
+        selector = self._selector(
+            attn, forward, first_head=0 if ulysses is None else ulysses.rank * q.shape[2]
+        )
         mode = forward.mode
         grid = (forward.tokens,) if mode == "grouped" else forward.grid
         tiling = Tiling(grid, q.shape[1] - math.prod(grid), family.text == "first")

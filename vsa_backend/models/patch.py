@@ -24,6 +24,7 @@ from vsa_backend.models.methods import unwrap_method, wrap_method
 from vsa_backend.models.processor import VSAAttnProcessor
 from vsa_backend.models.recompile_limit import restore_recompile_limit, widen_recompile_limit
 from vsa_backend.models.report import Call, StepRun, Tally
+from vsa_backend.models.selector import Rule
 from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights.fasth3 import Recipe
 from vsa_backend.models.weights.lora import adapters_lora_off
@@ -55,6 +56,7 @@ class Patch:
         self._layer_names = list(video_layers(transformer))
         self.stepped = False  # whether a pipeline reports its steps
         self.recipe: Recipe | None = None
+        self.rule: Rule | None = None  # the user's selector
         self.adapting: tuple[str, ...] = ()  # the settings that each call may adapt
         self.thread = PerThread()
         self._replaced: dict[int, Any] = {}
@@ -118,7 +120,8 @@ class Patch:
         tiles = Tiling(grid).in_mode(settings.mode).video_tiles
         budgets = () if settings.sparsity == 0 else (running.budgets or ())[settings.dense_layers :]
         kept = tuple(int(budget.top_k(tiles)) for budget in dict.fromkeys(budgets))
-        return StepRun(settings, steps, tiles, kept if any(count < tiles for count in kept) else ())
+        is_sparse = any(count < tiles for count in kept)
+        return StepRun(settings, steps, tiles, kept if is_sparse else (), self.rule is not None)
 
     def settings_in_call(self, steps: int, tokens: int, device: torch.device) -> Settings:
         given_up = self.adapting if is_short(tokens, device) else ()
@@ -215,12 +218,14 @@ class Patch:
             by_slot = {slot: Budget(budget.top_k(tiles), tiles) for slot, budget in by_slot.items()}
             budgets = tuple([by_slot[slot] for slot in self._slots])
         is_sparse = any(budget.numerator < budget.denominator for budget in by_slot.values())
+        step = running.step if is_inference and self.rule is not None else None
         forward = Forward(
             grid=grid, tokens=math.prod(grid), budgets=budgets,
             dense_layers=settings.dense_layers if is_sparse else ALL_LAYERS,
             mode=settings.mode, backend=settings.backend, precision=settings.precision, baseline=running.baseline,
             segment_tokens=sum(segments), later_segments=segments[1:] if segments else None,
             measure=running.measuring and is_inference, adapting=self.adapting,
+            rule=self.rule, step=None if step is None else step.number,
         ).adapted(device)  # fmt: skip
         if torch.compiler.is_compiling():  # the whole transformer
             return forward
@@ -230,7 +235,7 @@ class Patch:
     def _make_room(self, forward: Forward) -> None:
         """For each graph of stock blocks, each kind of forward has a dense one, and a sparse one for each slot."""
         kind = forward.mode, forward.backend, forward.precision, forward.baseline, forward.measure
-        self._kinds.add((*kind, self.settings.tolerance is None))
+        self._kinds.add((*kind, self.settings.tolerance is None, id(self.rule)))
         widen_recompile_limit(len(self._kinds) * (1 + len(set(self._slots))))
 
 

@@ -128,7 +128,9 @@ class VSAAttnProcessor(Processor):
 
     def _only_attends(self, sent: Forward | None) -> bool:
         """Whether `sent` alone decides what a call launches, and the call leaves nothing but its output."""
-        return sent is not None and self._family is not None and not sent.measure and self._watcher is None
+        if sent is None or self._family is None:
+            return False
+        return not sent.measure and sent.rule is None and self._watcher is None
 
     def _own_forward(self, attn: Any, inputs: LayerInputs, sent: Forward | None) -> Forward:
         """From the processor's own settings, and only the grid and the dense steps of an earlier `apply_vsa`."""

@@ -13,6 +13,7 @@ class StepRun(NamedTuple):
     steps: int
     tiles: int
     kept: tuple[int, ...]  # of the tiles, by each sparse layer. Empty in a dense step, and 0 with a tolerance
+    has_selector: bool = False  # which may keep any number
 
 
 @dataclass(eq=False)
@@ -80,6 +81,8 @@ def _describe_budget(steps: list[StepRun]) -> str:
     settings = steps[-1].settings
     if settings.tolerance is not None:
         return f"tolerance {settings.tolerance}"
+    if steps[-1].has_selector:
+        return f"the selector's choice of {steps[-1].tiles} tiles"
     kept = [count for step in steps for count in step.kept]
     ends = (kept[0], kept[-1]) if settings.has_ramp else (min(kept), max(kept))
     return f"{' to '.join(map(str, dict.fromkeys(ends)))} of {steps[-1].tiles} tiles kept"

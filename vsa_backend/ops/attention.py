@@ -1,17 +1,29 @@
 """Attention over the kept tiles, and exact dense attention on the same kernels."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vsa_backend.ops.backend import choose_backend, implementation, without_autocast
-from vsa_backend.ops.checks import check_alike, check_shape, checked_tiling
+from vsa_backend.ops.checks import (
+    check_alike,
+    check_operands,
+    check_shape,
+    checked_selection,
+    checked_tiling,
+    flat_shape,
+    refuse_gradients,
+)
 from vsa_backend.ops.registration import define_op
 from vsa_backend.ops.stages import Inputs, empty_lse, run_stages
+from vsa_backend.ops.standard_form import autocast, head_for_each_query_head, standard_form, with_scale
+from vsa_backend.precision import read_precision
 from vsa_backend.problem import Attended
-from vsa_backend.selection import Selection, key_tiles_of
+from vsa_backend.selection import Selection
+from vsa_backend.tiles import Tiling
 from vsa_backend.torch_backend.attention import sdpa
 
 
@@ -19,7 +31,7 @@ def block_sparse_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    grid: Sequence[int] | int,
+    grid: Sequence[int] | int | None,
     selection: Selection,
     *,
     gate: Tensor | None = None,
@@ -29,57 +41,75 @@ def block_sparse_attention(
     text_first: bool = False,
     text_mask: Tensor | None = None,
     backend: str = "auto",
-) -> Tensor:
+    scale: float | None = None,
+    precision: str | None = None,
+    return_lse: bool = False,
+) -> Any:
     """Each query attends to the tokens of its tile's kept tiles.
 
     Args:
-        q, k, v, text_tokens, text_first, text_mask, backend: as in `video_sparse_attention`.
-        grid: the video's grid, or the length of a flat sequence, whose tiles are runs of 64 tokens.
-        selection: [batch, heads, tiles, width]. An index that names no tile counts as padding.
-        gate, coarse: add `gate * coarse[tile]` to each video token. `coarse` is [batch, tiles, heads, head_dim].
-        pooled: a key and a value for each tile, each shaped like `coarse`. They stand in for a dropped tile,
-            with the log of its size added to the logit.
+        q, k, v, text_tokens, text_first, text_mask, backend, scale, precision: as in `video_sparse_attention`.
+            k and v may have fewer heads than q and, with no grid, another number of tokens.
+        grid: the video's grid, whose tiles are cubes. With None, or the sequence's length, they are runs of 64 tokens.
+        selection: [batch, heads, query tiles, width], of which the first two may be 1 or left out. With a grid, an
+            index that names no tile counts as padding. With None, only -1 does.
+        gate, coarse: add `gate * coarse[tile]` to each video token. `coarse` is [batch, query tiles, heads, head_dim].
+        pooled: a key and a value for each key tile, [batch, key tiles, heads, head_dim]. They stand in for a dropped
+            tile, with the log of its size added to the logit.
+        return_lse: whether to return the natural log of each query's softmax denominator too.
 
     Returns:
-        A tensor shaped like q, with zeros for a query that has no key.
+        A tensor shaped like q, with zeros for a query that has no key. With `return_lse`, that and the log-sum-exp:
+        fp32 [batch, heads, tokens], with -inf for such a query. Both have gradients.
 
     Raises:
         ValueError: if the shapes do not agree, or only one of `gate` and `coarse` is given.
+        RuntimeError: if a row of the selection holds a wrong index or one twice, which on a GPU fails an assertion
+            there, or if "int8" is asked for gradients.
 
     Example:
+        >>> from vsa_backend.ops import Selection
         >>> q, k, v = torch.randn(3, 1, 256, 2, 64)
-        >>> own_tile = topk_select(torch.eye(4).expand(1, 2, 4, 4), 1)
-        >>> block_sparse_attention(q, k, v, (4, 8, 8), own_tile).shape
+        >>> own_tile = Selection.from_mask(torch.eye(4).bool())
+        >>> block_sparse_attention(q, k, v, None, own_tile).shape
         torch.Size([1, 256, 2, 64])
     """
-    check_alike(q=q, k=k, v=v, gate=gate)
-    tiling = checked_tiling(q, grid, text_tokens, text_first, text_mask)
-    batch, _, heads, dim = q.shape
-    tiles = tiling.video_tiles
-    check_shape(
-        "selection.counts", selection.counts, (batch, heads, tiles), "[batch, heads, tiles]", q.device
+    q, k, v = standard_form(q, k, v, None)
+    gate = None if gate is None else autocast(gate)
+    check_operands(q, k, v, gate, text_tokens, any_lengths=grid is None)
+    shape = flat_shape(q, text_tokens) if grid is None else grid
+    queries = checked_tiling(q, shape, text_tokens, text_first, text_mask)
+    keys = Tiling((k.shape[1] - text_tokens,)) if grid is None else queries
+    selection = checked_selection(
+        selection, q, queries.video_tiles, keys.video_tiles, may_overhang=grid is not None
     )
-    if key_tiles_of(selection) != tiles or selection.indices.shape[-1] == 0:
-        raise ValueError(
-            f"the selection must choose among the grid's {tiles} tiles, and its indices need a width of at least 1"
-        )
     if (gate is None) != (coarse is None):
         raise ValueError("gate and coarse go together: give both or neither")
 
-    def per_tile(name: str, x: Tensor | None) -> Tensor | None:
-        if x is None:
-            return None
-        check_shape(name, x, (batch, tiles, heads, dim), "[batch, tiles, heads, head_dim]", q.device)
-        return x.to(q.dtype)
-
-    k_mean, v_mean = pooled or (None, None)
+    coarse = None if coarse is None else _checked_rows("coarse", coarse, queries, q)
+    if pooled is None:
+        (q, k), k_mean, v_mean = with_scale(scale, q, k), None, None
+    else:
+        k_mean, v_mean = (_checked_rows("pooled", head_for_each_query_head(x, q), keys, q) for x in pooled)
+        q, k, k_mean = with_scale(scale, q, k, k_mean)
+    int8 = precision is not None and read_precision(precision) == "int8"
+    if int8:
+        refuse_gradients(q, k, v, gate, coarse, k_mean, v_mean)
     inputs = Inputs(
         q=q, k=k, v=v, gate=gate, text_mask=text_mask, indices=selection.indices, counts=selection.counts,
-        coarse=per_tile("coarse", coarse), k_mean=per_tile("pooled[0]", k_mean), v_mean=per_tile("pooled[1]", v_mean),
-        grid=tiling.grid, text_tokens=text_tokens, text_first=text_first,
-        backend=choose_backend(backend, q.device, q.dtype, dim),
+        coarse=coarse, k_mean=k_mean, v_mean=v_mean, grid=() if grid is None else queries.grid,
+        text_tokens=text_tokens, text_first=text_first, int8=int8, returns_lse=return_lse,
+        backend=choose_backend(backend, q.device, q.dtype, q.shape[3]),
     )  # fmt: skip
-    return run_stages(inputs)[0]
+    out, lse, _ = run_stages(inputs)
+    return (out, (lse * math.log(2)).masked_fill(lse.isposinf(), -math.inf)) if return_lse else out
+
+
+def _checked_rows(name: str, x: Tensor, tiling: Tiling, q: Tensor) -> Tensor:
+    """`x` has one for each video tile."""
+    shape = len(q), tiling.video_tiles, *q.shape[2:]
+    check_shape(name, x, shape, "[batch, tiles, heads, head_dim]", q.device)
+    return x.to(q.dtype)
 
 
 def flash_attention(
@@ -126,7 +156,7 @@ _dense_op = define_op(
     _DenseInputs,
     _DenseOutputs,
     forward=lambda x: implementation("triton").dense(*x)[:2],
-    backward=lambda grad, saved, x: implementation("triton").dense_backward(grad, Attended(*saved), *x),
+    backward=lambda grad, _, saved, x: implementation("triton").dense_backward(grad, Attended(*saved), *x),
     fake=lambda x: _DenseOutputs(x.q.new_empty(x.q.shape), empty_lse(x.q)),
 )
 

@@ -24,11 +24,11 @@ def define_op(
     """Register `vsa::name` and `vsa::name_backward`, and return the former. Both run with autocast off.
 
     Args:
-        inputs, outputs: NamedTuple classes, whose fields are the schema, tensors first. Only the first output has a
-            gradient.
+        inputs, outputs: NamedTuple classes, whose fields are the schema, tensors first. The first two outputs are the
+            result and its log-sum-exp. The others have no gradient.
         forward, fake: from `inputs` to `outputs`. `fake` gives only their shapes.
-        backward: from that gradient, `outputs` and `inputs` to a record with a gradient under the name of each float
-            tensor among the inputs.
+        backward: from the result's gradient, the log-sum-exp's or None, `outputs` and `inputs` to a record with a
+            gradient under the name of each float tensor among the inputs.
     """
     count = len(outputs._fields)
     tensors = sum(kind in (Tensor, Tensor | None) for kind in inputs.__annotations__.values())
@@ -37,21 +37,25 @@ def define_op(
         with without_autocast(arguments[0].device):
             return tuple(forward(inputs(*arguments)))
 
-    def run_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
+    def run_backward(grad: Tensor, grad_lse: Tensor | None, *arguments: Any) -> list[Tensor]:
         given = inputs(*arguments[count:])
         with without_autocast(grad.device):
-            grads = backward(grad, outputs(*arguments[:count]), given)
+            grads = backward(grad, grad_lse, outputs(*arguments[:count]), given)
         return [getattr(grads, name) for name, x in given._asdict().items() if _is_float(x)]
 
     def save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
         ctx.save_for_backward(*output, *inputs[:tensors])
         ctx.constants = inputs[tensors:]
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.mark_non_differentiable(*output[2:])
         ctx.set_materialize_grads(False)
 
-    def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    def differentiate(
+        ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        grads = iter([] if grad is None else backward_op(grad, *saved, *ctx.constants))
+        if grad is None and grad_lse is not None:
+            grad = torch.zeros_like(saved[0])
+        grads = iter([] if grad is None else backward_op(grad, grad_lse, *saved, *ctx.constants))
         by_tensor = [next(grads, None) if _is_float(x) else None for x in saved[count:]]
         return *by_tensor, *[None] * len(ctx.constants)
 
@@ -63,10 +67,10 @@ def define_op(
         f"vsa::{name}_backward",
         run_backward,
         mutates_args=(),
-        schema=f"(Tensor grad, {gives}, {takes}) -> Tensor[]",
+        schema=f"(Tensor grad, Tensor? grad_lse, {gives}, {takes}) -> Tensor[]",
     )
     op.register_fake(lambda *arguments: tuple(fake(inputs(*arguments))))
-    backward_op.register_fake(lambda grad, *arguments: empty_gradients(*arguments[count:]))
+    backward_op.register_fake(lambda grad, grad_lse, *arguments: empty_gradients(*arguments[count:]))
     op.register_autograd(differentiate, setup_context=save)
     return op
 

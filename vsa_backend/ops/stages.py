@@ -24,7 +24,7 @@ from vsa_backend.tiles import Tiling, ceil_div
 class Inputs(NamedTuple):
     """One call of attention. It is also the schema of the op, so it is flat, with the tensors first."""
 
-    q: Tensor  # [batch, tokens, heads, dim], as are k, v and the gate. In `grouped` mode k and v may have other tokens
+    q: Tensor  # [batch, tokens, heads, dim], as are k, v and the gate. With no grid, k and v may have other tokens
     k: Tensor
     v: Tensor
     gate: Tensor | None = None
@@ -46,6 +46,7 @@ class Inputs(NamedTuple):
     top_k: int = 0  # key tiles that a query tile keeps; in `grouped` mode, on average
     tolerance: int = 0  # in place of `top_k`. In millionths, as compiled code takes no changing float
     int8: bool = False
+    returns_lse: bool = False
     backend: str = "auto"
 
     @property
@@ -136,8 +137,8 @@ def _select(x: Inputs, tiles: _Tiles, summary: _Summary, earlier: Tensor | None 
     stages, key_tiles = implementation(x.backend), tiles.keys.video_tiles
     problem = SparseProblem(
         q=x.q, k=tiles.k, v=tiles.v, queries=tiles.queries, keys=tiles.keys, text_mask=x.text_mask, order=x.order,
-        int8=x.int8, gate=x.gate, coarse=summary.coarse, k_mean=summary.k_mean, v_mean=summary.v_mean,
-        bias=summary.bias, covariance=summary.covariance, term_limit=summary.term_limit,
+        int8=x.int8, returns_lse=x.returns_lse, gate=x.gate, coarse=summary.coarse, k_mean=summary.k_mean,
+        v_mean=summary.v_mean, bias=summary.bias, covariance=summary.covariance, term_limit=summary.term_limit,
     )  # fmt: skip
     if x.indices is not None and x.counts is not None:
         given = Selection(x.indices, x.counts, key_tiles)
@@ -193,11 +194,11 @@ def _forward_pass(x: Inputs, out: Tensor | None) -> _Outputs:
     return _Outputs(out, lse, lse.new_empty(0), indices)
 
 
-def _backward_on_cubes(grad: Tensor, saved: _Outputs, x: Inputs) -> Gradients:
+def _backward_on_cubes(grad: Tensor, grad_lse: Tensor | None, saved: _Outputs, x: Inputs) -> Gradients:
     stages, tiles = implementation(x.backend), _tile(x)
     summary = _summarise(x, tiles)
     problem = _select(x, tiles, summary, saved.selected)
-    grads = stages.sparse_backward(grad, Attended(saved.out, saved.lse), problem)
+    grads = stages.sparse_backward(grad, Attended(saved.out, saved.lse), problem, grad_lse)
     if x.mode == "pooled":
         stages.add_mean_grads([grads.k, grads.v], torch.cat([grads.k_mean, grads.v_mean]), tiles.keys)
     elif summary.coarse is not None and summary.coarse_lse is not None:
@@ -246,9 +247,9 @@ def _forward(x: Inputs) -> _Outputs:
     return _Outputs(out, *(torch.cat(parts, 1) for parts in zip(*by_head, strict=True)))
 
 
-def _backward(grad: Tensor, saved: _Outputs, x: Inputs) -> Gradients:
+def _backward(grad: Tensor, grad_lse: Tensor | None, saved: _Outputs, x: Inputs) -> Gradients:
     if x.mode != "grouped":
-        return _backward_on_cubes(grad, saved, x)
+        return _backward_on_cubes(grad, grad_lse, saved, x)
     grads = [y.new_empty(y.shape) for y in (x.q, x.k, x.v)]
     for heads in _passes(x):
         own = _Outputs(saved.out[:, :, heads], *(y[:, heads].contiguous() for y in saved[1:]))
@@ -278,12 +279,13 @@ _on_cubes, _grouped, _given_selection = (
 )
 
 
-def run_stages(x: Inputs) -> tuple[Tensor, Tensor | None]:
-    """The output and, in `grouped` mode, the rows' lengths. The backend must have been chosen."""
+def run_stages(x: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, its `lse` and, where they may differ, the rows' lengths. The backend must have been chosen."""
     if x.mode == "grouped":
-        out, *_, lengths = _grouped(*x)
-        return out, lengths
-    return (_on_cubes if x.indices is None else _given_selection)(*x)[0], None
+        out, lse, _, lengths = _grouped(*x)
+        return out, lse, lengths
+    out, lse, *_ = (_on_cubes if x.indices is None else _given_selection)(*x)
+    return out, lse, x.counts
 
 
 def rehearse_stages(x: Inputs) -> None:

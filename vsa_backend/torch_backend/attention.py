@@ -143,7 +143,7 @@ def sparse(problem: SparseProblem, out: Tensor | None = None, is_dense: bool = F
         rows = chunk.weights @ chunk.v
         if problem.int8:
             rounding = weight_rounding(chunk.weights)
-            if not (is_dense or problem.has_long_rows or problem.has_short_rows):
+            if problem.tries_direct_int8 and not is_dense:
                 is_direct = _takes_direct_softmax(problem, chunk)
                 rounding = torch.where(is_direct, direct_rounding(chunk.weights), rounding)
             rows += rounding @ (chunk.v - v_centre)
@@ -159,7 +159,9 @@ def sparse(problem: SparseProblem, out: Tensor | None = None, is_dense: bool = F
     return Attended(out.copy_(total), lse, None if problem.covariance is None else term_weight)
 
 
-def sparse_backward(grad: Tensor, attended: Attended, problem: SparseProblem) -> Gradients:
+def sparse_backward(
+    grad: Tensor, attended: Attended, problem: SparseProblem, grad_lse: Tensor | None = None
+) -> Gradients:
     """Takes the kernels' arguments, but needs nothing of `attended`: a chunk holds whole softmax rows."""
     queries, dtype = problem.queries, working_dtype(grad.dtype)
     given = {name: getattr(problem, name) for name in ("q", "k", "v", "k_mean", "v_mean", "covariance")}
@@ -177,6 +179,8 @@ def sparse_backward(grad: Tensor, attended: Attended, problem: SparseProblem) ->
             chunk.queries.add_to(sums["q"], term_weight * through_term)
             sums["covariance"] += (term_weight * chunk.q).flatten(2, 3).mT @ grad_out.flatten(2, 3)
         delta = (chunk.weights * grad_weights).sum(-1, keepdim=True)
+        if grad_lse is not None:
+            delta -= chunk.queries.read(grad_lse.mT[..., None]) / math.log(2)
         grad_logits = grad_weights.sub_(delta).mul_(chunk.weights)
         if problem.bias is not None and chunk.tiles.start < queries.video_tiles:
             sums["bias"][:, :, chunk.tiles] = grad_logits[..., chunk.pooled].sum(3)

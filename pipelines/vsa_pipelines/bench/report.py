@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from vsa_pipelines.bench import blocks, few_steps, video, workloads
+from vsa_pipelines.bench.masks import MaskBenchmark
 from vsa_pipelines.bench.measure import Benchmark, Measurement, measure
 from vsa_pipelines.bench.op import OpBenchmark, StageBenchmark
 from vsa_pipelines.console import UserError
@@ -39,6 +40,7 @@ SUITES: dict[str, Sequence[Benchmark]] = {
     "few-steps": few_steps.WORKLOADS,
     "scaling": [OpBenchmark(workload, grouped=True) for workload in workloads.SCALING],
     "grids": [OpBenchmark(workload) for workload in workloads.GRIDS],
+    "masks": [MaskBenchmark(workloads.WAN_480P), MaskBenchmark(workloads.WAN_720P)],
     "stages": [StageBenchmark(workloads.WAN_480P)],
 }
 

@@ -12,6 +12,7 @@ SUITES = {
     "few-steps": "a four-step video with a LoRA, stock and with the fast preset: warm, and as a whole command",
     "scaling": "from 3 thousand to 330 thousand tokens",
     "grids": "other grids, at head_dim 64 and 128",
+    "masks": "a window, a random mask and one with uneven rows, beside FlexAttention",
     "stages": "each stage beside its plain PyTorch form",
 }
 

@@ -85,7 +85,7 @@ def apply_preset(
         offload: as that option, which also moves the pipeline to `device`. By default it stays where it is.
         device: where it will run. By default that is where it is, or the GPU if it is still on the CPU.
         settings: `fuse`, whether to run Wan's blocks in fused kernels, and those of `apply_vsa`, such as `sparsity`.
-            Give a `checkpoint` to `apply_vsa` itself, first.
+            Give a `checkpoint` or a `selector` to `apply_vsa` itself, first.
 
     Returns:
         A record with `attention`, `chosen` and `left_out`, which has a reason for each name. It prints as text.

@@ -15,7 +15,7 @@ from vsa_backend import video_sparse_attention
 from vsa_backend.models._internal import describe_call
 from vsa_backend.ops import group_tokens
 from vsa_pipelines import cli
-from vsa_pipelines.bench import blocks, op, peers, report, video
+from vsa_pipelines.bench import blocks, masks, op, peers, report, video
 from vsa_pipelines.bench.op import StageBenchmark
 from vsa_pipelines.bench.workloads import Workload
 from vsa_pipelines.commands import bench
@@ -98,6 +98,26 @@ def test_comfy_kitchen_is_called_as_diffusers_calls_it_and_checked(monkeypatch):
     kitchen.int8_attention = lambda q, k, v: v
     with pytest.raises(UserError, match="comfy-kitchen int8 gave a wrong result"):
         list(peers.kitchen_cases(*inputs, 0.75))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_timed_on_our_masks_at_both_block_sizes(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(
+        masks, "masks_of", lambda *sizes, real=masks.masks_of: {"uneven": real(*sizes)["uneven"]}
+    )
+    names = [case.name for case in masks.MaskBenchmark(TOY).cases(CPU)]  # each checks itself against ours
+    assert names[5:] == [
+        f"uneven of 128{case}" for case in ("", ", int8", ", from_mask", ", Flex 64", ", Flex 128")
+    ]
+
+
+def test_the_masks_keep_an_eighth_and_flex_attention_gets_whole_blocks_as_full():
+    found = masks.masks_of(4, 256)
+    assert all(0.11 < mask.float().mean() < 0.14 for mask in found.values())
+    assert found["uneven"].sum(-1).float().quantile(torch.tensor([0.5, 0.99])).diff() > 200
+    blocks = masks.flex_mask(torch.ones(4, 4).tril().bool()[None, None], 128)
+    assert blocks.kv_num_blocks.tolist() == [[[1, 1]]] and blocks.full_kv_num_blocks.tolist() == [[[0, 1]]]
 
 
 def test_hot_tiles_are_kept_by_every_query_tile():

@@ -25,6 +25,7 @@ from vsa_backend.kernels.addressing import (
 )
 from vsa_backend.kernels.attention.corrections import first_order_grads, sum_outer_products
 from vsa_backend.kernels.attention.loop import (
+    LOG2_E,
     Bundle,
     Keys,
     Pair,
@@ -108,6 +109,7 @@ def _query_grads(
     grad_q: Strided,
     grad_gated: Gated,
     grad_dropped_weight: tl.tensor,
+    grad_lse: tl.tensor,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
     pooled_k_desc: tl.tensor_descriptor,
@@ -136,6 +138,8 @@ def _query_grads(
     delta = tl.sum(grad * attended, 1)
     at = head_start(place, tl.num_programs(1), query_tokens) + tokens
     lse = tl.load(saved.lse + at, mask=tokens >= 0, other=float("inf"))
+    if grad_lse is not None:  # it reaches each logit in proportion to its weight, as delta does
+        delta -= tl.load(grad_lse + at, mask=tokens >= 0, other=0.0) * LOG2_E
     _store_pairs(saved.lse_and_delta, at, lse, delta, tokens >= 0)
 
     pooled_delta = delta
@@ -158,7 +162,9 @@ def _query_grads(
     scatter(grad_q, place, tokens, total)
 
 
-def query_grads(x: Operands, saved: Saved, attended: Attended, schedule: Schedule) -> dict[str, Tensor]:
+def query_grads(
+    x: Operands, saved: Saved, attended: Attended, schedule: Schedule, grad_lse: Tensor | None
+) -> dict[str, Tensor]:
     """The gradient of q and, if there is a gate, those of the gate and the coarse term."""
     batch, _, heads, _ = attended.out.shape
     given = {"q": x.q} | (x.gated._asdict() if x.gated else {})
@@ -169,6 +175,7 @@ def query_grads(x: Operands, saved: Saved, attended: Attended, schedule: Schedul
     launch(
         _query_grads, (schedule.queries.tiles, heads, batch), attended.out.device, **shared_arguments(x, schedule),
         saved=saved, out=strided(attended.out), grad_q=grad_q, grad_dropped_weight=grad_dropped_weight,
+        grad_lse=None if grad_lse is None else grad_lse.contiguous(),
         grad_gated=x.gated and Gated(strided(grads["gate"]), strided(grads["coarse"])),
     )  # fmt: skip
     return grads
@@ -381,17 +388,21 @@ def pooled_key_grads(
     return grads
 
 
-def _backward(grad: Tensor, attended: Attended, x: Operands, schedule: Schedule) -> Gradients:
+def _backward(
+    grad: Tensor, attended: Attended, x: Operands, schedule: Schedule, grad_lse: Tensor | None = None
+) -> Gradients:
     saved = saved_of(x, grad, attended)
-    grads = query_grads(x, saved, attended, schedule)
+    grads = query_grads(x, saved, attended, schedule, grad_lse)
     if x.pooled is not None:
         grads |= pooled_key_grads(saved, x.pooled, attended.term_weight, schedule)
     return Gradients(**grads, **key_grads(saved, schedule))
 
 
-def sparse_backward(grad: Tensor, attended: Attended, problem: SparseProblem) -> Gradients:
+def sparse_backward(
+    grad: Tensor, attended: Attended, problem: SparseProblem, grad_lse: Tensor | None = None
+) -> Gradients:
     schedule = sparse_schedule(problem)
-    grads = _backward(grad, attended, sparse_operands(problem, schedule), schedule)
+    grads = _backward(grad, attended, sparse_operands(problem, schedule), schedule, grad_lse)
     if problem.text_mask is not None:
         for unwritten in grads.k, grads.v:
             unwritten[:, problem.keys.text].masked_fill_(~problem.text_mask[:, :, None, None], 0)

@@ -15,7 +15,7 @@ from vsa_backend.kernels.addressing import (
     through_order,
 )
 from vsa_backend.kernels.attention.corrections import first_order_term
-from vsa_backend.kernels.attention.loop import Keys, Pair, find_bundle, tokens_again
+from vsa_backend.kernels.attention.loop import LOG2_E, Keys, Pair, find_bundle, tokens_again
 from vsa_backend.kernels.attention.operands import (
     SIZES,
     Operands,
@@ -23,10 +23,10 @@ from vsa_backend.kernels.attention.operands import (
     shared_arguments,
     sparse_operands,
 )
-from vsa_backend.kernels.attention.schedule import Schedule, dense_schedule, full_schedule, sparse_schedule
+from vsa_backend.kernels.attention.schedule import Schedule, dense_schedule, forward_schedule, full_schedule
 from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT, int8_sums, softmax_sums
 from vsa_backend.kernels.launch import HOPPER_INT8, is_hopper, launch
-from vsa_backend.kernels.tiling.quantise import first_tile, quantise
+from vsa_backend.kernels.tiling.quantise import first_tile, head_channels, quantise
 from vsa_backend.problem import Attended, SparseProblem
 from vsa_backend.tiles import Tiling
 
@@ -54,6 +54,7 @@ def _forward(
     DIRECT_LIMIT: tl.constexpr,
     TRUNCATES: tl.constexpr,
     DOUBLES: tl.constexpr,
+    RETURNS_LSE: tl.constexpr,
 ) -> None:
     bundle = find_bundle(x.query_table, query_tokens, query_video_tiles)
     if bundle.size == 0:
@@ -83,10 +84,15 @@ def _forward(
         tl.store(term_weight + at, dropped_weight * factor, mask=tokens[:, None] >= 0)
         result += dropped_weight * term
     scatter(out, place, sources, result)
+    if RETURNS_LSE and x.quantised is not None:  # its keys are centred
+        q, centre = gather(x.q, place, sources, DIM), head_channels(x.quantised.k_centre, place, DIM)
+        row_lse += tl.sum(q.to(tl.float32) * centre, 1, keep_dims=True) * (LOG2_E * DIM**-0.5)
     tl.store(lse + at, row_lse, mask=tokens[:, None] >= 0)
 
 
-def launch_forward(x: Operands, schedule: Schedule, out: Tensor | None = None) -> Attended:
+def launch_forward(
+    x: Operands, schedule: Schedule, out: Tensor | None = None, returns_lse: bool = False
+) -> Attended:
     q = x.q.base
     batch, tokens, heads, _ = q.shape
     out = q.new_empty(q.shape) if out is None else out
@@ -100,14 +106,15 @@ def launch_forward(x: Operands, schedule: Schedule, out: Tensor | None = None) -
     launch(
         _forward, (schedule.queries.tiles, heads, batch), q.device, **shared_arguments(x, schedule),
         out=strided(out), lse=lse, term_weight=term_weight, DIRECT_LIMIT=limit, TRUNCATES=truncates,
-        DOUBLES=doubles, tries_direct=int(not schedule.has_short_rows), **HOPPER_INT8 if truncates else {},
+        DOUBLES=doubles, RETURNS_LSE=returns_lse,
+        tries_direct=int(schedule.tries_direct_int8), **HOPPER_INT8 if truncates else {},
     )  # fmt: skip
     return Attended(out, lse, term_weight)
 
 
 def sparse(problem: SparseProblem, out: Tensor | None = None) -> Attended:
-    schedule = sparse_schedule(problem)
-    return launch_forward(sparse_operands(problem, schedule), schedule, out)
+    schedule = forward_schedule(problem)
+    return launch_forward(sparse_operands(problem, schedule), schedule, out, problem.returns_lse)
 
 
 def dense_int8(

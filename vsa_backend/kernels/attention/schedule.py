@@ -33,7 +33,7 @@ from vsa_backend.kernels.attention.reverse import (
 from vsa_backend.kernels.launch import launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_sizes, tile_table
 from vsa_backend.problem import SparseProblem
-from vsa_backend.selection import ReverseIndex
+from vsa_backend.selection import ReverseIndex, distinct_rows
 from vsa_backend.tiles import TILE_EDGE, TILE_TOKENS, Tiling, ceil_div
 
 # An entry's fields, from its low bits up. First a bit for each tile of a bundle, set if that tile drops the entry.
@@ -296,7 +296,7 @@ class Schedule(NamedTuple):
     lists: TileLists | None = None
     kept: Tensor | None = None  # a row of bits for each query tile, set for the tiles that it keeps
     has_long_rows: bool = True
-    has_short_rows: bool = False
+    tries_direct_int8: bool = False
     causal: bool = False
 
     @property
@@ -339,8 +339,24 @@ def sparse_schedule(problem: SparseProblem) -> Schedule:
         lists,
         kept,
         problem.has_long_rows,
-        problem.has_short_rows,
+        problem.tries_direct_int8,
     )
+
+
+def forward_schedule(problem: SparseProblem) -> Schedule:
+    """The samples and heads that a selection is broadcast over share their steps, unless a mask tells them apart."""
+    selection = problem.selection
+    distinct = distinct_rows(selection) if problem.text_mask is None else selection
+    if distinct is selection:
+        return sparse_schedule(problem)
+    schedule = sparse_schedule(problem._replace(selection=distinct))
+    assert schedule.plan is not None and schedule.kept is not None
+
+    def for_every_head(rows: Tensor) -> Tensor:
+        return rows.view(*distinct.counts.shape[:2], -1).expand(*selection.counts.shape[:2], -1).contiguous()
+
+    plan = schedule.plan._replace(spans=for_every_head(schedule.plan.spans))
+    return schedule._replace(plan=plan, kept=for_every_head(schedule.kept), lists=None)
 
 
 def full_schedule(queries: Tiling, keys: Tiling, q: Tensor, text_mask: Tensor | None) -> Schedule:
