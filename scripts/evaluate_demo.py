@@ -56,7 +56,8 @@ def main(argv: list[str]) -> None:
     write_json(args.output / "evaluation.json", report)
     for name, result in scores.items():
         shares = ", ".join(f"{attribute} {share:.0%}" for attribute, share in result["accuracy"].items())
-        print(f"{name}: {shares}" + (f", PSNR {result['psnr']:.1f} dB" if "psnr" in result else ""))
+        closeness = ", PSNR {psnr:.1f} ± {psnr_error:.1f} dB".format(**result) if "psnr" in result else ""
+        print(f"{name}: {shares}{closeness}")
 
 
 if __name__ == "__main__":

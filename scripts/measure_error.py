@@ -4,8 +4,8 @@
     python scripts/measure_error.py measure heads.safetensors
 
 `record` runs V-JEPA 2 (a 1.3 GB download; 3D RoPE and full attention) on the start of a clip, and keeps q, k and v of
-two heads in every second layer. `measure` prints the relative L2 error, averaged over those heads, and
-how near each head comes to a tolerance.
+two heads in every second layer. `measure` prints the relative L2 error, averaged over those heads and with
+its standard error, and how near each head comes to a tolerance.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from vsa_backend.attention import attend
 from vsa_backend.ops.stages import Inputs
 from vsa_backend.selection import in_millionths
 from vsa_backend.torch_backend.attention import sdpa
-from vsa_pipelines.bench.peers import spark, spark_runs_on
+from vsa_pipelines.bench.peers import dense_int8, dense_int8_runs_on, sol, spark, spark_runs_on
 from vsa_pipelines.console import UserError
 from vsa_pipelines.files import atomic_path, check_writable
 
@@ -119,6 +120,27 @@ def head_errors(got: Tensor, want: Tensor) -> Tensor:
     return ((got - want).square().sum((0, 1, 3)) / want.square().sum((0, 1, 3))).sqrt()
 
 
+def mean_error(got: Tensor, dense: Tensor) -> str:
+    """`got` may be for only the last queries."""
+    errors = head_errors(got, dense[:, -got.shape[1] :])
+    return f"{errors.mean():.4f}±{errors.std() / len(errors) ** 0.5:.4f}"
+
+
+def print_peers(q: Tensor, k: Tensor, v: Tensor, dense: Tensor) -> None:
+    """Those that take no sparsity. Without its kernels Sol runs its reference, which holds a head's every logit."""
+    rows = {"dense, int8": video_sparse_attention(q, k, v, mode="grouped", sparsity=0, precision="int8")}
+    if dense_int8_runs_on(q):
+        rows["kitchen's int8"] = dense_int8(q, k, v)
+    if find_spec("comfy_kitchen"):
+        dim = q.shape[3]
+        heads = zip(*(F.pad(x, (0, 128 - dim)).split(1, 2) for x in (q, k, v)), strict=True)
+        rows["Sol"] = torch.cat([sol(*(x.contiguous() for x in head), scale=dim**-0.5) for head in heads], 2)[
+            ..., :dim
+        ]
+    for name, out in rows.items():
+        print(f"{name:14}", mean_error(out, dense), flush=True)
+
+
 def print_tolerances(q: Tensor, k: Tensor, v: Tensor, dense: Tensor, tolerances: Sequence[float]) -> None:
     print("tolerance  share kept  error over tolerance: least, median, ninth in ten, largest")
     for tolerance in tolerances:
@@ -155,11 +177,12 @@ def measure(args: argparse.Namespace) -> None:
     print(
         f"{dense.shape[2]} heads of {math.prod(grid):,} tokens, on {machine} with torch {torch.__version__}"
     )
-    print(f"{'sparsity':14}", *(f"{sparsity:7g}" for sparsity in args.sparsity))
-    for name, attention in rows.items():
-        outs = (attention(sparsity=sparsity) for sparsity in args.sparsity)
-        errors = [head_errors(out, dense[:, -out.shape[1] :]).mean() for out in outs]
-        print(f"{name:14}", *(f"{error:7.4f}" for error in errors), flush=True)
+    print(f"{'sparsity':14}", *(f"{sparsity:13g}" for sparsity in args.sparsity))
+    for name in args.rows or rows:
+        errors = (mean_error(rows[name](sparsity=sparsity), dense) for sparsity in args.sparsity)
+        print(f"{name:14}", *errors, flush=True)
+    if not args.rows:
+        print_peers(q, k, v, dense)
     print_tolerances(q, k, v, dense, args.tolerance)
 
 
@@ -178,7 +201,10 @@ def main(argv: Sequence[str]) -> None:
     recording.add_argument("--side", type=int, default=24, help="height and width in tokens (default: 24)")
     measuring.add_argument("heads", type=Path, help="what `record` wrote")
     measuring.add_argument("--sparsity", type=float, nargs="+", default=[0.9375, 0.875, 0.75])
-    measuring.add_argument("--tolerance", type=float, nargs="+", default=[0.03, 0.1])
+    measuring.add_argument(
+        "--rows", nargs="+", choices=[*MODES, "grouped, int8"], help="default: all, and the peers"
+    )
+    measuring.add_argument("--tolerance", type=float, nargs="*", default=[0.03, 0.1])
     measuring.add_argument("--sharpen", type=float, default=1, metavar="X", help="multiply q by X")
     measuring.add_argument(
         "--few",

@@ -18,7 +18,7 @@ from vsa_pipelines.console import UserError, report
 from vsa_pipelines.files import atomic_path, check_free_space, check_writable, remove_abandoned
 from vsa_pipelines.model.families.cogvideox import CogVideoX
 from vsa_pipelines.model.families.wan import Wan
-from vsa_pipelines.model.load import load_part
+from vsa_pipelines.model.load import load_transformers
 from vsa_pipelines.model.resolve import Draft, find_model
 from vsa_pipelines.model.saving import write_card, write_pipeline, writing_weights
 from vsa_pipelines.model.source import EXPERTS, ModelSource
@@ -29,6 +29,7 @@ from vsa_pipelines.model.weights.adapters import (
     parts_with_gates,
 )
 from vsa_pipelines.model.weights.names import Names
+from vsa_pipelines.model.weights.user_files import as_command_line, find_files, trained_on
 from vsa_pipelines.presets import Preset
 from vsa_pipelines.request import Request
 
@@ -96,6 +97,8 @@ def _export_loras(draft: Draft, adapter: Path, form: str, output: Path) -> None:
         with atomic_path(path, locked=True, replace=False) as partial:
             partial.write_bytes(content)
         report(f"Wrote {path}")
+    if under := trained_on(adapter):
+        report(f"Load it at scale 1 on top of what it was trained with: {as_command_line(under)}")
 
 
 def _factors(lora: adapters.Lora) -> dict[str, tuple[Tensor, Tensor]]:
@@ -151,12 +154,13 @@ def _export_pipeline(draft: Draft, adapter: Path, form: str, output: Path) -> No
     source = draft.model
     if form == "fastvideo":
         _check_suits_fastvideo(source, adapter)
-    folder, parts = source.weights_folder(), source.transformer_parts
+    files = find_files(draft.options.weights, source, adapter)
+    folder, parts = source.weights_folder(without=files.transformers), source.transformer_parts
     needed = sum(4 * source.skeletons[part].num_parameters() for part in parts)
     check_free_space(
         output, needed + source.bytes_without(folder, parts), "the pipeline needs", "Free some space."
     )
-    transformers = Components({part: load_part(source, folder, part, torch.float32) for part in parts})
+    transformers = load_transformers(source, folder, files, dict.fromkeys(parts, torch.float32), widen=True)
     load_adapter(transformers, adapter)
     changed = Components({part: module for part, module in transformers.items() if patch_of(module)})
     apply_vsa(changed, sparsity=draft.attention.sparsity)

@@ -12,7 +12,7 @@ from diffusers import WanPipeline
 from torch import Tensor
 
 import vsa_backend
-from demo.judge import accuracy, psnr, read_clip, write_sheet
+from demo.judge import accuracy, psnr, psnrs, read_clip, with_standard_error, write_sheet
 from vsa_backend import apply_vsa
 from vsa_backend.models import dense_baseline, settings_of
 from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
@@ -38,6 +38,7 @@ ALL_SPARSE: dict[str, Any] = {"dense_fraction": 0, "dense_layers": 0}
 # The fast preset has its own number of steps, and so its own dense video. Its ramp keeps from 14 of the 36 tiles
 # down to 3, and its two dense layers are a third of the demo's six, where they are a fifteenth of Wan 1.3B's.
 FAST_STEPS = 50
+FRESH_SEEDS = 20_000  # from here on. No setting was chosen on them
 REFERENCES = {"fast": "dense, as many steps as fast"}
 
 
@@ -52,8 +53,10 @@ def load_model(model: Path, device: torch.device) -> WanPipeline:
     return pipe
 
 
-def sample(pipe: WanPipeline, settings: Video, labels: Sequence[int] = range(len(PROMPTS))) -> Tensor:
-    """A clip for each prompt, from -1 to 1. A prompt's seed is its index, on the CPU's generator."""
+def sample(
+    pipe: WanPipeline, settings: Video, labels: Sequence[int] = range(len(PROMPTS)), first_seed: int = 0
+) -> Tensor:
+    """A clip for each prompt, from -1 to 1. A prompt's seed is `first_seed` plus its index, on the CPU's generator."""
     frames = pipe(
         [PROMPTS[label].caption for label in labels],
         height=settings.height,
@@ -62,7 +65,7 @@ def sample(pipe: WanPipeline, settings: Video, labels: Sequence[int] = range(len
         num_inference_steps=settings.steps,
         guidance_scale=settings.guidance,
         max_sequence_length=settings.text_length,
-        generator=[torch.Generator().manual_seed(seed) for seed in labels],
+        generator=[torch.Generator().manual_seed(first_seed + label) for label in labels],
         output_type="pt",
     ).frames
     return 2 * frames.transpose(1, 2) - 1
@@ -72,7 +75,7 @@ def sample_variants(
     model: Path, adapter: Path | None, settings: Video, device: torch.device
 ) -> dict[str, Tensor]:
     """Dense attention, each mode on the stock weights, and the adapter if there is one."""
-    clips = {"dense": sample(load_model(model, device), settings)}
+    clips = {"dense": sample(load_model(model, device), settings, first_seed=FRESH_SEEDS)}
     for name, attention in VARIANTS.items():
         pipe = load_model(model, device)
         if name == "fine-tuned":
@@ -80,17 +83,17 @@ def sample_variants(
                 continue
             vsa_backend.load_vsa(pipe, adapter)
         vsa_backend.apply_vsa(pipe, **ALL_SPARSE | attention)
-        clips[name] = sample(pipe, settings)
+        clips[name] = sample(pipe, settings, first_seed=FRESH_SEEDS)
     return clips
 
 
 def sample_fast(model: Path, settings: Video, device: torch.device) -> dict[str, Tensor]:
     """All of the preset that changes the video, whether or not it saves time at this size or on this device."""
     settings, pipe = settings.overridden_by(Video(steps=FAST_STEPS)), load_model(model, device)
-    dense = sample(pipe, settings)
+    dense = sample(pipe, settings, first_seed=FRESH_SEEDS)
     options = FAST.request.without("compile", "fuse").stated()
     apply_preset(pipe, None, **options, fuse=True, device=device)
-    return {REFERENCES["fast"]: dense, "fast": sample(pipe, settings)}
+    return {REFERENCES["fast"]: dense, "fast": sample(pipe, settings, first_seed=FRESH_SEEDS)}
 
 
 def score(variants: Mapping[str, Tensor], sheet: Path) -> dict[str, Any]:
@@ -106,7 +109,7 @@ def score(variants: Mapping[str, Tensor], sheet: Path) -> dict[str, Any]:
         }
         reference = REFERENCES.get(name, "dense")
         if reference in variants and not name.startswith("dense"):
-            scores[name]["psnr"] = psnr(clips, variants[reference])
+            scores[name] |= with_standard_error("psnr", psnrs(clips, variants[reference]))
     return scores
 
 

@@ -45,10 +45,18 @@ def accuracy(readings: Sequence[Prompt], prompts: Sequence[Prompt]) -> dict[str,
     return dict(zip((*Prompt._fields, "all"), shares, strict=True))
 
 
-def psnr(clips: Tensor, references: Tensor) -> float:
-    """The mean over clips, in dB, for pixels from -1 to 1. Equal clips count as 60."""
+def psnrs(clips: Tensor, references: Tensor) -> Tensor:
+    """Of each clip, in dB, for pixels from -1 to 1. Equal clips count as 60."""
     error = (clips.float() - references.float()).square().flatten(1).mean(1)
-    return (10 * torch.log10(4 / error)).clamp(max=_BEST_PSNR).mean().item()
+    return (10 * torch.log10(4 / error)).clamp(max=_BEST_PSNR)
+
+
+def psnr(clips: Tensor, references: Tensor) -> float:
+    return psnrs(clips, references).mean().item()
+
+
+def with_standard_error(name: str, values: Tensor) -> dict[str, float]:
+    return {name: values.mean().item(), f"{name}_error": values.std().item() / len(values) ** 0.5}
 
 
 def _colour(pixels: Tensor) -> str:

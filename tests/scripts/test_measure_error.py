@@ -1,5 +1,6 @@
 """scripts/measure_error.py on a tiny V-JEPA 2 with random weights."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -27,13 +28,14 @@ def test_the_errors_are_the_oracles(main, capsys):
     main("record clip.mp4 -o heads.safetensors --model model --frames 4 --side 8")
     main("measure heads.safetensors --sparsity 0 0.5 --tolerance 0.05")
     *errors, _, tolerance = capsys.readouterr().out.splitlines()[3:]
-    rows = {line[:14].strip(): line[14:].split() for line in errors}
+    rows = {line[:14].strip(): re.findall(r"([\d.]+)±", line) for line in errors}
     q, k, v = (load_file("heads.safetensors")[name] for name in "qkv")
     assert q.shape == (1, 256, 4, 24)
     dense, pooled = (oracle.attention(q, k, v, (4, 8, 8), kept, mode="pooled") for kept in (4, 2))
     want = np.mean([oracle.relative_error(pooled[:, :, head], dense[:, :, head]) for head in range(4)])
     assert float(rows["pooled"][1]) == pytest.approx(want, abs=0.01)
-    assert all(float(rows[name][0]) < 0.01 for name in rows.keys() - {"grouped, int8"})
+    assert all(float(rows[name][0]) < 0.01 for name in rows if "int8" not in name and name != "Sol")
+    assert rows["dense, int8"] == rows["grouped, int8"][:1]
     assert float(tolerance.split()[-1]) < 1.3
     assert 0.01 < float(rows["grouped"][1]) < want
 

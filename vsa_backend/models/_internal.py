@@ -3,6 +3,7 @@
 from typing import Any
 
 from vsa_backend.adapting import FEW_STEPS
+from vsa_backend.models.apply import write_adapter_of
 from vsa_backend.models.calls import adapt_to_calls, compile_ahead, describe_call, settings_in_call
 from vsa_backend.models.compat import (
     DECODE_METHOD,
@@ -13,6 +14,7 @@ from vsa_backend.models.compat import (
     float32_modules,
     offloading_call,
     parameter_values,
+    placement_of,
     set_loaded_from,
 )
 from vsa_backend.models.families import COMPONENTS, Components, family_of, refusal, transformers_of
@@ -27,10 +29,12 @@ from vsa_backend.models.weights.checkpoints import forget_settings, recorded_set
 from vsa_backend.models.weights.gates import GATES
 from vsa_backend.models.weights.hub import from_hub
 from vsa_backend.models.weights.indexer import INDEXERS
+from vsa_backend.models.weights.lora import ADAPTER_NAME, add_lora, our_layers
 from vsa_backend.models.weights.modules import head_shape
 from vsa_backend.ops.backend import KERNEL_HEAD_DIMS
 
 __all__ = [
+    "ADAPTER_NAME",
     "COMPONENTS",
     "DECODE_METHOD",
     "FEW_STEPS",
@@ -42,6 +46,7 @@ __all__ = [
     "Placement",
     "adapt_to_calls",
     "adapters",
+    "add_lora",
     "allow_parallelism_on_cpu",
     "attends_natively",
     "check_parallelism",
@@ -60,8 +65,10 @@ __all__ = [
     "offloading_call",
     "offloading_lifted",
     "offloading_of",
+    "our_layers",
     "parameter_values",
     "patch_of",
+    "placement_of",
     "recorded_settings",
     "refusal",
     "set_loaded_from",
@@ -69,6 +76,7 @@ __all__ = [
     "transformers_of",
     "watch_layers",
     "without_vsa",
+    "write_adapter_of",
 ]
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -37,7 +37,7 @@ from vsa_backend.models.ulysses import check_parallelism
 from vsa_backend.models.weights import adapters, checkpoints, fasth3
 from vsa_backend.models.weights.gates import GATES, gates_look_trained
 from vsa_backend.models.weights.indexer import INDEXERS
-from vsa_backend.models.weights.lora import replace_lora, unguard_lora
+from vsa_backend.models.weights.lora import has_other_loras, replace_lora, unguard_lora
 from vsa_backend.models.weights.modules import check_accepts_weights, head_shape
 from vsa_backend.ops.backend import check_backend
 
@@ -205,14 +205,16 @@ def save_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str], *, overwr
     if (folder / adapters.MANIFEST).exists() and not overwrite:
         raise FileExistsError(f"{folder} already holds an adapter: pass overwrite=True to replace it")
     transformers = transformers_of(pipe_or_transformer)
-    settings = {
-        name: _settings_to_store(require_patch(transformer)) for name, transformer in transformers.items()
-    }
-    adapters.write_adapter(folder, transformers, settings)
+    write_adapter_of(transformers, folder, only_ours=False)
     if any(require_patch(transformer).rule is not None for transformer in transformers.values()):
         warnings.warn(
             "An adapter holds no selector. Give it to apply_vsa again after load_vsa.", stacklevel=2
         )
+
+
+def write_adapter_of(transformers: Mapping[str, Any], folder: Path, *, only_ours: bool) -> None:
+    settings = {name: _settings_to_store(require_patch(each)) for name, each in transformers.items()}
+    adapters.write_adapter(folder, transformers, settings, only_ours)
 
 
 def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
@@ -234,7 +236,15 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
         >>> settings_of(pipe).sparsity
         0.5
     """
-    parts = adapters.read_adapter(adapters.locate_adapter(folder), transformers_of(pipe_or_transformer))
+    found = adapters.locate_adapter(folder)
+    parts = adapters.read_adapter(found, transformers_of(pipe_or_transformer))
+    under = [file["name"] for file in adapters.trained_on(found).get("lora", ())]
+    if under and not any(has_other_loras(part.transformer) for part in parts):
+        warnings.warn(
+            f"This adapter was trained on top of {' and '.join(under)}, and the model has no other LoRA. "
+            "Load that too, unless it is fused into the weights.",
+            stacklevel=2,
+        )
     changes = [
         _prepare_change(pipe_or_transformer, part.transformer, part.settings, part.found) for part in parts
     ]

@@ -147,7 +147,8 @@ class Placement(ABC):
         self.make_room()
 
 
-def _placement(model: Any) -> Placement | None:
+def placement_of(model: Any) -> Any:
+    """Its `Placement`, or None."""
     hook = getattr(model, "_hf_hook", None)
     return hook if isinstance(hook, Placement) else None
 
@@ -156,7 +157,7 @@ def offloading_of(model: Any) -> str:
     """One of "none", "model", "group" and "sequential"."""
     if any(getattr(hook, "offload", False) for _, hook in _accelerate_hooks(model)):
         return "sequential"
-    if _placement(model) or _group_offloading(model) is not None:
+    if placement_of(model) or _group_offloading(model) is not None:
         return "group"
     return "model" if hasattr(model, "_hf_hook") and not hasattr(model, "hf_device_map") else "none"
 
@@ -164,7 +165,7 @@ def offloading_of(model: Any) -> str:
 def offloading_call(transformer: Any) -> str | None:
     """The call that offloads this model's weights layer by layer, if one was made."""
     calls = {"sequential": "enable_sequential_cpu_offload", "group": "enable_group_offload"}
-    return None if _placement(transformer) else calls.get(offloading_of(transformer))
+    return None if placement_of(transformer) else calls.get(offloading_of(transformer))
 
 
 def execution_device(model: Any) -> torch.device:
@@ -209,7 +210,7 @@ def accelerate_hooks_lifted(model: Any) -> Iterator[None]:
                 ],
             )
             remove_hook_from_module(model, recurse=True)
-        elif placement := _placement(model):
+        elif placement := placement_of(model):
             stack.callback(placement.attach)
             placement.take_down()
             del placement.model._hf_hook
@@ -325,7 +326,7 @@ def parameter_values(model: Any, name: str) -> Any:
             raise RuntimeError(
                 f"{name} is offloaded to disk, so it cannot change. Offload to the CPU instead"
             )
-    if placement := _placement(model):
+    if placement := placement_of(model):
         placement.drop_copies()
     module = getattr(module, "base_layer", module)
     values = getattr(module, attribute).data

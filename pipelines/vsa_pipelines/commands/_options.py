@@ -1,4 +1,4 @@
-"""The options that `vsa generate`, `vsa compare` and `vsa tune` share. Imports nothing heavy."""
+"""The options that several commands share. Imports nothing heavy."""
 
 import argparse
 import codecs
@@ -64,12 +64,7 @@ def add_prompt_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("model")
-    add = group.add_argument
-    add("--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline (default: a tiny built-in demo model)")
-    add("--adapter", metavar="ID_OR_FOLDER", help="a result or checkpoint of `vsa finetune` for that model")
-    add("--revision", help="a branch, tag or commit of a Hub model")
+def add_file_options(add: Callable[..., object]) -> None:
     add(
         "--lora",
         action="append",
@@ -84,6 +79,15 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a safetensors or GGUF file in place of the model's transformer; high= and low= as for --lora",
     )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("--model", metavar="ID_OR_FOLDER", help="a diffusers pipeline (default: a tiny built-in demo model)")
+    add("--adapter", metavar="ID_OR_FOLDER", help="a result or checkpoint of `vsa finetune` for that model")
+    add("--revision", help="a branch, tag or commit of a Hub model")
+    add_file_options(add)
     add("--device", help="cpu, cuda, cuda:1, mps (default: the GPU, if there is one)")
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--offload", choices=OFFLOADS, default="auto", help="keep weights on the CPU (default: if needed)")

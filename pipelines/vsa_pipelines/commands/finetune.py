@@ -6,14 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from vsa_pipelines.commands._options import encoding_name, request_of
+from vsa_pipelines.commands._options import add_file_options, encoding_name, request_of
 from vsa_pipelines.console import UserError, say
 from vsa_pipelines.data.clips import clean_captions
 from vsa_pipelines.data.layouts import find_clips, read_prompt_list
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.record import recorded_arguments
+from vsa_pipelines.request import LIMITS, SAMPLERS
 
-HELP = "Fine-tune Wan or HunyuanVideo 1.5 with sparse attention on your own clips."
+HELP = "Fine-tune Wan or HunyuanVideo 1.5 with sparse attention, on your own clips or from prompts."
 
 _REQUESTED = (
     "model",
@@ -25,6 +26,10 @@ _REQUESTED = (
     "text_length",
     "sparsity",
     "negative_prompt",
+    "lora",
+    "transformer",
+    "sampler",
+    "guidance",
 )
 _NOT_RECORDED = ("output", "dry_run", "resume", "overwrite", "command", "run", "parser", "argv")
 _FIELDS = [field for field in fields(Options) if field.name not in ("request", "arguments")]
@@ -50,6 +55,7 @@ _AMOUNT = _number(float, "a number, 0 or more", 0)
 _SHARE = _number(float, "a share from 0 to 1", 0, 1)
 _SHIFT = _number(float, "a number from 0.01 to 1000", 0.01, 1000)
 _STEPS = _number(int, "a whole number from 1 to 100,000,000", 1, 10**8)
+_SAMPLING_STEPS = _number(int, f"a whole number from 1 to {LIMITS['steps']:,}", 1, LIMITS["steps"])
 _RANK = _number(int, "a whole number from 1 to 4,096", 1, 4096)
 
 
@@ -66,6 +72,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", type=_path, metavar="FOLDER", help="for the result, checkpoints and samples")
     add("--dry-run", action="store_true", help="print a JSON line for each usable clip, and load no weights")
+    files = parser.add_argument_group("your own files", "They stay frozen, and the result names them.")
+    add_file_options(files.add_argument)
+    recipe = parser.add_argument_group("sampling recipe", "For samples and distilling. The result keeps it.")
+    _add_recipe(recipe.add_argument)
     _add_training(parser.add_argument_group("training").add_argument)
     _add_data(parser.add_argument_group("data", "Size, length and rate default to the model's.").add_argument)
     _add_optimizer(parser.add_argument_group("optimizer").add_argument)
@@ -75,21 +85,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(loss=None, parser=parser)
 
 
+def _add_recipe(add: Callable[..., object]) -> None:
+    add("--sampling-steps", type=_SAMPLING_STEPS, metavar="N", help="such as 4 (default: the model's)")
+    add(
+        "--sampler",
+        choices=SAMPLERS,
+        help="the model's own scheduler, Euler for few-step LoRAs, or FastWan's",
+    )
+    add("--guidance", "--guidance-scale", type=float, metavar="SCALE", help="1 turns guidance off")
+
+
 def _add_training(add: Callable[..., object]) -> None:
     add("--steps", type=_STEPS, metavar="N", help="optimizer steps (default: %(default)s)")
     add("--train", choices=("lora", "gates", "full", "indexer"), help="default: lora, with the gates")
     add(
         "--mode",
         choices=("vsa", "grouped"),
-        help="grouped has no gates, and its LoRA runs anywhere (default: vsa)",
+        help="grouped has no gates, and its LoRA runs anywhere (default: vsa; grouped for a few steps)",
     )
     add("--expert", choices=("both", "high", "low"), help="of Wan 2.2 A14B's two (default: %(default)s)")
     add("--adapter", metavar="ID_OR_FOLDER", help="an earlier result or checkpoint to start from")
-    add("--flow-shift", type=_SHIFT, metavar="SHIFT", help="of the training noise (default: as in sampling)")
+    add("--flow-shift", type=_SHIFT, metavar="SHIFT", help="of a recipe, else of the training noise alone")
     add(
         "--loss",
         choices=("flow", "distill"),
-        help="match the clips (default), or the dense model (FastWan's default)",
+        help="match the clips (default), or the dense model (the default for a few steps)",
     )
     add("--sparsity", type=float, metavar="SHARE", help="tiles dropped (default: the model's, else 0.875)")
     add("--ramp-fraction", type=_SHARE, metavar="SHARE", help="steps to reach it in (default: %(default)s)")
@@ -121,12 +141,17 @@ def _add_optimizer(add: Callable[..., object]) -> None:
     add("--gradient-accumulation-steps", type=_COUNT, metavar="N", help="default: %(default)s")
     add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="saves memory (default: on)")
     add("--mixed-precision", choices=("bf16", "fp16", "no"), help="default: bf16 on a GPU, no on a CPU")
+    add(
+        "--offload",
+        choices=("auto", "none", "group"),
+        help="group streams the frozen blocks from the host (default: if they do not fit)",
+    )
     add("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
 
 
 def _add_validation(add: Callable[..., object]) -> None:
     add("--validation-data", type=_path, metavar="PATH", help="other clips, for a loss at fixed noise")
-    add("--validation-clips", type=_WHOLE, metavar="N", help="held out of --data (default: 1 in 20, up to 4)")
+    add("--validation-clips", type=_WHOLE, metavar="N", help="held out (default: 1 clip in 20, up to 4)")
     add("--validate-every", type=_WHOLE, metavar="N", help="steps; 0 is never (default: %(default)s)")
 
 
@@ -164,6 +189,7 @@ def _with_recorded_options(args: argparse.Namespace) -> argparse.Namespace:
     recorded = recorded_arguments(args.output)
     if args.data or args.prompt_file:
         recorded |= {"data": None, "prompt_file": None}
+    recorded |= {name: [] for name in ("lora", "transformer") if getattr(args, name)}  # or they would add up
     known = vars(args).keys() - set(_NOT_RECORDED)
     args.parser.set_defaults(
         **{
@@ -199,7 +225,10 @@ def run(args: argparse.Namespace) -> None:
         )
     if not args.dry_run and not ((args.model or args.adapter) and args.output):
         raise UserError("training needs --model and --output. Only --dry-run does without.")
-    arguments, request = _to_record(args), request_of(args, _REQUESTED)
+    arguments, recipe = _to_record(args), {"steps": args.sampling_steps}
+    if args.sampling_steps or args.sampler:  # training then has the sampler's own shift
+        recipe["flow_shift"], args.flow_shift = args.flow_shift, None
+    request = request_of(args, _REQUESTED, **recipe)
     args.sample_prompts = clean_captions(*args.sample_prompts)
     args.loss = _choose_loss(args)
     report = say if os.environ.get("RANK", "0") == "0" else lambda _: None  # every process reads the list
@@ -211,10 +240,6 @@ def run(args: argparse.Namespace) -> None:
         from vsa_pipelines.finetune.dry_run import dry_run
 
         dry_run(clips, request, args.buckets)
-    elif clips[0].video is None and args.loss in ("auto", "flow"):
-        raise UserError(
-            f"{args.prompt_file or args.data} has prompts but no clips, so it needs --loss distill."
-        )
     else:
         from vsa_pipelines.finetune.run import finetune
 

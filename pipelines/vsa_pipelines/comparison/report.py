@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from vsa_backend._internal import Tiling, stored_settings
 from vsa_pipelines.comparison.runs import Results, SparseRun, budget_option
-from vsa_pipelines.generation.inputs import as_option
 from vsa_pipelines.model.resolve import Job
+from vsa_pipelines.model.weights.user_files import as_option
 
 FORMAT_VERSION = 1
 

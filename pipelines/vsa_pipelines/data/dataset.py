@@ -109,13 +109,22 @@ class Dataset:
     texts: Texts
     validation: Sequence[Example] = ()
 
-    def holding_out(self, count: int, seed: int) -> "Dataset":
-        """With that many of the examples moved to validation."""
-        held = set(np.random.default_rng([seed, 0]).choice(len(self.examples), count, replace=False).tolist())
+    def holding_out(self, count: int, seed: int, by_prompt: bool) -> "Dataset":
+        """With that many of the examples moved to validation, or all the examples of that many prompts."""
+        units = self.units(by_prompt)
+        chosen = np.random.default_rng([seed, 0]).choice(len(units), count, replace=False)
+        held = {index for unit in chosen for index in units[unit]}
         kept = [example for index, example in enumerate(self.examples) if index not in held]
         return replace(
             self, examples=kept, validation=[*self.validation, *(self.examples[i] for i in sorted(held))]
         )
+
+    def units(self, by_prompt: bool) -> list[list[int]]:
+        """The places of the examples that are held out together."""
+        units: dict[object, list[int]] = {}
+        for index, example in enumerate(self.examples):
+            units.setdefault(example.captions if by_prompt else index, []).append(index)
+        return list(units.values())
 
 
 def example_order(examples: Sequence[Example], batch_size: int, seed: int) -> Iterator[list[Example]]:

@@ -1,8 +1,9 @@
 """The pipeline being fine-tuned. Its parts load one at a time, so each can be freed after its job."""
 
 import inspect
+import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,30 +13,26 @@ import diffusers
 import torch
 
 from vsa_backend._internal import DEFAULT_SPARSITY
-from vsa_backend.models._internal import adapters
+from vsa_backend.models._internal import FEW_STEPS, GATES, Components, adapters
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset, Example
 from vsa_pipelines.data.decode import ClipFormat, Size, make_buckets
 from vsa_pipelines.finetune.options import NoiseLevels, NoiseRange
 from vsa_pipelines.model.calling import with_defaults
-from vsa_pipelines.model.families import fastwan
-from vsa_pipelines.model.load import load_part
+from vsa_pipelines.model.load import load_part, load_transformers
 from vsa_pipelines.model.resolve import find_model
 from vsa_pipelines.model.source import EXPERTS
 from vsa_pipelines.model.weights.adapters import contents_of, holds_whole_weights
+from vsa_pipelines.model.weights.contents import Contents, folder_contents
+from vsa_pipelines.model.weights.loras import parts_given_gates
 from vsa_pipelines.model.weights.provenance import shareable
-from vsa_pipelines.presets import Preset
+from vsa_pipelines.model.weights.reading import transformer_contents
+from vsa_pipelines.model.weights.user_files import find_files
+from vsa_pipelines.presets import Preset, read_defaults
 from vsa_pipelines.request import Request, Video
+from vsa_pipelines.speedups.speedup import attention_width
 
-
-def _noise(shift: float | str, low: float = 0.0, high: float = 1.0) -> NoiseRange | NoiseLevels:
-    if not isinstance(shift, str):
-        return NoiseRange(shift, low=low, high=high)
-    if sigmas := [sigma for sigma in fastwan.SIGMAS[:-1] if low <= sigma <= high]:
-        return NoiseLevels(sigmas)
-    raise UserError(
-        f"the {shift} sampler never reaches one of the two experts. Give a --flow-shift to train at."
-    )
+TIMESTEPS = 1000
 
 
 class BaseModel:
@@ -53,7 +50,13 @@ class BaseModel:
         self.adapter_parts: dict[str, adapters.Fitted] = (
             contents_of(self.adapter, self.model) if self.adapter else {}
         )
+        self.files = find_files(request.weights, self.model, self.adapter)
         self.video: Any = draft.video
+        sampling = (read_defaults(self.adapter).video if self.adapter else Video()).overridden_by(self.wanted)
+        # Whether the user has said how the result will be sampled, now or for the adapter.
+        self.has_recipe = bool(sampling.steps or sampling.sampler)
+        self.has_few_step_recipe = self.has_recipe and (draft.video.steps or 0) < FEW_STEPS
+        self.is_few_step = self.has_few_step_recipe or self.video.sampler == "fastwan"
         stated = draft.attention.sparsity
         self.sparsity = stated if isinstance(stated, float) else self._sparsity_of_adapter()
 
@@ -74,11 +77,41 @@ class BaseModel:
 
     @cached_property
     def folder(self) -> Path:
-        return self.model.weights_folder()
+        return self.model.weights_folder(without=self.files.transformers)
+
+    @cached_property
+    def contents(self) -> dict[str, Contents]:
+        """As `files.contents`, now that the weights of a model from the Hub are here too."""
+        return transformer_contents(self.model, self.files.transformers, self.folder)
 
     @cached_property
     def shareable_name(self) -> dict[str, str]:
         return shareable(self.model)
+
+    @property
+    def stated_sampling(self) -> dict[str, Any]:
+        """What of the sampler's settings the result must carry, since the model's own may differ."""
+        if not self.has_recipe:
+            return Video(guidance=self.wanted.guidance).stated()
+        names = "steps", "sampler", "guidance", "guidance_2", "flow_shift"
+        return {name: value for name, value in self.video.stated().items() if name in names}
+
+    @property
+    def dense_fraction(self) -> int | None:
+        """That of the result, or None for the default. A few steps are all trained for, and none is left dense."""
+        return 0 if self.has_few_step_recipe else None
+
+    def has_gates(self) -> bool:
+        """Whether the weights, or a LoRA of the user's, were trained with VSA."""
+        own = [part for part in self.model.transformer_parts if part not in self.contents]
+        contents = [
+            *self.contents.values(),
+            *(folder_contents(self.model, self.folder, part) for part in own),
+        ]
+        names = (weight.place.targets[0] for found in contents if found for weight in found.weights)
+        return any(map(GATES.owns, names)) or any(
+            parts_given_gates(lora, self.files.skeletons) for lora in self.files.loras
+        )
 
     @property
     def schedulers_shift(self) -> float:
@@ -94,9 +127,30 @@ class BaseModel:
                 raise UserError(
                     f"--expert names one of Wan 2.2's two, and {self.model.name} has one transformer."
                 )
-            return {parts[0]: _noise(shift)}
-        ranges = {"high": _noise(shift, low=boundary), "low": _noise(shift, high=boundary)}
-        return {EXPERTS[name]: noise for name, noise in ranges.items() if expert in (name, "both")}
+            return {parts[0]: self._noise(shift)}
+        bounds = {"high": {"low": boundary}, "low": {"high": boundary}}
+        return {
+            EXPERTS[name]: self._noise(shift, **own)
+            for name, own in bounds.items()
+            if expert in (name, "both")
+        }
+
+    def _noise(
+        self, shift: float | str, low: float = 0.0, high: float = math.inf
+    ) -> NoiseRange | NoiseLevels:
+        if not isinstance(shift, str):
+            return NoiseRange(shift, low=low, high=min(high, 1))
+        timesteps = self.family.timesteps(self.model.scheduler(self.video), self.video.steps).tolist()
+        if own := [step / TIMESTEPS for step in timesteps if low * TIMESTEPS <= step < high * TIMESTEPS]:
+            return NoiseLevels(own)
+        raise UserError(
+            f"these {len(timesteps)} steps never reach one of the two experts. Train the other with --expert, or "
+            "change --flow-shift."
+        )
+
+    def hidden_elements(self, batch_size: int = 1) -> int:
+        """In the hidden states of the largest bucket."""
+        return batch_size * math.prod(self.model.grid(self.video)) * attention_width(self.model.transformer)
 
     @property
     def latent_shape(self) -> tuple[int, int, int, int]:
@@ -132,11 +186,12 @@ class BaseModel:
         """On the CPU. A part that the family keeps in float32 stays so."""
         return load_part(self.model, self.folder, part, self.model.dtype_of(part, dtype))
 
-    def load_onto(self, device: torch.device, dtype: torch.dtype, *prefixes: str) -> dict[str, Any]:
-        parts = {part: self.load(part, dtype) for part in self.parts_named(*prefixes)}
-        return {
-            name: part.to(device) if name in self.model.skeletons else part for name, part in parts.items()
-        }
+    def load_parts(self, dtype: torch.dtype, *prefixes: str) -> dict[str, Any]:
+        return {part: self.load(part, dtype) for part in self.parts_named(*prefixes)}
+
+    def load_transformers(self, dtypes: Mapping[str, torch.dtype], widen: bool = False) -> Components:
+        """With the user's files, on the CPU."""
+        return load_transformers(self.model, self.folder, self.files, dtypes, widen=widen)
 
     def pipeline(self, parts: dict[str, Any], video: Video | None = None) -> Any:
         """Of only these parts. Pipelines read their VAE's config, so its skeleton may stand in."""

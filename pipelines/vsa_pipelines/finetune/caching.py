@@ -20,11 +20,14 @@ from vsa_pipelines.files import check_free_space, check_writable, fingerprint
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import NO_PROMPT
 from vsa_pipelines.finetune.earlier import EarlierEntries, stamp
+from vsa_pipelines.finetune.offloading import place
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype
 from vsa_pipelines.finetune.sampling import Sampler
 from vsa_pipelines.machine import release_memory
 from vsa_pipelines.model.weights.provenance import parts_fingerprint
+from vsa_pipelines.model.weights.user_files import without_names
+from vsa_pipelines.speedups.memory import TILED_DECODE_BYTES, pass_bytes
 
 _PIXELS_AT_ONCE = 1 << 25  # one clip of 480x832x81, or many small ones
 _MOST_CLIPS_AT_ONCE = 32
@@ -137,6 +140,7 @@ class Caching:
         settings = self._base.video.stated() | {"sparsity": None}  # the samples are dense
         if not settings.get("negative_prompt", True):
             del settings["negative_prompt"]  # an empty one is none
+        settings |= without_names(self._base.files.described)
         recipes = [digest("sample", parts, settings) for parts in self._identify(*_SAMPLE_PARTS)]
         drawn = [prompt for _ in range(self._options.samples_per_prompt) for prompt in prompts]
         tasks = {}
@@ -198,11 +202,19 @@ class Caching:
 
     def _encoders(self, parts: Sequence[str]) -> Any:
         dtype = torch.float32 if self._dtype == torch.float32 else torch.bfloat16  # T5 overflows in fp16
-        return self._base.pipeline(self._base.load_onto(self._accelerator.device, dtype, *parts))
+        loaded = self._base.load_parts(dtype, *parts)
+        place(loaded, self._accelerator.device, self._options.offload, TILED_DECODE_BYTES)
+        return self._base.pipeline(loaded)
 
     def _generate(self, texts: Texts, tasks: dict[str, tuple[str, int]]) -> Entries:
         base, device = self._base, self._accelerator.device
-        transformers = base.load_onto(device, self._dtype, "transformer")
+        transformers = base.load_transformers(dict.fromkeys(base.model.transformer_parts, self._dtype))
+        place(
+            transformers,
+            device,
+            self._options.offload,
+            pass_bytes(base.model.transformer, base.hidden_elements()),
+        )
         sampler = Sampler(base, transformers, texts, base.video, device, self._dtype)
         # One at a time: the noise that a scheduler adds would depend on the other seeds of a batch.
         for key, (prompt, seed) in tasks.items():

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import torch
 from accelerate.utils import gather_object
 from safetensors.torch import save_file
 
+from vsa_backend.models._internal import ADAPTER_NAME
 from vsa_pipelines.files import PARTIAL_PREFIX, checksum, write_json
+from vsa_pipelines.finetune.offloading import MOMENTS
 from vsa_pipelines.finetune.parallel import is_sharded, local_part, placed_like
 from vsa_pipelines.finetune.record import list_checkpoints
 from vsa_pipelines.finetune.trainer import Trainer
@@ -25,14 +27,13 @@ from vsa_pipelines.model.weights.checkpoint import (
     shard_file,
 )
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
 
 @dataclass(frozen=True)
 class State:
     step: int  # the last one taken
     ramp_steps: int
     recipe: dict[str, Any]  # the settings that made it
+    psnr_before: Sequence[float] = ()  # of each held-out video, at the start of the run
 
 
 def save_checkpoint(
@@ -77,18 +78,22 @@ def remove_checkpoint(checkpoint: Path) -> None:
 
 def read_state(checkpoint: Path) -> State:
     with reading_state(checkpoint) as content:
-        return State(int(content["step"]), int(content["ramp_steps"]), dict(content["recipe"]))
+        before = list(map(float, content.get("psnr_before", ())))
+        return State(int(content["step"]), int(content["ramp_steps"]), dict(content["recipe"]), before)
 
 
 def load_checkpoint(checkpoint: Path, trainer: Trainer) -> None:
     states = {}
     with reading_shards(checkpoint) as shards:
         for index, (name, weight) in enumerate(trainer.weights.items()):
+            if f"{name}/weight" not in shards.keys:  # up to release 0.3, a new LoRA had peft's default name
+                name = name.replace(f".{ADAPTER_NAME}.", ".default.")
             local_part(weight).copy_(local_part(_placed(shards, f"{name}/weight", weight)))
             if f"{name}/step" in shards.keys:
-                states[index] = {moment: _placed(shards, f"{name}/{moment}", weight) for moment in _MOMENTS}
+                states[index] = {moment: _placed(shards, f"{name}/{moment}", weight) for moment in MOMENTS}
                 states[index]["step"] = shards.scalar(f"{name}/step")
     trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": states})
+    trainer.keep_moments_on(torch.device("cpu"))
     with reading_state(checkpoint) as content:
         if trainer.accelerator.scaler and content.get("loss_scaler"):
             trainer.accelerator.scaler.load_state_dict(content["loss_scaler"])

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from vsa_backend import apply_vsa
-from vsa_backend.models import settings_of
 from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.batches import Batches
 from vsa_pipelines.finetune.checkpoints import State, save_checkpoint
+from vsa_pipelines.finetune.held_out import Gain, held_out_examples, sparse_against_dense, video_count
 from vsa_pipelines.finetune.options import Options, TrainingRamp, learning_rate
 from vsa_pipelines.finetune.output import Output, save_adapter_files, save_samples
 from vsa_pipelines.finetune.progress import Diverged, Progress, tell
@@ -29,13 +28,13 @@ class Loop:
 
     def run(self, stop: StopRequest) -> None:
         options, accelerator, first = self._options, self._trainer.accelerator, self._start.step + 1
-        self._set_sparsity(self._ramp.sparsity(min(first, options.steps)))
+        self._trainer.set_sparsity(self._ramp.sparsity(min(first, options.steps)))
         batches = self._batches.steps(options, first, accelerator.process_index, accelerator.num_processes)
         with self._progress.bar:
             before = self._before_training(stop) if first == 1 else {}
             for step in range(first, options.steps + 1):
                 sparsity, rate = self._ramp.sparsity(step), learning_rate(options, step)
-                self._set_sparsity(sparsity)
+                self._trainer.set_sparsity(sparsity)
                 result = self._trainer.step(next(batches), rate)
                 self._progress.record(step, result, sparsity=sparsity, learning_rate=rate, **before)
                 before = {}
@@ -45,6 +44,13 @@ class Loop:
         validation = self._validation("validation_loss_before")
         if self._options.sample_every:
             self._sample(0, stop)
+        if self._options.validate_every and held_out_examples(self._batches.dataset):
+            count = video_count(self._base, self._options)
+            tell(
+                self._trainer.accelerator,
+                f"Comparing {count} sparse videos with dense ones, now and at the end.",
+            )
+            self._start = replace(self._start, psnr_before=self._against_dense(count, stop))
         self._progress.restart_clock()
         return validation
 
@@ -82,19 +88,42 @@ class Loop:
         progress.plot()
         progress.restart_clock()
 
-    def _set_sparsity(self, sparsity: float) -> None:
-        if any(settings_of(model).sparsity != sparsity for model in self._trainer.transformers.values()):
-            apply_vsa(self._trainer.transformers, sparsity=sparsity)
-
     def _validation(self, name: str) -> dict[str, float]:
         """At the final sparsity, so that a ramp does not hide the trend."""
         if not (self._batches.dataset.validation and self._options.validate_every):
             return {}
-        now = settings_of(self._trainer.transformers).sparsity
-        self._set_sparsity(self._ramp.target)
-        loss = self._trainer.validation_loss(self._batches.validation())
-        self._set_sparsity(now)  # type: ignore[arg-type]
-        return {name: loss}
+        with self._trainer.at_sparsity(self._ramp.target):
+            return {name: self._trainer.validation_loss(self._batches.validation())}
+
+    def report_gain(self, stop: StopRequest) -> None:
+        """After the result is saved, so that stopping this loses nothing."""
+        accelerator, before = self._trainer.accelerator, self._start.psnr_before
+        if not self._options.validate_every:
+            return
+        if not held_out_examples(self._batches.dataset):
+            tell(
+                accelerator,
+                "No prompt was held out, so sparse was not compared with dense. --validation-clips holds some out.",
+            )
+        elif not before:
+            tell(
+                accelerator,
+                "Sparse is not compared with dense, since this run has no figures from its start.",
+            )
+        elif after := self._against_dense(len(before), stop):
+            gain = Gain.of(before, after)
+            tell(accelerator, str(gain))
+            self._progress.add_to_last_row(
+                psnr_before=gain.before, psnr=gain.after, psnr_gain_error=gain.standard_error
+            )
+
+    def _against_dense(self, count: int, stop: StopRequest) -> list[float]:
+        """At the final sparsity. Empty if a signal cuts it short."""
+        trainer, found = self._trainer, []
+        with trainer.at_sparsity(self._ramp.target), stop.abandoning(trainer.transformers.values()):
+            found = sparse_against_dense(trainer, self._base, self._batches.dataset, self._options, count)
+        release_memory()
+        return found
 
     def _save(self, step: int) -> None:
         trainer, options = self._trainer, self._options

@@ -10,12 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from vsa_backend.models import dense_baseline
-from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers
+from vsa_backend.models._internal import INDEXERS, LayerView, watch_layers, without_vsa
+from vsa_pipelines.finetune.base_model import TIMESTEPS
 from vsa_pipelines.finetune.batches import Batch
 from vsa_pipelines.model.families.training import Training
-
-TIMESTEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class Models:
 
     @torch.no_grad()
     def predict_dense(self, batch: Batch) -> torch.Tensor:
-        """What the original model predicts: dense attention, no gates and no LoRA."""
-        with nullcontext() if self.frozen_copy else dense_baseline(self.transformer):
+        """What the original model predicts: dense attention, no gates, and only the user's LoRAs."""
+        with nullcontext() if self.frozen_copy else without_vsa(self.transformer):
             return self._velocity(self.frozen_copy or self.transformer, batch)
 
     def _velocity(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:

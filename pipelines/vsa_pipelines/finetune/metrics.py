@@ -38,6 +38,13 @@ def append_row(folder: Path, row: dict[str, Any]) -> None:
         print(json.dumps(row), file=file)
 
 
+def add_to_last_row(folder: Path, values: dict[str, float]) -> None:
+    if not (lines := _lines(folder)):
+        return
+    with atomic_path(folder / METRICS_FILE) as partial:
+        partial.write_bytes(b"".join(lines[:-1]) + json.dumps(_row(lines[-1]) | values).encode() + b"\n")
+
+
 def plot(folder: Path) -> None:
     rows = list(map(_row, _lines(folder)))
     rows[:0] = [

@@ -12,6 +12,7 @@ from typing import Any
 
 from vsa_pipelines.request import Request
 
+LEVELS = "levels"  # in place of a shift: the noise levels that the sampler visits
 _LEARNING_RATES = {"full": 1e-6, "indexer": 3e-3}
 
 
@@ -19,14 +20,14 @@ _LEARNING_RATES = {"full": 1e-6, "indexer": 3e-3}
 class Options:
     output: Path
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the command line, recorded for --resume
-    request: Request = field(default_factory=Request)  # the weights, the video and the sparsity
+    request: Request = field(default_factory=Request)  # the weights, the video, its sampling and the sparsity
 
     steps: int = 1000
     train: str = "lora"
     loss: str = "flow"  # "auto" is a resumed run's own, else that which suits the model
-    mode: str | None = None  # None is the adapter's, else "vsa"
+    mode: str | None = None  # None is that which suits the adapter and the recipe
     expert: str = "both"
-    # None is a resumed run's own, else that of sampling. For a sampler with fixed levels, that is its name.
+    # None is a resumed run's own, else that of sampling, or its LEVELS.
     flow_shift: float | str | None = None
     lora_rank: int = 32
     lora_alpha: int | None = None
@@ -50,6 +51,7 @@ class Options:
     gradient_checkpointing: bool = True
     mixed_precision: str | None = None
     device: str | None = None
+    offload: str = "auto"
 
     checkpoint_every: int = 250
     keep_checkpoints: int = 2

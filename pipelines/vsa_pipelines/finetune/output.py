@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
-from vsa_backend import apply_vsa, save_vsa
+from vsa_backend import apply_vsa
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import adapters
+from vsa_backend.models._internal import adapters, write_adapter_of
 from vsa_pipelines.console import UserError
 from vsa_pipelines.data.dataset import Dataset
 from vsa_pipelines.files import (
@@ -27,9 +28,9 @@ from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.checkpoints import remove_checkpoint
 from vsa_pipelines.finetune.metrics import METRICS_FILE, PLOT_FILE, holds_our_metrics
 from vsa_pipelines.finetune.options import Options
-from vsa_pipelines.finetune.parallel import activation_dtype, gather_weights, is_sharded
+from vsa_pipelines.finetune.parallel import gather_weights, is_sharded
 from vsa_pipelines.finetune.record import CHECKPOINTS, list_checkpoints, read_record, write_record
-from vsa_pipelines.finetune.sampling import Sampler, conditions_of, shown_example
+from vsa_pipelines.finetune.sampling import conditions_of, sampler_for, shown_example, takes_part_in_sampling
 from vsa_pipelines.finetune.trainer import Trainer, trained_weights, use_mode
 from vsa_pipelines.model.saving import (
     CARD_FILE,
@@ -41,8 +42,9 @@ from vsa_pipelines.model.saving import (
 from vsa_pipelines.model.source import INDEX_FILE
 from vsa_pipelines.model.weights.checkpoint import shard_file
 from vsa_pipelines.model.weights.provenance import BASE_FINGERPRINT
+from vsa_pipelines.model.weights.user_files import as_command_line
 from vsa_pipelines.presets import DEFAULTS_FILE, read_defaults, write_defaults
-from vsa_pipelines.request import Request
+from vsa_pipelines.request import Request, as_options
 from vsa_pipelines.text import read_json_object
 from vsa_pipelines.video import write_video
 
@@ -102,7 +104,11 @@ class Output:
         replaced = self._sample_files()
         if self._options.train == "full":
             replaced += [file for part in base.model.parts for file in (folder / part).glob("*")]
-        check_not_inputs(replaced, [*videos, *(file for part in parts for file in part.glob("*"))])
+        own = [file.path for files in base.files.by_option.values() for file in files]
+        check_not_inputs(
+            [*replaced, *self.folder.glob(adapters.WEIGHTS_PATTERN)],
+            [*videos, *own, *(file for part in parts for file in part.glob("*"))],
+        )
 
     def _not_ours(self, checkpoints: list[Path]) -> list[Path]:
         """What has the name of one of a run's files, and came from elsewhere."""
@@ -117,10 +123,15 @@ class Output:
         return [path for path in self.samples.glob("step-*") if _SAMPLE.fullmatch(path.name)]
 
     def record(self, base: BaseModel) -> None:
-        """The command's options for `--resume`, and where a local model lies for `--adapter`."""
-        fingerprint = base.shareable_name.get(BASE_FINGERPRINT)
-        folders = {fingerprint: base.model.absolute_name} if fingerprint else {}
-        write_record(self.folder, self._options.arguments, folders)
+        """The command's options for `--resume`, and where a local model and the user's files lie for `--adapter`."""
+        fingerprint, arguments = base.shareable_name.get(BASE_FINGERPRINT), dict(self._options.arguments)
+        places = {fingerprint: base.model.absolute_name} if fingerprint else {}
+        for option, files in base.files.by_option.items():
+            pairs = zip(files, base.files.described[option], strict=True)
+            places |= {described["fingerprint"]: str(file.path.absolute()) for file, described in pairs}
+            if arguments.get(option):  # and not the adapter's
+                arguments[option] = [file.absolute_text for file in files]
+        write_record(self.folder, arguments, places)
 
     def holds_a_run(self) -> bool:
         """A checkpoint or a result."""
@@ -198,19 +209,21 @@ def save_adapter_files(
     """Every process must call this. With `--train full` there are only the defaults to write."""
     accelerator, full = trainer.accelerator, options.train == "full"
     if not full and (accelerator.is_main_process or is_sharded(accelerator)):
-        save_vsa(trainer.transformers, folder)
+        write_adapter_of(trainer.transformers, folder, only_ours=True)
     if accelerator.is_main_process:
         write_defaults(folder, _trained_with(trainer, base, dataset))
         if not full:
             manifest = folder / adapters.MANIFEST
-            write_json(manifest, read_json_object(manifest) | base.shareable_name)
+            files = {"format_version": adapters.VERSION_WITH_FILES, adapters.TRAINED_ON: base.files.described}
+            made_from = base.shareable_name | (files if base.files.described else {})
+            write_json(manifest, read_json_object(manifest) | made_from)
 
 
 def _trained_with(trainer: Trainer, base: BaseModel, dataset: Dataset) -> Request:
     """What differs from the model's own settings, or may."""
     video = base.video_as_trained(dataset)
     stated = {name: getattr(video, name) for name in ("height", "width", "num_frames", "fps", "text_length")}
-    stated |= {
+    stated |= base.stated_sampling | {
         "sparsity": settings_of(trainer.transformers).sparsity,
         "negative_prompt": base.wanted.negative_prompt,
     }
@@ -246,7 +259,10 @@ def _write_card(folder: Path, trainer: Trainer, base: BaseModel, dataset: Datase
         "data": f"{len(dataset.examples)} clips",
         "size": f"{video.height}x{video.width}, {video.num_frames} frames at {video.fps:g} fps",
     }
-    write_card(folder, base.model, facts, is_adapter=options.train != "full")
+    if base.stated_sampling:
+        facts["sampling"] = as_options(base.stated_sampling)
+    files = as_command_line(base.files.described)
+    write_card(folder, base.model, facts, is_adapter=options.train != "full", files=files)
 
 
 def _unsharded(trainer: Trainer, base: BaseModel, part: str, options: Options) -> Any:
@@ -257,9 +273,9 @@ def _unsharded(trainer: Trainer, base: BaseModel, part: str, options: Options) -
     weights = gather_weights(trainer.accelerator, trained_weights(trained))
     if not trainer.accelerator.is_main_process:
         return None
-    transformer = base.load(part)
+    transformer = base.load_transformers({part: torch.float32}, widen=True)[part]
     use_mode(transformer, options.mode)
-    apply_vsa(transformer, sparsity=settings_of(trained).sparsity)
+    apply_vsa(transformer, sparsity=settings_of(trained).sparsity, dense_fraction=base.dense_fraction)
     transformer.load_state_dict(transformer.state_dict() | weights, assign=True)
     return transformer
 
@@ -267,28 +283,14 @@ def _unsharded(trainer: Trainer, base: BaseModel, part: str, options: Options) -
 def save_samples(trainer: Trainer, base: BaseModel, dataset: Dataset, options: Options, step: int) -> None:
     """Every process must call this. The seed is the same at each step, so that samples can be compared."""
     accelerator = trainer.accelerator
-    if not (accelerator.is_main_process or is_sharded(accelerator)):
+    if not takes_part_in_sampling(trainer):
         return
     video = base.video_as_trained(dataset)
     example = shown_example(base, dataset, video)
     conditions = conditions_of(base, dataset, example, video)
-    idle = [transformer for part, transformer in trainer.transformers.items() if part not in trainer.experts]
-    try:
-        for transformer in idle:
-            transformer.to(accelerator.device)
-        sampler = Sampler(
-            base,
-            trainer.transformers,
-            dataset.texts,
-            video,
-            accelerator.device,
-            activation_dtype(accelerator),
-        )
+    with sampler_for(trainer, base, dataset) as sampler:
         for number, prompt in enumerate(options.sample_prompts or example.captions[:1], 1):
             form = "np" if accelerator.is_main_process else "latent"
             (frames,) = sampler([prompt], [options.seed], form, **conditions)
             if accelerator.is_main_process:
                 write_video(frames, Output(options).samples / f"step-{step:06d}-{number}.mp4", video.fps)
-    finally:
-        for transformer in idle:
-            transformer.to("cpu")

@@ -13,6 +13,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import parse_flag_from_env
 
+from vsa_backend.models._internal import placement_of
 from vsa_pipelines.console import UserError
 from vsa_pipelines.finetune.options import Options
 
@@ -90,7 +91,12 @@ def distribute(
 ) -> torch.nn.Module:
     """Put the model on its devices and under autocast. Returns what to call for a training forward."""
     if not is_sharded(accelerator):
-        return accelerator.prepare_model(transformer, evaluation_mode=frozen)
+        # DDP would begin by sending every weight to every process, which Gloo cannot do in FP8.
+        frozen_names = [name for name, weight in transformer.named_parameters() if not weight.requires_grad]
+        transformer._ddp_params_and_buffers_to_ignore = frozen_names
+        return accelerator.prepare_model(
+            transformer, placement_of(transformer) is None, evaluation_mode=frozen
+        )
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

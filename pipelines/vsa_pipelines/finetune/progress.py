@@ -53,7 +53,7 @@ def announce_machine(accelerator: Accelerator, base: BaseModel, options: Options
             f"warning: a {parameters / 1e9:.1f}B model takes {4e-12 * parameters * tokens:.0f} TFLOP for "
             "each clip in each step: minutes on a CPU. Use an NVIDIA GPU and a CUDA build of torch.",
         )
-    if base.video.sampler == "fastwan" and options.loss == "flow":
+    if base.is_few_step and options.loss == "flow":
         tell(accelerator, "warning: --loss flow wears away this model's few-step distillation.")
 
 
@@ -66,17 +66,20 @@ def announce_start(
     )
     processes, method = accelerator.num_processes, "FSDP2" if is_sharded(accelerator) else "DDP"
     sharing = f", {method} over {processes} processes" if processes > 1 else ""
+    dtype = str(activation_dtype(accelerator)).removeprefix("torch.")
+    streaming = ", with the frozen blocks streamed from the host" if trainer.is_streamed else ""
     weights = sum(weight.numel() for weight in trainer.weights.values())
     text = f", text length {video.text_length}" if video.text_length else ""
     shift = options.flow_shift
-    noise = f"the {shift} sampler's noise levels" if isinstance(shift, str) else f"shift {shift:g}"
+    noise = f"the noise levels of {video.steps} steps" if isinstance(shift, str) else f"shift {shift:g}"
     lines = [
         f"Data: {len(dataset.examples)} clips of {video.num_frames} frames at {video.fps:g} fps "
         f"({buckets}){text}, and {len(dataset.validation) or 'none'} for validation",
         f"Training: {options.train} ({weights:,} weights), {options.loss} loss, learning rate "
         f"{options.peak_learning_rate:g}, batch {start.recipe['global_batch']}, {noise}, "
         f"{trainer.mode} mode at sparsity {base.sparsity:g} from step {start.ramp_steps + 1}",
-        f"Device: {accelerator.device}, {str(activation_dtype(accelerator)).removeprefix('torch.')}{sharing}",
+        f"Device: {accelerator.device}, {dtype}{sharing}{streaming}",
+        *(f"Frozen {option}: {file}" for option, files in base.files.by_option.items() for file in files),
     ]
     if options.resume:
         lines.append(
@@ -105,7 +108,7 @@ class Progress:
 
     def __init__(self, accelerator: Accelerator, output: Path, done: int, total: int) -> None:
         self._accelerator = accelerator
-        self._output = output
+        self._output, self._total = output, total
         self._pending: list[tuple[StepResult, dict[str, Any]]] = []
         self._shown: dict[str, str] = {}
         self.bar = tqdm(initial=done, total=total, unit="step", disable=not accelerator.is_main_process)
@@ -151,6 +154,11 @@ class Progress:
         if self._accelerator.is_main_process:
             self._accelerator.log(row, step=row["step"])
             metrics.append_row(self._output, row)
+
+    def add_to_last_row(self, **values: float) -> None:
+        if self._accelerator.is_main_process:
+            self._accelerator.log(values, step=self._total)
+            metrics.add_to_last_row(self._output, values)
 
     def plot(self) -> None:
         if self._accelerator.is_main_process:

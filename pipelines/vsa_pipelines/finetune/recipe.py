@@ -11,6 +11,8 @@ from vsa_pipelines.finetune.base_model import BaseModel
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.model.weights.adapters import read_manifest_or_state
 from vsa_pipelines.model.weights.provenance import model_fingerprint
+from vsa_pipelines.model.weights.user_files import without_names
+from vsa_pipelines.request import as_options
 
 _FIXED_IN_VIDEO = ("height", "width", "num_frames", "fps", "text_length")
 _FIXED_OPTIONS = ("train", "loss", "mode", "expert", "lora_rank", "seed")
@@ -24,14 +26,23 @@ _FREE_OPTIONS = (
 )
 _FREE = ("learning_rate", *_FREE_OPTIONS)  # a run that diverged needs a way on
 # Each is a digest, and the option that it stands for.
-_CONTENTS = {"model": "--model", "adapter": "--adapter", "data": "--data", "clips": "--data"}
+_CONTENTS = {name: f"--{name}" for name in ("model", "adapter", "transformer", "lora", "data")} | {
+    "clips": "--data"
+}
+_NO_OPTIONS = {
+    "global_batch": "the batch size x accumulation steps x processes",
+    "sampling": "the sampling recipe",
+}
 _IN_THE_FIRST_RELEASE = {"mode": "vsa", "expert": "both", "validation_clips": 0}
 
 
 def run_recipe(options: Options, base: BaseModel, processes: int) -> dict[str, Any]:
+    files = without_names(base.files.described)
     return {
-        "model": model_fingerprint(base.folder),
+        "model": model_fingerprint(base.folder, without=base.files.transformers),
         "adapter": base.adapter and digest(read_manifest_or_state(base.adapter)),
+        **{option: digest(files[option]) if option in files else None for option in ("transformer", "lora")},
+        "sampling": as_options(base.stated_sampling) or None,
         "sparsity": base.sparsity,
         **{name: getattr(base.video, name) for name in _FIXED_IN_VIDEO},
         **{name: getattr(options, name) for name in (*_FIXED_OPTIONS, *_FREE_OPTIONS)},
@@ -87,6 +98,5 @@ def _compare(checkpoint: Path, recorded: dict[str, Any], now: dict[str, Any]) ->
 def _describe(name: str, before: Any, now: Any) -> str:
     if name in _CONTENTS:
         return f"{_CONTENTS[name]} has changed"
-    is_batch = name == "global_batch"
-    option = "the batch size x accumulation steps x processes" if is_batch else "--" + name.replace("_", "-")
+    option = _NO_OPTIONS.get(name, "--" + name.replace("_", "-"))
     return f"{option} was {before} and is now {now}"

@@ -1,18 +1,23 @@
 """Generating during a run, as `vsa generate` would, from the text in the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from PIL import Image, ImageOps
 
 from vsa_backend import apply_vsa
-from vsa_backend.models._internal import patch_of
+from vsa_backend.models._internal import patch_of, placement_of
 from vsa_pipelines.data.dataset import Dataset, Example, Texts
 from vsa_pipelines.finetune.base_model import BaseModel
+from vsa_pipelines.finetune.offloading import place
+from vsa_pipelines.finetune.parallel import activation_dtype, is_sharded
+from vsa_pipelines.finetune.trainer import Trainer
 from vsa_pipelines.model.calling import guided_by
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.request import Video
+from vsa_pipelines.speedups.streaming import stream
 
 
 class Sampler:
@@ -27,13 +32,17 @@ class Sampler:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        parts = base.load_onto(device, dtype, "vae", "image_", "guider")
+        parts, first = base.load_parts(dtype, "vae", "image_", "guider"), next(iter(transformers.values()))
+        if placement_of(first):
+            stream(parts, device, beside=first)
+        else:
+            place(parts, device, "none", 0)
         parts["scheduler"] = base.model.scheduler(video)
         if "guider" in parts:
             parts["guider"] = guided_by(parts["guider"], video)
         guard_decoding(parts["vae"], base.folder / "vae")
         self._pipe = base.pipeline(parts | dict(transformers), video)
-        if any(map(patch_of, transformers.values())):
+        if all(map(patch_of, transformers.values())):  # a teacher has none
             apply_vsa(self._pipe)  # so that its first steps are dense
         self._family, self._texts, self._video, self._device = base.family, texts, video, device
 
@@ -52,6 +61,28 @@ class Sampler:
     def _text(self, prompts: Sequence[str]) -> dict[str, torch.Tensor]:
         text = self._family.text(self._texts.entries(prompts), self._video.text_length)
         return {name: tensor.to(self._device) for name, tensor in text.items()}
+
+
+def takes_part_in_sampling(trainer: Trainer) -> bool:
+    """Under FSDP every process must run the model."""
+    return trainer.accelerator.is_main_process or is_sharded(trainer.accelerator)
+
+
+@contextmanager
+def sampler_for(
+    trainer: Trainer, base: BaseModel, dataset: Dataset, in_their_place: Mapping[str, Any] | None = None
+) -> Iterator[Sampler]:
+    """Of the trainer's transformers, at the size that is trained. One that is not trained comes to the device."""
+    device, dtype = trainer.accelerator.device, activation_dtype(trainer.accelerator)
+    waiting = () if trainer.is_streamed else trainer.transformers.keys() - trainer.experts.keys()
+    transformers = {**trainer.transformers, **(in_their_place or {})}
+    try:
+        for part in waiting:
+            transformers[part].to(device)
+        yield Sampler(base, transformers, dataset.texts, base.video_as_trained(dataset), device, dtype)
+    finally:
+        for part in waiting:
+            transformers[part].to("cpu")
 
 
 def shown_example(base: BaseModel, dataset: Dataset, video: Video) -> Example:

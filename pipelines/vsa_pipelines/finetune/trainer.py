@@ -2,23 +2,33 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from peft import LoraConfig
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from vsa_backend import apply_vsa
 from vsa_backend._internal import DEFAULT_SPARSITY, Step
 from vsa_backend.models import settings_of
-from vsa_backend.models._internal import GATES, INDEXERS, Components, patch_of, recorded_settings
+from vsa_backend.models._internal import (
+    ADAPTER_NAME,
+    GATES,
+    INDEXERS,
+    Components,
+    add_lora,
+    our_layers,
+    patch_of,
+    placement_of,
+    recorded_settings,
+)
 from vsa_pipelines.finetune.batches import BatchByExpert
 from vsa_pipelines.finetune.losses import LOSSES, Models
+from vsa_pipelines.finetune.offloading import inputs_on_host, move_moments
 from vsa_pipelines.finetune.options import Options
 from vsa_pipelines.finetune.parallel import activation_dtype, distribute, local_part, whole
 from vsa_pipelines.model.families.training import Training
@@ -26,17 +36,16 @@ from vsa_pipelines.model.weights.checkpoint import stored_name
 
 
 def unfreeze_lora(transformer: Any, family: Training, options: Options) -> None:
-    """An adapter's, or else a new one."""
-    if not getattr(transformer, "peft_config", None):
+    """An adapter's, or else a new one. The user's own stay frozen."""
+    if not our_layers(transformer):
         layers = rf"{family.blocks}\..*\.({'|'.join(map(re.escape, family.lora_layers))})"
         alpha = options.lora_alpha or options.lora_rank
-        transformer.add_adapter(LoraConfig(r=options.lora_rank, lora_alpha=alpha, target_modules=layers))
-    for layer in transformer.modules():
-        if isinstance(layer, LoraLayer):
-            layer.lora_A.requires_grad_(True)
-            layer.lora_B.requires_grad_(True)
-            # Or peft copies every input to fp32, only for autocast to copy it back.
-            layer.cast_input_dtype_enabled = False
+        add_lora(transformer, LoraConfig(r=options.lora_rank, lora_alpha=alpha, target_modules=layers))
+    for layer in our_layers(transformer):
+        layer.lora_A[ADAPTER_NAME].requires_grad_(True)
+        layer.lora_B[ADAPTER_NAME].requires_grad_(True)
+        # Or peft copies every input to fp32, only for autocast to copy it back.
+        layer.cast_input_dtype_enabled = False
 
 
 def use_mode(transformer: Any, mode: str | None) -> None:
@@ -62,7 +71,7 @@ def _gates(transformer: Any, family: Training, options: Options) -> None:
 
 
 def _lora(transformer: Any, family: Training, options: Options) -> None:
-    unfreeze_lora(transformer, family, options)  # first, since a new one freezes everything else
+    unfreeze_lora(transformer, family, options)
     _gates(transformer, family, options)
 
 
@@ -143,11 +152,25 @@ class Trainer:
             torch.optim.AdamW(self.weights.values(), weight_decay=options.weight_decay, fused=True)
         )
         self._options = options
+        self.is_streamed = any(map(placement_of, transformers.values()))
 
     @property
     def mode(self) -> str:
         """Of the transformers that are trained."""
         return settings_of(next(iter(self.experts.values())).transformer).mode
+
+    def set_sparsity(self, sparsity: Any) -> None:
+        if any(settings_of(model).sparsity != sparsity for model in self.transformers.values()):
+            apply_vsa(self.transformers, sparsity=sparsity)
+
+    @contextmanager
+    def at_sparsity(self, sparsity: float) -> Iterator[None]:
+        earlier = settings_of(self.transformers).sparsity
+        self.set_sparsity(sparsity)
+        try:
+            yield
+        finally:
+            self.set_sparsity(earlier)
 
     def step(self, batches: list[BatchByExpert], learning_rate: float) -> StepResult:
         losses = []
@@ -156,7 +179,8 @@ class Trainer:
             put_off = getattr(models.student, "no_sync", nullcontext)
             for batch in batches:
                 with nullcontext() if batch is batches[-1] else put_off():
-                    loss = LOSSES[self._options.loss](models, batch[part])
+                    with self._saving_for_backward():
+                        loss = LOSSES[self._options.loss](models, batch[part])
                     self.accelerator.backward(loss / len(batches))
                 losses.append(loss.detach())
         self.accelerator.unscale_gradients()
@@ -165,9 +189,22 @@ class Trainer:
             whole(torch.nn.utils.clip_grad_norm_(own.values(), most)) for own in self._weights_of.values()
         ]
         self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.keep_moments_on(self.accelerator.device)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.keep_moments_on(torch.device("cpu"))
         return StepResult(torch.stack(losses).mean(), torch.stack(norms).norm())
+
+    def _saving_for_backward(self) -> AbstractContextManager[None]:
+        if not self.is_streamed:
+            return nullcontext()
+        to_come = sum(weight.nbytes for weight in self.weights.values() if weight.grad is None)
+        return inputs_on_host(self.accelerator.device, to_come)
+
+    def keep_moments_on(self, device: torch.device) -> None:
+        """If the blocks are streamed. The copy is in the device's queue, so read the weights before the moments."""
+        if self.is_streamed:
+            move_moments(self.optimizer, device)
 
     def validation_loss(self, batches: Iterable[BatchByExpert]) -> float:
         """Every process must call this, with the same batches."""

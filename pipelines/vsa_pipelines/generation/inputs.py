@@ -10,8 +10,8 @@ from vsa_pipelines import demo
 from vsa_pipelines.files import fingerprint
 from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE, MODULAR_INDEX_FILE, ModelSource
-from vsa_pipelines.model.weights.finding import WeightFile
 from vsa_pipelines.model.weights.provenance import IN_HUB_CACHE, LOADED_SUFFIXES, own_name
+from vsa_pipelines.model.weights.user_files import describe
 from vsa_pipelines.presets import DEFAULTS_FILE
 
 MEDIA = ("image", "video", "control_video")
@@ -40,10 +40,8 @@ class Fingerprints:
         described: dict[str, Any] = {"model": self._model(job)}
         if job.adapter is not None:
             described["adapter"] = self._folder(job.adapter, _adapter_files(job))
-        transformers = [file for _, file in sorted(job.transformers.items())]
-        for option, files in ("lora", job.loras), ("transformer", transformers):
-            if files:
-                described[option] = [self._weight_file(file) for file in files]
+        for option, files in job.files.by_option.items():
+            described[option] = [describe(file, self._fingerprint) for file in files]
         return described
 
     def _model(self, job: Job) -> dict[str, Any]:
@@ -54,12 +52,6 @@ class Fingerprints:
         described = self._folder(source.folder, _model_files(job))
         return described | {"name": DEMO_NAME} if source.folder == demo.MODEL else described
 
-    def _weight_file(self, file: WeightFile) -> dict[str, Any]:
-        described = self._file(file.path)
-        if len(file.experts) == 1:
-            described["expert"] = file.experts[0]
-        return described if file.scale == 1 else described | {"scale": file.scale}
-
     def _file(self, path: Path) -> dict[str, Any]:
         return {"name": own_name(path), "fingerprint": self._fingerprint(path)}
 
@@ -69,18 +61,9 @@ class Fingerprints:
         return {"name": own_name(folder), "fingerprint": digest.hexdigest()}
 
 
-def as_option(described: Any) -> Any:
-    """The value of the option that names this input, or each of a list."""
-    if isinstance(described, list):
-        return [as_option(each) for each in described]
-    expert = f"{described['expert']}=" if "expert" in described else ""
-    scale = f":{described['scale']}" if "scale" in described else ""
-    return expert + described["name"] + scale
-
-
 def files_read(job: Job) -> list[Path]:
     defaults = [folder / DEFAULTS_FILE for folder in (job.model.folder, job.adapter) if folder]
-    weights = [file.path for file in (*job.loras, *job.transformers.values())]
+    weights = [file.path for file in (*job.files.loras, *job.files.transformers.values())]
     return [*_model_files(job), *_adapter_files(job), *defaults, *weights, *_single_files(job).values()]
 
 
@@ -95,7 +78,7 @@ def _model_files(job: Job) -> list[Path]:
     folder = job.model.folder
     files = [folder / INDEX_FILE, folder / MODULAR_INDEX_FILE]
     for part in job.model.used_parts:
-        files += (folder / part).glob("config.json" if part in job.transformers else "[!.]*")
+        files += (folder / part).glob("config.json" if part in job.files.transformers else "[!.]*")
     return [file for file in files if file.suffix in LOADED_SUFFIXES and file.is_file()]
 
 

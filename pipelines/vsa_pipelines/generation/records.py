@@ -15,9 +15,10 @@ from vsa_pipelines.console import UserError
 from vsa_pipelines.containers import read_metadata
 from vsa_pipelines.data.clips import on_one_line
 from vsa_pipelines.files import atomic_path, exclusive, naming
-from vsa_pipelines.generation.inputs import MEDIA, as_option
+from vsa_pipelines.generation.inputs import MEDIA
 from vsa_pipelines.model.resolve import Job
 from vsa_pipelines.model.weights.provenance import own_name
+from vsa_pipelines.model.weights.user_files import as_option
 
 Record = dict[str, Any]  # as `record_of` makes it
 

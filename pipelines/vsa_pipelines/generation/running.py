@@ -39,9 +39,9 @@ def announce(job: Job) -> None:
         say(f"Using the built-in demo model{adapter}. {demo.DESCRIPTION} Choose another with --model.")
     else:
         say(f"Model: {job.model.name}{adapter}")
-    for lora in job.loras:
+    for lora in job.files.loras:
         say(f"LoRA: {lora}")
-    for file in job.transformers.values():
+    for file in job.files.transformers.values():
         say(f"Transformer: {file}")
     say(f"Video: {_describe(job.video)}, seed {job.seed}; on {job.placement}")
     if job.compiles:

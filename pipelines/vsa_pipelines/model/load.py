@@ -3,10 +3,11 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
@@ -15,16 +16,16 @@ import transformers
 from safetensors import SafetensorError
 
 from vsa_backend import apply_vsa
-from vsa_backend.models._internal import GATES, INDEXERS, compile_ahead, transformers_of
+from vsa_backend.models._internal import GATES, INDEXERS, Components, compile_ahead, transformers_of
 from vsa_pipelines.console import UserError, as_user_error
 from vsa_pipelines.model.calling import guided_by, with_defaults
 from vsa_pipelines.model.decoding import guard_decoding
 from vsa_pipelines.model.resolve import Job, find_model, on_this_machine
 from vsa_pipelines.model.source import ModelSource
 from vsa_pipelines.model.weights.adapters import load_adapter
-from vsa_pipelines.model.weights.contents import folder_contents
 from vsa_pipelines.model.weights.loras import load_loras
 from vsa_pipelines.model.weights.reading import load_transformer, transformer_contents
+from vsa_pipelines.model.weights.user_files import UserFiles
 from vsa_pipelines.presets import read_preset
 from vsa_pipelines.request import PART_OF, Video
 from vsa_pipelines.speedups.applying import apply_request, from_keywords
@@ -92,16 +93,16 @@ def load(job: Job) -> Any:
     folder = model.folder_with(tokenizers)
     parts = {part: load_part(model, folder, part, job.dtype) for part in tokenizers}
     parts["scheduler"] = model.scheduler(job.video)
-    folder = model.weights_folder(without=job.transformers)
-    for part, contents in transformer_contents(model, job.transformers, folder).items():
-        origin = None if part in job.transformers else folder
+    folder, files = model.weights_folder(without=job.files.transformers), job.files.transformers
+    for part, contents in transformer_contents(model, files, folder).items():
+        origin = None if part in files else folder
         widen = "FP8" in contents.formats and not holds_fp8(job.device)
         if widen:
             warnings.warn(f"PyTorch has no FP8 on {job.device}, so the {part} is widened.", stacklevel=2)
         parts[part] = load_transformer(model, part, contents, job.dtype, folder=origin, widen=widen)
     with loading_weights(model.name):
         pipe = model.from_pretrained(with_defaults(model, job.video), folder, job.dtype, parts)
-    load_loras(pipe, job.loras)
+    load_loras(pipe, job.files.loras)
     guard_decoding(pipe.vae, folder / "vae")
     with as_user_error():
         if job.adapter is not None:
@@ -121,13 +122,26 @@ def apply_job(pipe: Any, job: Job) -> None:
     apply_request(pipe, replace(job.preset, request=request), job.options)
 
 
+def load_transformers(
+    source: ModelSource, folder: Path, files: UserFiles, dtypes: Mapping[str, torch.dtype], *, widen: bool
+) -> Components:
+    """These parts on the CPU, to be trained or merged: as `load` reads them, with the user's files and no pipeline."""
+    loaded, contents = Components(), transformer_contents(source, files.transformers, folder)
+    for part, dtype in dtypes.items():
+        if part in contents:
+            origin = None if part in files.transformers else folder
+            loaded[part] = load_transformer(source, part, contents[part], dtype, folder=origin, widen=widen)
+        else:
+            loaded[part] = load_part(source, folder, part, dtype)
+    load_loras(SimpleNamespace(**loaded), files.loras)
+    return loaded
+
+
 def load_part(source: ModelSource, folder: Path, part: str, dtype: torch.dtype) -> Any:
-    """One part of the pipeline in `folder`, on the CPU. Quantised weights are widened, to be trained or merged."""
+    """One part of the pipeline in `folder`, on the CPU, as its own library reads it."""
     library, class_name = source.parts[part]
     if part.startswith("tokenizer"):
         return _load_tokenizer(folder / part, class_name)
-    if part in source.skeletons and (found := folder_contents(source, folder, part)) and not found.is_stock:
-        return load_transformer(source, part, found, dtype, folder=folder, widen=True)
     part_class = getattr(diffusers if library == "diffusers" else transformers, class_name)
     weights = {"dtype": dtype, "use_safetensors": True} if part in source.skeletons else {}
     with loading_weights(f"the {part} of {source.name}"):

@@ -6,7 +6,7 @@ A value comes from a table's row, else an option, else the preset, else the adap
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
 from pathlib import Path
@@ -24,9 +24,7 @@ from vsa_pipelines.model.families import open_model
 from vsa_pipelines.model.families.model import Model, check_steps
 from vsa_pipelines.model.source import DEMO_NAME, INDEX_FILE
 from vsa_pipelines.model.weights.adapters import base_model_of, find_adapter, read_manifest_or_state
-from vsa_pipelines.model.weights.finding import WeightFile
-from vsa_pipelines.model.weights.loras import check_gates, find_lora
-from vsa_pipelines.model.weights.reading import find_transformers, transformer_contents
+from vsa_pipelines.model.weights.user_files import UserFiles, find_files
 from vsa_pipelines.presets import Preset, read_defaults
 from vsa_pipelines.request import STRENGTH, Attention, Inputs, Request, Video
 from vsa_pipelines.speedups.applying import Applied, choose
@@ -82,8 +80,7 @@ class Draft:
 class Job(Draft):
     """All that `load` needs, and has been checked as far as it can be without the weights."""
 
-    loras: Sequence[WeightFile]
-    transformers: Mapping[str, WeightFile]  # by part: files in place of the model's own
+    files: UserFiles
     dtype: torch.dtype
     backend: str  # what `auto` comes to
     target: Target
@@ -251,14 +248,11 @@ def on_this_machine(draft: Draft, *, any_size: bool = False) -> Job:
     """
     model, options = draft.model, draft.options
     check_layer_count(model, draft.wanted.attention.sparsity)
-    transformers = find_transformers(options.weights.transformer or (), model)
     device = choose_device(options.machine.device)
     dtype = _dtype(model, options.machine.dtype, device)
 
-    contents = transformer_contents(model, transformers, model.folder)
-    skeletons = model.skeletons | {part: found.skeleton for part, found in contents.items()}
-    loras = [find_lora(text, model, skeletons) for text in options.weights.lora or ()]
-    check_gates(loras, draft.adapter, model, skeletons)
+    files = find_files(options.weights, model, draft.adapter)
+    contents, skeletons = files.contents, dict(files.skeletons)
     sizes = {name: x.num_parameters() * model.dtype_of(name, dtype).itemsize for name, x in skeletons.items()}
     target = Target(
         pipeline=getattr(diffusers, model.pipeline),
@@ -281,8 +275,7 @@ def on_this_machine(draft: Draft, *, any_size: bool = False) -> Job:
         draft.preset,
         options,
         draft.video,
-        loras=loras,
-        transformers=transformers,
+        files=files,
         dtype=dtype,
         backend=_backend(options.attention.backend or "auto", model, device, dtype),
         target=target,

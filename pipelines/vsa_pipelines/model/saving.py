@@ -65,8 +65,10 @@ def _hide_local_folders(pipeline: Path, name: str) -> None:
         config.write_bytes(_LOCAL_ORIGIN.sub(lambda found: found[1] + quoted, config.read_bytes()))
 
 
-def write_card(folder: Path, source: Model, facts: Mapping[str, Any], *, is_adapter: bool) -> None:
-    """No caption and no local path goes in."""
+def write_card(
+    folder: Path, source: Model, facts: Mapping[str, Any], *, is_adapter: bool, files: str = ""
+) -> None:
+    """No caption and no local path goes in. `files` are the options that name what else an adapter needs."""
     named = shareable(source)
     base = named[BASE_MODEL]
     if BASE_FINGERPRINT in named:
@@ -80,7 +82,7 @@ def write_card(folder: Path, source: Model, facts: Mapping[str, Any], *, is_adap
     image = ["--image", "IMAGE"] if source.needs_image else []
     what = "An adapter for sparse attention" if is_adapter else "A video model for sparse attention"
     model = [base, "--adapter", "THIS_ADAPTER"] if is_adapter else ["THIS_MODEL"]
-    command = shlex.join(["vsa", "generate", "PROMPT", "--model", *model, *image])
+    command = shlex.join(["vsa", "generate", "PROMPT", "--model", *model, *image]) + f" {files}".rstrip()
     rows = "".join(f"| {name} | {value} |\n" for name, value in facts.items())
     text = (
         f"---\n{header.to_yaml()}\n---\n\n# {what}\n\nMade with vsa-backend. The base model's licence applies.\n\n"

@@ -11,6 +11,8 @@ from vsa_pipelines.machine import GIB
 # Bytes for each token and channel, from Wan 14B at 720p on an H200. A pass allocates 12 if its blocks are compiled,
 # and up to 27 if not. PyTorch then reserves 30 and 46.
 LEAST_BYTES, _FUSED_BYTES, _EAGER_BYTES = 12, 32, 46
+# A block's backward allocates up to 68 in Wan 14B and 78 in 1.3B, by a count of its tensors. The rest is for reserving.
+_BACKWARD_BYTES = 96
 _HINT_BYTES = 2  # VACE holds the output of every hint block
 SPARE_BYTES = GIB  # for kernels, the libraries' workspaces, and a weight that is being widened
 TILED_DECODE_BYTES = 4 * GIB
@@ -30,6 +32,11 @@ def pass_bytes(transformer: Any, elements: int, is_fused: bool = False) -> int:
     """The room to leave for a pass over hidden states of so many elements."""
     hints = len(getattr(transformer, "vace_blocks", ()))
     return elements * ((_FUSED_BYTES if is_fused else _EAGER_BYTES) + _HINT_BYTES * hints) + SPARE_BYTES
+
+
+def backward_bytes(elements: int) -> int:
+    """The room to leave for running one checkpointed block again, and for its backward."""
+    return elements * _BACKWARD_BYTES + SPARE_BYTES
 
 
 def decode_bytes(vae: Any, latents: torch.Tensor) -> int | None:

@@ -120,6 +120,21 @@ def _row_scaled(
     )
 
 
+class _WideningProduct(torch.autograd.Function):
+    """A linear layer that keeps only the FP8 weight for its backward, and widens it again there."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        return nn.functional.linear(input, widened(weight, scale, input.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, scale = ctx.saved_tensors
+        grad_bias = grad.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[3] else None
+        return grad @ widened(weight, scale, grad.dtype), None, None, grad_bias
+
+
 class Fp8Linear(nn.Linear):
     """Holds an FP8 weight and an fp32 scale for each of its rows, and widens them for each product."""
 
@@ -136,6 +151,8 @@ class Fp8Linear(nn.Linear):
         self.register_buffer("weight_scale", scale.float())
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.requires_grad and torch.is_grad_enabled():
+            return _WideningProduct.apply(input, self.weight, self.weight_scale, self.bias)
         return nn.functional.linear(input, widened(self.weight, self.weight_scale, input.dtype), self.bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -13,7 +13,7 @@ from diffusers.hooks import HookRegistry
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from vsa_backend.models._internal import COMPONENTS, Placement, patch_of
+from vsa_backend.models._internal import COMPONENTS, Placement, patch_of, placement_of
 from vsa_pipelines.speedups import memory
 from vsa_pipelines.speedups.copying import Copier, Copy
 from vsa_pipelines.speedups.fused_linears import has_own_forward
@@ -25,9 +25,12 @@ WEIGHTS_MOVE = (
 _TABLE_ELEMENTS = 2**28  # only a layer over a whole vocabulary has so many
 
 
-def stream(parts: Mapping[str, Any], device: torch.device) -> None:
-    """Stream a pipeline's transformers and encoders, and move the rest of it to `device`."""
-    room = _Room(Copier(device))
+def stream(parts: Mapping[str, Any], device: torch.device, beside: Any = None) -> None:
+    """Stream a pipeline's transformers and encoders, and move the rest of it to `device`.
+
+    They take turns with each other, and with the model `beside`, which is streamed already.
+    """
+    room = _Room(Copier(device)) if beside is None else placement_of(beside).room
     for name, part in parts.items():
         if isinstance(part, nn.Module):
             Streamer(part, room, is_streamed(name)).attach()
@@ -112,12 +115,13 @@ class Streamer(Placement):
 
     def __init__(self, model: nn.Module, room: _Room, is_streamed: bool = True) -> None:
         super().__init__(model, room.copier.device)
-        self._room, self._is_streamed = room, is_streamed
+        self.room, self._is_streamed = room, is_streamed
         self._forwards: list[_StreamedForward] = []  # the blocks', and then the tables'
         self._block_count = 0
         self._copies: dict[int, tuple[_Weights, Copy]] = {}
         self._kept: set[int] = set()
         self._call: Any = None
+        self._latest, self._is_going_back = -1, False  # the block that ran last, and whether in a backward
         self._planned_for = 0  # elements of the hidden states
         self._too_large = math.inf  # the same, when memory ran out
 
@@ -139,7 +143,7 @@ class Streamer(Placement):
         self._forwards = []
 
     def make_room(self) -> None:
-        self._room.give_to(self)
+        self.room.give_to(self)
 
     def drop_copies(self) -> None:
         self._kept, self._planned_for = set(), 0
@@ -162,7 +166,11 @@ class Streamer(Placement):
         vars(module)[WEIGHTS_MOVE] = len(self._kept) < self._block_count
 
         at_hand, ahead = self._kept & self._copies.keys(), None
-        if number < self._block_count:
+        # Gradient checkpointing runs the blocks again, from the last to the first.
+        self._is_going_back, self._latest = torch.is_grad_enabled() and 0 < number <= self._latest, number
+        if self._is_going_back:
+            ahead = number - 1
+        elif number < self._block_count:
             ahead = next_to_copy(number, self._block_count, at_hand, repeats=call is not None)
         self._drop_all_but(number, ahead)
         weights, copy = self._copy_of(number)
@@ -175,7 +183,8 @@ class Streamer(Placement):
     def after_failure(self, error: BaseException) -> None:
         if isinstance(error, torch.OutOfMemoryError) and self._kept:
             self._too_large = self._planned_for
-        self.drop_copies()
+        if not self._is_going_back:  # checkpointing ends each of those runs by an exception
+            self.drop_copies()
 
     def _plan(self, elements: int, is_fused: bool) -> None:
         blocks = (_Weights.of(forward.module) for forward in self._forwards[: self._block_count])
@@ -191,7 +200,7 @@ class Streamer(Placement):
         if number in self._copies and self._copies[number][0].state != weights.state:
             self._copies.pop(number)[1].abandon()
         if number not in self._copies:
-            self._copies[number] = weights, self._room.copier.start(weights.tensors)
+            self._copies[number] = weights, self.room.copier.start(weights.tensors)
         return weights, self._copies[number][1]
 
     def _drop_all_but(self, *numbers: int | None) -> None:

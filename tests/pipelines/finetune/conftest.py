@@ -25,7 +25,7 @@ def runs(shared, tmp_path, capsys):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    """The latents of each sample that training makes."""
+    """The latents of each sample that training makes, but for those of the held-out prompts."""
     seen, call = [], Sampler.__call__
 
     def recording(sampler, *args, **conditions):
@@ -33,7 +33,8 @@ def sampled(monkeypatch):
         step = scheduler.step
         with mock.patch.object(scheduler, "step", lambda *a, **k: steps.append(step(*a, **k)) or steps[-1]):
             frames = call(sampler, *args, **conditions)
-        seen.append(steps[-1][0])
+        if args[1][0] < 2**63:
+            seen.append(steps[-1][0])
         return frames
 
     monkeypatch.setattr(Sampler, "__call__", recording)

@@ -174,14 +174,19 @@ def test_each_encoder_is_freed_before_the_next_part_loads(own, monkeypatch):
 
     def watched_load(self, part, *rest):
         network = load(self, part, *rest)
-        if part in ("vae", "text_encoder", "transformer"):
-            assert all(reference() is None for name, reference in earlier if name != "transformer")
+        if part in ("vae", "text_encoder"):
+            assert all(reference() is None for _, reference in earlier)
             earlier.append((part, weakref.ref(network)))
         return network
 
+    def watched_transformers(*args, load=BaseModel.load_transformers, **keywords):
+        assert [reference() for _, reference in earlier] == [None, None]
+        return load(*args, **keywords)
+
     monkeypatch.setattr(BaseModel, "load", watched_load)
+    monkeypatch.setattr(BaseModel, "load_transformers", watched_transformers)
     own.train(f"{SMALL} --steps 2 --sample-every 1")
-    assert [name for name, _ in earlier] == ["vae", "text_encoder", "transformer", "vae", "vae", "vae"]
+    assert [name for name, _ in earlier] == ["vae", "text_encoder", "vae", "vae", "vae"]
 
 
 def test_a_full_disk_is_noticed_before_encoding(own, monkeypatch, loaded):
@@ -227,7 +232,7 @@ def test_a_caption_that_was_stored_on_one_line_is_the_same_to_wan(own, loaded):
     (own.data / "a.txt").write_text("an\nant")
     loaded.clear()
     own.train(f"{SMALL} --steps 2 --resume")
-    assert loaded == ["transformer"]
+    assert not loaded
 
 
 @pytest.mark.parametrize("is_released", [False, True])

@@ -173,9 +173,15 @@ def test_mistakes_are_named(family, name, options, message):
 
 
 @pytest.mark.parametrize("name", ["A14B", "HunyuanVideo 1.5"])
-def test_prompts_alone_distill(family, name):
-    output = family.train(f"--prompt-file {family.data}/a.txt --loss distill --mode grouped --steps 2")
+def test_prompts_alone_distill_at_the_timesteps_of_the_pipeline(family, name, monkeypatch):
+    batches = []
+    monkeypatch.setitem(losses.LOSSES, "distill", lambda *x: batches.append(x[1]) or losses.distill(*x))
+    output = family.train(f"--prompt-file {family.data}/a.txt --sampling-steps 3 --steps 2 --batch-size 4")
     assert all(loss > 1e-10 for loss in metrics(output))
+    pipe, call = generate(family, name, output)
+    call()
+    trained = torch.cat([batch.sigma for batch in batches]).unique().flip(0)
+    torch.testing.assert_close(1000 * trained, pipe.scheduler.timesteps.float())
 
 
 def test_another_family_is_refused_by_name(runs):

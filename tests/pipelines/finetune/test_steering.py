@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ from vsa_backend.models import gate_parameters, settings_of
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.finetune import base_model, losses, run
 from vsa_pipelines.presets import read_defaults
+
+EARLIER_DEFAULTS = {"loss": "flow", "flow_shift": 3.0, "mode": "vsa"}
 
 
 @pytest.fixture
@@ -158,7 +161,7 @@ def test_fastwan_is_distilled_at_the_levels_of_its_sampler(fastwan, batches, mon
 def test_a_resumed_fastwan_run_keeps_its_loss_and_noise(fastwan, monkeypatch, is_earlier):
     with monkeypatch.context() as patch:
         if is_earlier:
-            patch.setattr(run, "_default_loss_and_shift", lambda *_: ("flow", 3.0))
+            patch.setattr(run, "settled", lambda options, *_, **__: replace(options, **EARLIER_DEFAULTS))
         unbroken = fastwan.train("--ramp-fraction 0 --steps 2", "unbroken")
         fastwan.train("--ramp-fraction 0 --steps 1")
     assert_same_run(unbroken, fastwan.train("--resume --steps 2"))

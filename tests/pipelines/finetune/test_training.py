@@ -221,7 +221,8 @@ def test_divergence_stops_the_run_before_anything_bad_is_saved(runs, monkeypatch
     ],
 )
 def test_mistakes_are_named_before_any_weights_load(runs, monkeypatch, options, message):
-    monkeypatch.setattr(run.BaseModel, "load", None)
+    for method in "load", "load_transformers":
+        monkeypatch.setattr(run.BaseModel, method, None)
     assert message in runs.refusal(options.format(data=runs.data, model=runs.model))
 
 

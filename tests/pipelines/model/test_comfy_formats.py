@@ -96,6 +96,14 @@ def exact_file(path, model, form):
     return write(path, stored)
 
 
+@needs_extra
+def test_fine_tuning_refuses_such_a_file_before_it_caches(wan, vsa, tmp_path):
+    file = exact_file(tmp_path / "int8.safetensors", tiny.tiny_wan_transformer(), "int8")
+    (tmp_path / "list.txt").write_text("ant")
+    options = ["--model", wan, "--transformer", file, "--prompt-file=list.txt", "--sampling-steps=4", "-oout"]
+    assert "pass no gradient" in vsa("finetune", *options, status=1).err and not (tmp_path / "out").exists()
+
+
 def error(got, want):
     return float((got.detach().float() - want.detach()).norm() / want.detach().norm())
 

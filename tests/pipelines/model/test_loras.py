@@ -411,7 +411,9 @@ def test_an_adapter_with_gates_is_refused_before_loading_if_a_lora_sets_them(wei
         load_pipeline(weightless, adapter=tmp_path / "vsa", lora=lora)
     for adapter, file in ("grouped", lora), ("vsa", write(make_lora(model, WAN)[0], "plain.safetensors")):
         assert (
-            planned("--model", weightless, "--adapter", tmp_path / adapter, "--lora", file).loras[0].path
+            planned("--model", weightless, "--adapter", tmp_path / adapter, "--lora", file)
+            .files.loras[0]
+            .path
             == file
         )
 

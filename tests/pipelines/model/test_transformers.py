@@ -436,11 +436,9 @@ def test_the_library_scales_fp8_gates(tmp_path):
     torch.testing.assert_close(gate_parameters(model), meant)
 
 
-def test_an_fp8_folder_runs_in_fp8_and_is_widened_to_train_and_export(wan, tmp_path):
+def test_an_fp8_folder_runs_in_fp8_and_is_widened_to_export(wan, tmp_path):
     want = WanPipeline.from_pretrained(wan)
     want.transformer.load_state_dict(fp8_folder(wan, tmp_path / "fp8"))
-    to_train = load.load_part(open_model(tmp_path / "fp8"), tmp_path / "fp8", "transformer", torch.float32)
-    torch.testing.assert_close(to_train.state_dict(), want.transformer.state_dict(), atol=0, rtol=0)
     apply_vsa(want)
     got = load_pipeline(tmp_path / "fp8", device="cpu")
     assert is_in_fp8(got.transformer)

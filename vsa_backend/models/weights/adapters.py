@@ -24,6 +24,8 @@ from vsa_backend.models.weights.lora import Lora, check_lora_fits, extract_lora,
 from vsa_backend.models.weights.modules import check_shapes, head_shape
 
 MANIFEST = "vsa_adapter.json"
+# The user's files that it was trained on. They make it version 3, since an earlier release would run without them.
+TRAINED_ON, VERSION_WITH_FILES = "trained_on", 3
 _WEIGHTS_PREFIX = "vsa_adapter-"
 WEIGHTS_PATTERN = f"{_WEIGHTS_PREFIX}{'[0-9a-f]' * 12}.safetensors"
 
@@ -50,13 +52,16 @@ def locate_adapter(name: str | os.PathLike[str]) -> Path:
 
 
 def write_adapter(
-    folder: Path, transformers: Mapping[str, Any], settings: Mapping[str, dict[str, Any]]
+    folder: Path, transformers: Mapping[str, Any], settings: Mapping[str, dict[str, Any]], only_ours: bool
 ) -> None:
-    """Both mappings are by component. Under FSDP every rank must call this, and rank 0 writes."""
+    """Both mappings are by component. `only_ours` leaves out every LoRA but an adapter's.
+
+    Under FSDP every rank must call this, and rank 0 writes.
+    """
     entries: dict[str, Any] = {}
     weights: dict[str, Tensor] = {}
     for component, transformer in transformers.items():
-        entries[component], own_weights = _describe(transformer, settings[component])
+        entries[component], own_weights = _describe(transformer, settings[component], only_ours)
         weights |= {f"{component}.{name}": weight for name, weight in own_weights.items()}
     sharded = any(hasattr(weight, "full_tensor") for weight in weights.values())
     weights = {name: _whole(name, weight) for name, weight in weights.items()}
@@ -121,7 +126,23 @@ def _check_intact(path: Path, recorded: str | None) -> None:
         warnings.warn(f"{path} has changed since it was saved, and may be damaged.", stacklevel=5)
 
 
-def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def trained_on(folder: Path) -> dict[str, list[dict[str, Any]]]:
+    """Under "transformer" and "lora": each file's `name` and `fingerprint`, and any `expert` and `scale`."""
+    manifest = _read_manifest(folder)
+    if manifest["format_version"] != VERSION_WITH_FILES:
+        return {}
+    try:
+        return {
+            option: [file | {key: str(file[key]) for key in ("name", "fingerprint")} for file in files]
+            for option, files in manifest[TRAINED_ON].items()
+        }
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{folder / MANIFEST} is damaged: format version {VERSION_WITH_FILES} lists files under {TRAINED_ON}"
+        ) from error
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a VSA adapter: it has no {MANIFEST}")
@@ -131,11 +152,16 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
 
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if version not in FORMAT_VERSIONS:
+    if version not in (*FORMAT_VERSIONS, VERSION_WITH_FILES):
         raise ValueError(
             f"{path} has format version {version!r}, and this vsa-backend reads up to version "
-            f"{FORMAT_VERSIONS[-1]}. If the adapter is newer, upgrade vsa-backend"
+            f"{VERSION_WITH_FILES}. If the adapter is newer, upgrade vsa-backend"
         )
+    return manifest
+
+
+def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    manifest, path = _read_manifest(folder), folder / MANIFEST
     name = manifest.get("weights")
     if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
         raise FileNotFoundError(f"{path} names the weights {name!r}, and there is no such file beside it")
@@ -147,14 +173,16 @@ def _read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return manifest, weights
 
 
-def _describe(transformer: Any, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _describe(
+    transformer: Any, settings: dict[str, Any], only_ours: bool
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A transformer's entry in the manifest, and its weights."""
     entry: dict[str, Any] = {"model": _identity(transformer), "settings": settings}
     entry["in_channels"] = transformer.config.get("in_channels")
     weights: dict[str, Tensor] = {**GATES.parameters(transformer), **INDEXERS.parameters(transformer)}
     if any(map(INDEXERS.owns, weights)):
         entry["indexers"] = True
-    lora = extract_lora(transformer)
+    lora = extract_lora(transformer, only_ours)
     if lora is not None:
         entry["lora"] = {"rank": lora.rank, "alpha": lora.alpha, "other_alphas": lora.other_alphas}
         weights.update(lora.weights)

@@ -47,14 +47,17 @@ def is_lora_weight(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
 
 
-def extract_lora(transformer: Any) -> Lora | None:
+def extract_lora(transformer: Any, only_ours: bool) -> Lora | None:
     """The active LoRA, with any scale set on it folded into its alphas."""
     alphas, weights, adapters = {}, {}, set()
+    candidates = {ADAPTER_NAME} if only_ours else set(getattr(transformer, "peft_config", ()))
     for path, layer in transformer.named_modules():
         if not isinstance(layer, BaseTunerLayer) or layer.disable_adapters:
             continue
+        if only_ours and not _is_ours(layer):
+            continue
         name = _WRAPPERS.sub("", path)
-        for adapter in transformer.peft_config.keys() & layer.active_adapters:  # some may be another expert's
+        for adapter in candidates.intersection(layer.active_adapters):  # some may be another expert's
             _check_plain_lora(layer, transformer.peft_config[adapter])
             if adapter in layer.lora_A:
                 adapters.add(adapter)
@@ -102,15 +105,7 @@ def replace_lora(transformer: Any, lora: Lora | None) -> None:
         transformer.delete_adapters(ADAPTER_NAME)
     if lora is None:
         return
-    others = _active_adapters(transformer)
-    trainable = [(parameter, parameter.requires_grad) for parameter in transformer.parameters()]
-
-    transformer.add_adapter(_peft_config(lora), ADAPTER_NAME)
-    transformer.enable_adapters()  # any that were disabled are not among the others, and so stay out
-    transformer.set_adapter([*others, ADAPTER_NAME])
-    for parameter, requires_grad in trainable:  # peft freezes everything else, gates included
-        parameter.requires_grad_(requires_grad)
-
+    add_lora(transformer, _peft_config(lora))
     dtype = compute_dtype(next(iter(video_layers(transformer).values())))
     with torch.no_grad():
         for name in lora.ranks:
@@ -122,6 +117,23 @@ def replace_lora(transformer: Any, lora: Lora | None) -> None:
         wrap_method(transformer, method, _warning_if_ours_goes)
 
 
+def add_lora(transformer: Any, config: LoraConfig) -> None:
+    """A new one under our name. The user's LoRAs stay active, and every weight stays as trainable as it was."""
+    others = _active_adapters(transformer)
+    trainable = [(parameter, parameter.requires_grad) for parameter in transformer.parameters()]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        transformer.add_adapter(config, ADAPTER_NAME)
+    transformer.enable_adapters()  # any that were disabled are not among the others, and so stay out
+    transformer.set_adapter([*others, ADAPTER_NAME])
+    for parameter, requires_grad in trainable:  # peft freezes everything else, gates included
+        parameter.requires_grad_(requires_grad)
+
+
+def has_other_loras(transformer: Any) -> bool:
+    return bool(set(_active_adapters(transformer)) - {ADAPTER_NAME})
+
+
 def unguard_lora(transformer: Any) -> None:
     for method in ("load_lora_adapter", *_MAY_TAKE_OURS_AWAY):
         unwrap_method(transformer, method)
@@ -130,7 +142,7 @@ def unguard_lora(transformer: Any) -> None:
 @contextmanager
 def adapters_lora_off(transformer: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        for layer in _our_layers(transformer):
+        for layer in our_layers(transformer):
             stack.callback(layer.scaling.update, {ADAPTER_NAME: layer.scaling[ADAPTER_NAME]})
             layer.scaling[ADAPTER_NAME] = 0.0
         yield
@@ -148,7 +160,7 @@ def _keeping_ours_active(transformer: Any, load: Callable[..., Any], *args: Any,
 def _warning_if_ours_goes(transformer: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     was_active, was_merged = _is_active(transformer), _is_merged(transformer)
     result = method(*args, **kwargs)
-    if was_merged and not _our_layers(transformer):  # it lives on in the weights
+    if was_merged and not our_layers(transformer):  # it lives on in the weights
         transformer._vsa_lora_merged = True
     elif was_active and not _is_active(transformer) and GATES.parameters(transformer):
         warnings.warn(
@@ -159,16 +171,20 @@ def _warning_if_ours_goes(transformer: Any, method: Callable[..., Any], *args: A
     return result
 
 
-def _our_layers(transformer: Any) -> list[Any]:
-    return [x for x in transformer.modules() if isinstance(x, LoraLayer) and ADAPTER_NAME in x.lora_A]
+def our_layers(transformer: Any) -> list[Any]:
+    return list(filter(_is_ours, transformer.modules()))
+
+
+def _is_ours(layer: Any) -> bool:
+    return isinstance(layer, LoraLayer) and ADAPTER_NAME in layer.lora_A
 
 
 def _is_active(transformer: Any) -> bool:
-    return any(ADAPTER_NAME in x.active_adapters and not x.disable_adapters for x in _our_layers(transformer))
+    return any(ADAPTER_NAME in x.active_adapters and not x.disable_adapters for x in our_layers(transformer))
 
 
 def _is_merged(transformer: Any) -> bool:
-    return any(ADAPTER_NAME in layer.merged_adapters for layer in _our_layers(transformer))
+    return any(ADAPTER_NAME in layer.merged_adapters for layer in our_layers(transformer))
 
 
 def _active_adapters(transformer: Any) -> list[str]:

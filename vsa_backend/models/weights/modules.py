@@ -110,5 +110,5 @@ def _one_of(attn: Any, *names: str) -> Any:
 
 
 def base_layer(module: Any) -> Any:
-    """The module itself, or what LoRA has wrapped."""
-    return getattr(module, "base_layer", module)
+    """The module itself, or what peft has wrapped, which a LoKr beside a LoRA does twice."""
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module

@@ -102,6 +102,10 @@ class HunyuanVideo15Training(Training):
             "encoder_attention_mask_2": text["prompt_embeds_mask_2"],
         }
 
+    def timesteps(self, scheduler: Any, steps: int) -> Tensor:
+        scheduler.set_timesteps(sigmas=[1 - step / steps for step in range(steps)])
+        return scheduler.timesteps
+
     def unused_modules(self, transformer: Any) -> list[Any]:
         last = transformer.transformer_blocks[-1]
         return [last.attn.to_add_out, last.ff_context]

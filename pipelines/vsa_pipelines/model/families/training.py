@@ -46,6 +46,11 @@ class Training(ABC):
     def target(self, latents: Tensor, noise: Tensor) -> Tensor:
         return noise - latents
 
+    def timesteps(self, scheduler: Any, steps: int) -> Tensor:
+        """Those of the pipeline's loop."""
+        scheduler.set_timesteps(steps)
+        return scheduler.timesteps
+
     def unused_modules(self, transformer: Any) -> list[Any]:
         """Those that the output does not depend on. DDP would wait for their gradients."""
         return []

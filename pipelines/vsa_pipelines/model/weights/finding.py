@@ -44,6 +44,14 @@ class WeightFile:
     def states_scale(self) -> bool:
         return not self.text.endswith(self.name)
 
+    @property
+    def absolute_text(self) -> str:
+        """`text`, as it holds from any working directory."""
+        expert = f"{self.experts[0]}=" if len(self.experts) == 1 else ""
+        name = Path(self.name).expanduser()
+        scale = f":{self.scale}" if self.states_scale else ""
+        return f"{expert}{name.absolute() if name.exists() else self.name}{scale}"
+
     def __str__(self) -> str:
         experts = " and ".join(f"{expert}-noise" for expert in self.experts)
         where = f" in the {experts} expert{'s' if len(self.experts) > 1 else ''}" if experts else ""

@@ -50,14 +50,18 @@ def check_gates(
     if adapter is None:
         return
     for lora in loras:
-        with warnings.catch_warnings(action="ignore"):  # `find_lora` has given them
-            changes = _read(lora, skeletons, header_only=True)
-        for part in lora.parts:
-            if any(map(GATES.owns, changes[part].replacements)) and part in parts_with_gates(adapter, source):
-                raise UserError(
-                    f"--lora {lora.text} sets the gates, and so does the adapter {adapter}. A model has one set "
-                    "of gates, so leave out one of the two."
-                )
+        if any(part in parts_with_gates(adapter, source) for part in parts_given_gates(lora, skeletons)):
+            raise UserError(
+                f"--lora {lora.text} sets the gates, and so does the adapter {adapter}. A model has one set "
+                "of gates, so leave out one of the two."
+            )
+
+
+def parts_given_gates(lora: WeightFile, skeletons: Mapping[str, Any]) -> list[str]:
+    """The transformers whose gates it sets."""
+    with warnings.catch_warnings(action="ignore"):  # `find_lora` has given them
+        changes = _read(lora, skeletons, header_only=True)
+    return [part for part in lora.parts if any(map(GATES.owns, changes[part].replacements))]
 
 
 def load_loras(pipe: Any, loras: Sequence[WeightFile]) -> None:

@@ -6,7 +6,7 @@ A local model goes by its own name and a fingerprint. Only the run's record, whi
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from vsa_pipelines.model.source import ModelSource
 
 RUN_FILE = "vsa_run.json"
-MODEL_FOLDERS = "model_folders"  # in that file, by fingerprint
+MODEL_FOLDERS = (
+    "model_folders"  # in that file: where a local model, or a file of weights, lies. By fingerprint
+)
 BASE_MODEL, BASE_FINGERPRINT = "base_model", "base_model_fingerprint"  # in a manifest or a checkpoint's state
 
 LOADED_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
@@ -40,9 +42,10 @@ def parts_fingerprint(parts: Iterable[Path]) -> str:
     return hashlib.sha256(ascii(listed).encode()).hexdigest()[:32]
 
 
-def model_fingerprint(folder: Path) -> str:
+def model_fingerprint(folder: Path, without: Collection[str] = ()) -> str:
     """Of the parts that trained weights depend on."""
-    return parts_fingerprint(folder / part for part in ("transformer", "transformer_2", "vae"))
+    parts = "transformer", "transformer_2", "vae"
+    return parts_fingerprint(folder / part for part in parts if part not in without)
 
 
 def shareable(source: "ModelSource") -> dict[str, str]:
@@ -52,20 +55,26 @@ def shareable(source: "ModelSource") -> dict[str, str]:
     return {BASE_MODEL: own_name(source.folder), BASE_FINGERPRINT: model_fingerprint(source.folder)}
 
 
-def local_model(adapter: Path, name: str, wanted: str) -> str:
-    """The folder of the model with the fingerprint `wanted`, for the result or a checkpoint of a run."""
+def recorded_place(adapter: Path, wanted: str) -> str | None:
+    """Where what has the fingerprint `wanted` lay in training, if `adapter` is the result or a checkpoint of a run."""
     runs = adapter, adapter.resolve().parent.parent
     for record in filter(Path.is_file, (run / RUN_FILE for run in runs)):
-        folders = read_json_object(record).get(MODEL_FOLDERS)
-        if not isinstance(folders, dict) or not isinstance(folder := folders.get(wanted), str):
-            continue
-        if model_fingerprint(Path(folder)) != wanted:
-            raise UserError(
-                f"{folder} has changed or is gone since {adapter} was trained on it. "
-                "If it has moved, give it with --model."
-            )
-        return folder
-    raise UserError(
-        f"{adapter} was trained on a local model called {name} (fingerprint {wanted}). "
-        "Give that model with --model."
-    )
+        places = read_json_object(record).get(MODEL_FOLDERS)
+        if isinstance(places, dict) and isinstance(place := places.get(wanted), str):
+            return place
+    return None
+
+
+def local_model(adapter: Path, name: str, wanted: str) -> str:
+    """The folder of the model with the fingerprint `wanted`."""
+    if (folder := recorded_place(adapter, wanted)) is None:
+        raise UserError(
+            f"{adapter} was trained on a local model called {name} (fingerprint {wanted}). "
+            "Give that model with --model."
+        )
+    if model_fingerprint(Path(folder)) != wanted:
+        raise UserError(
+            f"{folder} has changed or is gone since {adapter} was trained on it. "
+            "If it has moved, give it with --model."
+        )
+    return folder
