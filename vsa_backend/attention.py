@@ -122,7 +122,7 @@ def attend(
     x = x if x.gate is None else x._replace(gate=autocast(x.gate))
     if x.int8:
         refuse_gradients(x.q, x.k, x.v, x.gate)
-    is_dense, queries, lengths = x.top_k == x.keys.video_tiles, x.queries, None
+    is_dense, lengths = x.top_k == x.keys.video_tiles, None
     term = coarse_term(x, segments) if x.gate is not None and (is_dense or segments) else None
     if not is_dense:
         out, _, lengths = run_stages(
@@ -138,9 +138,9 @@ def attend(
 
     if term is not None and x.gate is not None:
         if is_dense:
-            out = out + x.gate * spread(term.video, queries)
+            out = out + x.gate * spread(term.video, x.queries)
         if term.text is not None:
-            text = queries.text
+            text = x.queries.text
             out = out.slice_scatter(out[:, text] + x.gate[:, text] * term.text, 1, text.start, text.stop)
     return Result(out, lengths)
 
@@ -157,7 +157,7 @@ def prepared(x: Inputs, selector: Selector | None = None) -> Inputs:
         return x._replace(order=group("queries"), key_order=group("keys"))
     if selector is None:
         return x
-    q_mean, k_mean = (block_mean(y[:, x.keys.video], x.grid, backend=x.backend) for y in (x.q, x.k))
+    q_mean, k_mean = (block_mean(x.keys.video_of(y), x.grid, backend=x.backend) for y in (x.q, x.k))
     selection = selector(q_mean, k_mean, tuple(x.grid), x.top_k, x.mode == "pooled", x.backend)
     return x._replace(indices=selection.indices, counts=selection.counts)
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import SymInt
+from torch import SymInt, Tensor
 
 Grid = tuple[int, int, int]
 Shape = tuple[int, ...]  # a grid, or (tokens,) for a flat sequence
@@ -71,6 +71,10 @@ class Tiling:
         """Where the video tokens lie in the sequence."""
         start = self.text_tokens if self.text_first else 0
         return slice(start, start + self.video_tokens)
+
+    def video_of(self, x: Tensor) -> Tensor:
+        """Of [batch, tokens, ...]. Even a view costs the host time, so with no text this is `x` itself."""
+        return x[:, self.video] if self.text_tokens else x
 
     @property
     def text(self) -> slice:

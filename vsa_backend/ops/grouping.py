@@ -35,7 +35,7 @@ def group_tokens(q: Tensor, k: Tensor, *, backend: str = "auto") -> Tensor:
 def order_of(q: Tensor, k: Tensor, text_tokens: int, text_first: bool, side: str, backend: str) -> Tensor:
     """The order of the "queries", the "keys" or "both": the video is grouped, and any text stays where it is."""
     queries, keys = (Tiling((x.shape[1] - text_tokens,), text_tokens, text_first) for x in (q, k))
-    order = _group(q.detach()[:, queries.video], k.detach()[:, keys.video], backend, side)
+    order = _group(queries.video_of(q.detach()), keys.video_of(k.detach()), backend, side)
     if not text_tokens:
         return order
     tiling = keys if side == "keys" else queries

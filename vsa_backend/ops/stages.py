@@ -97,10 +97,10 @@ def _tile(x: Inputs) -> _Tiles:
     stages, queries, keys = implementation(x.backend), x.queries, x.keys
     if x.order is not None:
         q_means, q_spreads, _ = stages.tile_in_order(
-            [x.q], x.order, queries, x.k[:, keys.video], are_queries=True
+            [x.q], x.order, queries, keys.video_of(x.k), are_queries=True
         )
         means, spreads, (k, v) = stages.tile_in_order(
-            [x.k, x.v], x.order_of_keys, keys, x.q[:, queries.video], are_queries=False
+            [x.k, x.v], x.order_of_keys, keys, queries.video_of(x.q), are_queries=False
         )
         return _Tiles(queries, keys, k, v, [*q_means, *means], spreads=Spreads(*q_spreads, *spreads))
     if x.mode == "pooled" or _makes_coarse(x):

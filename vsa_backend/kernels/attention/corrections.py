@@ -95,7 +95,7 @@ def score_and_bias(q_mean: Tensor, k_mean: Tensor, k: Tensor, tiling: Tiling) ->
     programs = ceil_div(query_tiles, QUERY_TILES.value) * padded // KEY_TILES.value
     launch(
         _score_and_bias, (programs, heads, batch), k.device,
-        strided(q_mean), strided(k_mean), strided(k[:, tiling.video]), scores, bias,
+        strided(q_mean), strided(k_mean), strided(tiling.video_of(k)), scores, bias,
         query_tiles, tiling.video_tokens, dim,
     )  # fmt: skip
     return scores, bias
@@ -170,7 +170,7 @@ def sum_outer_products(
 
 
 def covariance(k: Tensor, v: Tensor, k_mean: Tensor, tiling: Tiling) -> Tensor:
-    total = sum_outer_products(k[:, tiling.video], v[:, tiling.video], k_mean)
+    total = sum_outer_products(tiling.video_of(k), tiling.video_of(v), k_mean)
     return total.mul_(k.shape[-1] ** -0.5 / tiling.video_tokens).to(k.dtype)
 
 
@@ -296,7 +296,7 @@ def _add_key_grads(
 def add_correction_grads(grads: Gradients, problem: SparseProblem, q_mean: Tensor, scores: Tensor) -> Tensor:
     assert grads.covariance is not None
     (batch, query_tiles, heads, dim), keys = q_mean.shape, problem.keys
-    k, v, grad_k, grad_v = (strided(x[:, keys.video]) for x in (problem.k, problem.v, grads.k, grads.v))
+    k, v, grad_k, grad_v = (strided(keys.video_of(x)) for x in (problem.k, problem.v, grads.k, grads.v))
     grad_q_mean = q_mean.new_empty(q_mean.shape)
     shared = {"q_mean": strided(q_mean), "k": k, "pairs": (scores, grads.bias), "query_tiles": query_tiles}
     shared |= {"length": keys.video_tokens, "DIM": dim}

@@ -40,7 +40,7 @@ def _mean(
 
 def _run(xs: Sequence[Tensor], means: Tensor, tiling: Tiling, backward: bool) -> None:
     samples, tiles, heads, dim = means.shape
-    videos = [x[:, tiling.video] for x in xs] if tiling.text_tokens else xs
+    videos = list(map(tiling.video_of, xs))
     launch(
         _mean, (tiles * heads, samples // len(xs)), means.device,
         tuple(map(strided, videos)), strided(means), heads, *axes(tiling), dim, backward,
