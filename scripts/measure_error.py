@@ -134,9 +134,8 @@ def print_peers(q: Tensor, k: Tensor, v: Tensor, dense: Tensor) -> None:
     if find_spec("comfy_kitchen"):
         dim = q.shape[3]
         heads = zip(*(F.pad(x, (0, 128 - dim)).split(1, 2) for x in (q, k, v)), strict=True)
-        rows["Sol"] = torch.cat([sol(*(x.contiguous() for x in head), scale=dim**-0.5) for head in heads], 2)[
-            ..., :dim
-        ]
+        outs = [sol(*(x.contiguous() for x in head), scale=dim**-0.5) for head in heads]
+        rows["Sol"] = torch.cat(outs, 2)[..., :dim]
     for name, out in rows.items():
         print(f"{name:14}", mean_error(out, dense), flush=True)
 

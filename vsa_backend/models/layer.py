@@ -180,9 +180,8 @@ class Processor(compat.DiffusersProcessor):
     ) -> Tensor:
         """`tensors` are q, k, v and any gate. They and the result hold this rank's tokens, with all heads."""
         q, k, v, *gate = tensors if ulysses is None else [ulysses.gather_tokens(x) for x in tensors]
-        selector = self._selector(
-            attn, forward, first_head=0 if ulysses is None else ulysses.rank * q.shape[2]
-        )
+        first_head = 0 if ulysses is None else ulysses.rank * q.shape[2]
+        selector = self._selector(attn, forward, first_head)
         mode = forward.mode
         grid = (forward.tokens,) if mode == "grouped" else forward.grid
         tiling = Tiling(grid, q.shape[1] - math.prod(grid), family.text == "first")

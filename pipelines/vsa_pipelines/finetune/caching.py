@@ -209,12 +209,8 @@ class Caching:
     def _generate(self, texts: Texts, tasks: dict[str, tuple[str, int]]) -> Entries:
         base, device = self._base, self._accelerator.device
         transformers = base.load_transformers(dict.fromkeys(base.model.transformer_parts, self._dtype))
-        place(
-            transformers,
-            device,
-            self._options.offload,
-            pass_bytes(base.model.transformer, base.hidden_elements()),
-        )
+        work = pass_bytes(base.model.transformer, base.hidden_elements())
+        place(transformers, device, self._options.offload, work)
         sampler = Sampler(base, transformers, texts, base.video, device, self._dtype)
         # One at a time: the noise that a scheduler adds would depend on the other seeds of a batch.
         for key, (prompt, seed) in tasks.items():

@@ -25,11 +25,8 @@ def settled(options: Options, base: BaseModel, checkpoint: Path | None, has_clip
     mode = options.mode or recipe.get("mode") or _usual_mode(options, base)
     options = replace(options, loss=loss, flow_shift=shift, mode=mode)
     # An unguided sampler never asks for the empty prompt. The default counts as not given.
-    if (
-        base.has_recipe
-        and not base.model.is_guided(base.video)
-        and options.prompt_dropout == Options.prompt_dropout
-    ):
+    is_unguided = base.has_recipe and not base.model.is_guided(base.video)
+    if is_unguided and options.prompt_dropout == Options.prompt_dropout:
         return replace(options, prompt_dropout=0.0)
     return options
 

@@ -50,10 +50,8 @@ def sparse_against_dense(
         sparse = stack.enter_context(sampler_for(trainer, base, dataset))
         dense = stack.enter_context(sampler_for(trainer, base, dataset, copies)) if copies else sparse
         for seed, example in zip(range(_FIRST_SEED, _FIRST_SEED + count), itertools.cycle(examples)):
-            call, conditions = (
-                (example.captions[:1], [seed], "np"),
-                conditions_of(base, dataset, example, video),
-            )
+            call = example.captions[:1], [seed], "np"
+            conditions = conditions_of(base, dataset, example, video)
             with without_vsa(trainer.transformers) if options.loss == "distill" else trainer.at_sparsity(0):
                 (reference,) = dense(*call, **conditions)
             (frames,) = sparse(*call, **conditions)

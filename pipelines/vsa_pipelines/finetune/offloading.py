@@ -50,9 +50,8 @@ def stream_if_needed(
     ]
     inputs = 2 * elements * max(len(blocks_of(each)) for each in transformers.values())  # in 16 bits
     gradients_and_moments = 3 * sum(weight.nbytes for weight in trained)
-    if _must_stream(
-        offload, transformers, device, inputs + memory.backward_bytes(elements) + gradients_and_moments
-    ):
+    work = inputs + memory.backward_bytes(elements) + gradients_and_moments
+    if _must_stream(offload, transformers, device, work):
         stream(transformers, device)
         for weight in trained:  # a streamed block takes what is on the device as it is
             weight.data = weight.data.to(device)

@@ -26,9 +26,8 @@ _FREE_OPTIONS = (
 )
 _FREE = ("learning_rate", *_FREE_OPTIONS)  # a run that diverged needs a way on
 # Each is a digest, and the option that it stands for.
-_CONTENTS = {name: f"--{name}" for name in ("model", "adapter", "transformer", "lora", "data")} | {
-    "clips": "--data"
-}
+_CONTENTS = {name: f"--{name}" for name in ("model", "adapter", "transformer", "lora", "data")}
+_CONTENTS["clips"] = "--data"
 _NO_OPTIONS = {
     "global_batch": "the batch size x accumulation steps x processes",
     "sampling": "the sampling recipe",

@@ -64,9 +64,8 @@ def _run(clips: list[Clip], validation: list[Clip], options: Options) -> None:
     ranges = base.noise_ranges(options.flow_shift or 1, options.expert)
     check_trainable(options, base, list(ranges))
     announce_machine(accelerator, base, options)
-    if (
-        base.files.by_option and not checkpoint
-    ):  # some faults show only in loading, and caching may take hours
+    # Some faults of a file show only in loading, and caching may take hours.
+    if base.files.by_option and not checkpoint:
         _load_transformers(accelerator, base, options, list(ranges))
     with output.claim() if accelerator.is_main_process else nullcontext():
         # For --resume after a kill while caching. An earlier run keeps its record until it is replaced.

@@ -18,9 +18,7 @@ if TYPE_CHECKING:
     from vsa_pipelines.model.source import ModelSource
 
 RUN_FILE = "vsa_run.json"
-MODEL_FOLDERS = (
-    "model_folders"  # in that file: where a local model, or a file of weights, lies. By fingerprint
-)
+MODEL_FOLDERS = "model_folders"  # in that file, by fingerprint: where a local model or a file lies
 BASE_MODEL, BASE_FINGERPRINT = "base_model", "base_model_fingerprint"  # in a manifest or a checkpoint's state
 
 LOADED_SUFFIXES = (".safetensors", ".json", ".txt", ".model", ".jinja")
