@@ -4,7 +4,13 @@ from typing import Any
 
 from vsa_backend.adapting import FEW_STEPS
 from vsa_backend.models.apply import write_adapter_of
-from vsa_backend.models.calls import adapt_to_calls, compile_ahead, describe_call, settings_in_call
+from vsa_backend.models.calls import (
+    adapt_to_calls,
+    compile_ahead,
+    describe_call,
+    keeps_its_sparsity,
+    settings_in_call,
+)
 from vsa_backend.models.compat import (
     DECODE_METHOD,
     Placement,
@@ -62,6 +68,7 @@ __all__ = [
     "forget_settings",
     "from_hub",
     "head_shape",
+    "keeps_its_sparsity",
     "offloading_call",
     "offloading_lifted",
     "offloading_of",

@@ -253,6 +253,7 @@ def load_vsa(pipe_or_transformer: Any, folder: str | os.PathLike[str]) -> None:
         if change.found is None or INDEXERS not in change.found.weights:
             INDEXERS.delete(part.transformer)  # earlier ones were fitted to other weights
         replace_lora(part.transformer, part.lora)
+        require_patch(part.transformer).is_trained_for_every_step = part.is_trained_for_every_step
 
 
 def _settings_to_store(patch: Patch) -> dict[str, Any]:

@@ -24,6 +24,12 @@ def adapt_to_calls(pipe: Any, names: Iterable[str]) -> None:
         patch.adapting = tuple(sorted(names.union(patch.adapting)))
 
 
+def keeps_its_sparsity(pipe: Any) -> bool:
+    """Whether its weights were trained for the sparsity that it has: gates, or a LoRA for a few sparse steps."""
+    patches = _patches(pipe)
+    return patches[0].settings.mode == "vsa" or any(patch.is_trained_for_every_step for patch in patches)
+
+
 def settings_in_call(pipe: Any, steps: int, tokens: int, device: torch.device | str) -> Settings:
     """What such a call runs with, as values with which `apply_vsa` gives the same video."""
     return _patches(pipe)[0].settings_in_call(steps, tokens, torch.device(device))

@@ -19,6 +19,7 @@ from vsa_backend.models._internal import (
     adapt_to_calls,
     compile_ahead,
     execution_device,
+    keeps_its_sparsity,
     offloading_lifted,
     offloading_of,
     transformers_of,
@@ -204,8 +205,7 @@ def _apply_attention(pipe: Any, preset: Preset, options: Attention) -> None:
     fast = preset.request.attention
     apply_vsa(pipe, **Attention(precision=fast.precision).overridden_by(options).stated())
     adapting = {"precision"}
-    # Only now is it known whether the weights have gates. Those keep the sparsity that they were trained for.
-    if settings_of(pipe).mode != "vsa":
+    if not keeps_its_sparsity(pipe):  # only now is it known whether the weights have gates
         apply_vsa(pipe, **fast.overridden_by(options).stated())
         adapting |= {"dense_fraction"} if options.tolerance else {"dense_fraction", "sparsity"}
     adapt_to_calls(pipe, adapting - options.stated().keys())

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,7 @@ from tests.pipelines.model.test_transformers import write_gguf
 from tests.tiny import tiny_wan_pipeline, tiny_wan_transformer
 from vsa_backend import apply_vsa, load_vsa
 from vsa_backend.models import settings_of
+from vsa_backend.models._internal import settings_in_call
 from vsa_pipelines import load_pipeline
 from vsa_pipelines.cli import main
 from vsa_pipelines.console import UserError
@@ -100,6 +101,8 @@ def test_the_adapter_alone_makes_the_video_that_was_trained_for_and_so_do_its_ex
         assert torch.equal(latents(None, 9, adapter=adapter), sampled[-1])
     settings = settings_of(load_pipeline(adapter=output, device="cpu"))
     assert (settings.mode, settings.dense_fraction) == ("grouped", 0)
+    fast = load_pipeline(adapter=output, device="cpu", preset="fast", quantize="none")
+    assert settings_in_call(fast, 4, 999, "cpu") == replace(settings, precision="int8")
 
     monkeypatch.chdir(runs.folder)
     for form in "lora", "comfyui", "diffusers":

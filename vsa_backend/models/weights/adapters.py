@@ -42,6 +42,12 @@ class Fitted(NamedTuple):
     def uses_gates(self) -> bool:
         return self.settings["mode"] == "vsa"
 
+    @property
+    def is_trained_for_every_step(self) -> bool:
+        """Whether it has a LoRA, one sparsity and no dense step, as what is distilled for a few steps has."""
+        is_fixed = isinstance(self.settings.get("sparsity"), float)
+        return self.lora is not None and is_fixed and self.settings.get("dense_fraction") == 0
+
 
 def locate_adapter(name: str | os.PathLike[str]) -> Path:
     """A folder, else a Hub id, whose adapter is downloaded."""
