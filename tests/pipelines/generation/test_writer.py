@@ -86,6 +86,15 @@ def test_a_failure_after_decoding_loses_nothing(generate, before):
     assert "it broke" in generate().err and len(decode(Path("video-001.mp4"))) == 5
 
 
+@pytest.fixture
+def ctrl_c_works():
+    """A suite that a script starts in the background ignores it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     ("moment", "kept"),
