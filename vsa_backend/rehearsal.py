@@ -55,7 +55,7 @@ def rehearse(workload: Workload, device: torch.device) -> None:
     if not sparse:
         return
     if settings.mode == "grouped":
-        kernels.group_tokens(q[:, tiling.video], q[:, tiling.video], "both")
+        kernels.group_tokens(tiling.video_of(q), tiling.video_of(q), "both")
         x = x._replace(order=q.new_empty((1, workload.heads, tiling.tokens), dtype=torch.int32))
     # Short and long rows have a kernel each, so the extremes stand for all that lies between them.
     for top_k, tolerance in sorted({min(sparse), max(sparse)}):

@@ -42,7 +42,7 @@ class LayerView:
     def means(self) -> tuple[Tensor, Tensor]:
         """Of q and k, in the modes whose tiles are cubes."""
         x = self.inputs
-        q_mean, k_mean = (block_mean(y[:, self.tiling.video], x.grid, backend=x.backend) for y in (x.q, x.k))
+        q_mean, k_mean = (block_mean(self.tiling.video_of(y), x.grid, backend=x.backend) for y in (x.q, x.k))
         return q_mean, k_mean
 
     @cached_property

@@ -23,7 +23,7 @@ def coarse_term(x: Inputs, segments: Sequence[int]) -> CoarseTerm:
     tiling, runs = x.queries, [Tiling((length,)) for length in segments]
 
     def means(tokens: Tensor) -> Tensor:
-        parts = [tokens[:, tiling.video], *(tokens[:, tiling.text].split(segments, 1) if runs else ())]
+        parts = [tiling.video_of(tokens), *(tokens[:, tiling.text].split(segments, 1) if runs else ())]
         pairs = zip(parts, [tiling, *runs], strict=True)
         return torch.cat([block_mean(part, run.grid, backend=x.backend) for part, run in pairs], 1).to(
             x.q.dtype

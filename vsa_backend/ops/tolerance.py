@@ -31,7 +31,7 @@ def rank_outliers_first(pairs: Tensor, problem: SparseProblem) -> Tensor:
     queries then have most of the head's error, and neither the ranks nor a sample would find them.
     """
     assert problem.k_mean is not None
-    offsets = problem.k[:, problem.keys.video] - problem.k_mean.mean(1, keepdim=True)
+    offsets = problem.keys.video_of(problem.k) - problem.k_mean.mean(1, keepdim=True)
     distances = offsets.transpose(1, 2).norm(dim=3, dtype=working_dtype(offsets.dtype))
     farthest = F.max_pool1d(distances, TILE_TOKENS, ceil_mode=True) / distances.mean(2, keepdim=True)
     has_outlier = (farthest > FAR) & (farthest.amax(2, keepdim=True) > OUTLYING)

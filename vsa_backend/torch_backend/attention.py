@@ -193,7 +193,7 @@ def sparse_backward(
 
     if problem.gate is not None and problem.coarse is not None:
         sums["gate"] = grad * spread(problem.coarse, queries)
-        sums["coarse"] = tile_sums(grad[:, queries.video].to(dtype) * problem.gate[:, queries.video], queries)
+        sums["coarse"] = tile_sums(queries.video_of(grad).to(dtype) * queries.video_of(problem.gate), queries)
     wide = {name: sums.pop(name) for name in ("bias", "covariance") if name in sums}
     return Gradients(**{name: x.to(grad.dtype).contiguous() for name, x in sums.items()}, **wide)
 

@@ -19,7 +19,7 @@ from vsa_backend.torch_backend.mean import tile_sizes
 
 def _by_tile(x: Tensor, tiling: Tiling) -> Tensor:
     """The video tokens as [batch, heads, tiles, 64, dim], padded with zeros."""
-    x = x[:, tiling.video].transpose(1, 2).to(working_dtype(x.dtype))
+    x = tiling.video_of(x).transpose(1, 2).to(working_dtype(x.dtype))
     return F.pad(x, (0, 0, 0, -tiling.video_tokens % TILE_TOKENS)).unflatten(2, (-1, TILE_TOKENS))
 
 

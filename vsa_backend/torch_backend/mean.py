@@ -43,7 +43,7 @@ def spread(x: Tensor, tiling: Tiling) -> Tensor:
 
 def block_means(xs: Sequence[Tensor], tiling: Tiling) -> Tensor:
     """The video tiles' means of like tensors, in fp32 and joined along the batch."""
-    sums = torch.cat([tile_sums(x[:, tiling.video], tiling) for x in xs])
+    sums = torch.cat([tile_sums(tiling.video_of(x), tiling) for x in xs])
     return (sums / tile_sizes(tiling, sums.device)[:, None, None]).contiguous()
 
 

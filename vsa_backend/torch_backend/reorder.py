@@ -35,7 +35,7 @@ def tile_in_order(
     """
     xs = in_order(xs, order, tiling)
     means = block_means(xs, tiling).chunk(len(xs))
-    offsets = [(x - spread(mean, tiling))[:, tiling.video] for x, mean in zip(xs, means, strict=True)]
+    offsets = [tiling.video_of(x - spread(mean, tiling)) for x, mean in zip(xs, means, strict=True)]
     probes = other[:, sample_places(other.shape[1], PROBES, other.device)].to(means[0].dtype)
     if are_queries:  # what all keys share changes no softmax
         probes = probes - probes.mean(1, keepdim=True)
