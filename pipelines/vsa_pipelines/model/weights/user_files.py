@@ -64,8 +64,12 @@ def as_command_line(described: Described) -> str:
 
 
 def without_names(described: Described) -> dict[str, list[dict[str, Any]]]:
-    """What decides the video, whatever the files are called."""
-    return {option: [{**file, "name": ""} for file in files] for option, files in described.items()}
+    return {option: list(map(_without_name, files)) for option, files in described.items()}
+
+
+def _without_name(file: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides the video, whatever the file is called."""
+    return {**file, "name": ""}
 
 
 def trained_on(adapter: Path | None) -> Described:
@@ -91,17 +95,17 @@ def find_files(weights: Weights, source: ModelSource, adapter: Path | None) -> U
     found = UserFiles(transformers, loras, contents, skeletons)
 
     for option, files in recorded.items():
-        present = without_names(found.described).get(option, [])
-        others = {option: [file for file in files if {**file, "name": ""} not in present]}
-        if others[option] and option in left_open:  # on the Hub
+        present = list(map(_without_name, found.described.get(option, ())))
+        absent = [file for file in files if _without_name(file) not in present]
+        if absent and option in left_open:  # it is from the Hub, since local ones were checked above
             raise UserError(
-                f"{others[option][0]['name']} has changed since {adapter} was trained on it. "
+                f"{absent[0]['name']} has changed since {adapter} was trained on it. "
                 f"To use it all the same, give {as_command_line({option: files})}."
             )
-        if others[option]:
+        if absent:
             warnings.warn(
-                f"{adapter} was trained with {as_command_line(others)}, which is not among the --{option} given, "
-                "or has another content, expert or scale there.",
+                f"{adapter} was trained with {as_command_line({option: absent})}, which is not among the "
+                f"--{option} given, or has another content, expert or scale there.",
                 stacklevel=2,
             )
     return found
@@ -126,8 +130,7 @@ def _where_they_lie(adapter: Path, option: str, files: Sequence[Mapping[str, Any
                 f"{place} has changed since {adapter} was trained with it. Give the earlier file, or this one all "
                 f"the same, {fix}"
             )
-        # A stated scale spares a LoRA from peft its config, as it must have done in training.
-        texts.append(
-            as_option({"scale": 1, **file, "name": place} if option == "lora" else {**file, "name": place})
-        )
+        # Without a stated scale, a peft LoRA would need its adapter_config.json, which training may have gone without.
+        scale = {"scale": 1} if option == "lora" else {}
+        texts.append(as_option({**scale, **file, "name": place}))
     return tuple(texts)
