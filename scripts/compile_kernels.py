@@ -25,7 +25,7 @@ from vsa_backend.kernels.fused import pixels
 from vsa_backend.kernels.selection import indexer, mass, tokens
 from vsa_backend.ops import fused
 from vsa_backend.ops.stages import Inputs
-from vsa_backend.precision import LONG_ROW
+from vsa_backend.precision import LONG_ROW, SHORT_ROW
 from vsa_backend.problem import SparseProblem
 from vsa_backend.selection import equal_rows
 from vsa_backend.tiles import Tiling
@@ -60,7 +60,7 @@ def launch_everything(dim: int, only_int8: bool) -> None:
     kernels.sparse(problem._replace(selection=long_rows, int8=True, returns_lse=True))
     long = torch.zeros(1, 2 * launch.LARGE_GROUP, 2, dim, dtype=x.dtype)
     order = torch.zeros(1, 2, long.shape[1], dtype=torch.int32)
-    grouped = Inputs(q=long, k=long, v=long, order=order, mode="grouped", top_k=3, backend="triton")
+    grouped = Inputs(q=long, k=long, v=long, order=order, mode="grouped", top_k=SHORT_ROW, backend="triton")
     torch.ops.vsa.grouped_attention(*grouped._replace(int8=True))
     if only_int8:
         return

@@ -5,7 +5,6 @@ import torch
 PRECISIONS = ("native", "int8")
 
 INT8_MAX, FP8_MAX = 127, 448
-V_SCALED_MAX = FP8_MAX // 2  # a channel's largest value is scaled to this, as centring can double it
 # A row's largest weight is 2^HEADROOM, not 1, so that small weights stay above the least value of fp8.
 HEADROOM = 8
 # The direct softmax writes a weight x as the E5M2 code 4 (log2 x + 15), rounded. Code 124 is infinity.

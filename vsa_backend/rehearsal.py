@@ -57,6 +57,6 @@ def rehearse(workload: Workload, device: torch.device) -> None:
     if settings.mode == "grouped":
         kernels.group_tokens(tiling.video_of(q), tiling.video_of(q), "both")
         x = x._replace(order=q.new_empty((1, workload.heads, tiling.tokens), dtype=torch.int32))
-    # Short and long rows have a kernel each, so the extremes stand for all that lies between them.
+    # Short, middling and long rows have a kernel each. A ramp that spans all three compiles one at its launch.
     for top_k, tolerance in sorted({min(sparse), max(sparse)}):
         rehearse_stages(x._replace(top_k=top_k, tolerance=tolerance))

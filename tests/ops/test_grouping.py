@@ -58,6 +58,16 @@ def test_tokens_that_are_alike_share_a_tile(run, clusters, side):
     assert (tiles == tiles[:, :1]).all()
 
 
+def test_programs_that_share_a_group_give_the_order_of_one(triton, monkeypatch):
+    tokens, programs = (40_000, 128) if triton.device == "cuda" else (600, 4)
+    q, k = triton.randn(1, tokens, 1, 64, count=2)
+    monkeypatch.setattr("vsa_backend.kernels.tiling.grouping.LARGE_GROUP", tokens // 4)
+    monkeypatch.setattr("vsa_backend.kernels.tiling.grouping.FULL_GPU", 1)
+    want = group_tokens(q, k, backend="triton")
+    monkeypatch.setattr("vsa_backend.kernels.tiling.grouping.FULL_GPU", programs)
+    assert torch.equal(group_tokens(q, k, backend="triton"), want)
+
+
 def test_a_channel_that_no_query_reads_does_not_count(run):
     x, labels = clustered(run, 4)
     q, k = x.clone(), x.clone()

@@ -88,6 +88,19 @@ def test_offsets_and_a_large_channel_cost_little(run):
     assert relative_error(got[..., :9], want[..., :9]) < allowed
 
 
+@pytest.mark.parametrize(("mode", "top_k"), [("vsa", 11), ("grouped", 3)])
+def test_values_that_no_sample_foretells_are_not_clipped(run, mode, top_k):
+    """Tokens 19 and 38 are not among those sampled. In one head they are huge, and alone in using a channel."""
+    q, k, v = run.randn(1, TOKENS, 2, 64, count=3)
+    v[:, :, 1, 0] = 0
+    v[:, [19, 38], 1, :2] = v.new_tensor([[1, 5000], [2, 2000]])
+    _, reference = attention_pair([q, k, v], GRID, top_k, mode, run.backend)
+    got = video_sparse_attention(q, k, v, GRID, top_k=top_k, mode=mode, backend=run.backend, precision="int8")
+    want = reference(q.double(), k.double(), v.double())
+    for channels in 0, 1, slice(2, None):
+        assert relative_error(got[..., 1, channels], want[..., 1, channels]) < 2 * WITH_FP8
+
+
 @pytest.mark.parametrize("mode", ["pooled", "grouped"])
 def test_equal_keys_give_the_mean_of_v_and_zeros_stay_finite(run, mode):
     q, v = run.randn(1, TOKENS, 1, 64, count=2)

@@ -73,7 +73,10 @@ def test_extreme_logits_run_online(triton, key, logit, is_direct):
     q[..., 0], k[..., 0] = 0, 0
     q[0, 0, 0, 0], k[0, key, 0, 0] = logit, 8
     if logit == -100:
-        q[0, 1:48, 0, 0] = logit
+        q[0, :48, 0, 0], k[0, key, 0, 0] = (
+            logit / 4,
+            32,
+        )  # a larger channel would leave q little of INT8's range
     got, want = on_six_tiles(triton, q, k, v), sdpa(q.double(), k[:, 64:].double(), v[:, 64:].double())
     assert relative_error(got[:, :1], want[:, :1]) < 2 * WITH_E5M2
     least, most = (WITH_FP8, WITH_E5M2) if is_direct else (0, WITH_FP8)

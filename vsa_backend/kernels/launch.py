@@ -56,7 +56,7 @@ EVERY_GPU = {
     "_mark": LaunchOptions(1),
     "_list_marked": LaunchOptions(1),
 }
-# In `_halve` one program cuts one group. The first levels have few groups, so larger groups get more warps.
+# In `_halve` one program cuts one group, so larger groups get more warps.
 LARGE_GROUP = 2048
 LARGE = {"ROWS": 512, "BLOCK": 4096, "STAGES": 3, "num_warps": 8}
 SMALL = {"ROWS": 128, "BLOCK": 256, "STAGES": 1, "num_warps": 2}

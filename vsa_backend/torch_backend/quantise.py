@@ -15,12 +15,13 @@ from vsa_backend.precision import (
     INT8_MAX,
     MEAN_SAMPLES,
     SMALLEST_RANGE,
-    V_SCALED_MAX,
     working_dtype,
 )
 from vsa_backend.problem import SparseProblem
 from vsa_backend.tiles import Tiling
 from vsa_backend.torch_backend.table import tile_table
+
+V_SCALED_MAX = FP8_MAX // 2  # a channel's largest value is scaled to this, as centring can double it
 
 
 def hadamard(dim: int, like: Tensor) -> Tensor:

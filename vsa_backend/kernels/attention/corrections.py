@@ -41,11 +41,14 @@ def _pairs_at(
 
 
 @triton.jit
-def _tile_score(queries: tl.tensor, keys: tl.tensor, bias: tl.tensor) -> tl.tensor:
+def _note_sums(
+    sums: tl.tuple, is_own: tl.tensor, queries: tl.tensor, keys: tl.tensor, bias: tl.tensor
+) -> tl.tuple:
+    """Puts the softmax's maximum and sum over one tile of keys in that tile's own column of `sums`."""
     products, scale = tl.dot(queries, keys.T, bias), LOG2_E * keys.shape[1] ** -0.5
     row_max = tl.max(products, 1, keep_dims=True) * scale
     row_sum = tl.sum(tl.exp2(products * scale - row_max), 1, keep_dims=True)
-    return (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
+    return tl.where(is_own, row_max, sums[0]), tl.where(is_own, row_sum, sums[1])
 
 
 @triton.jit(do_not_specialize=["query_tiles", "length"])
@@ -65,16 +68,16 @@ def _score_and_bias(
     first = tl.program_id(0) // row_blocks * KEY_TILES
     columns = first + tl.arange(0, KEY_TILES)
     queries = gather(q_mean, place, tl.minimum(rows, query_tiles - 1), DIM)
-    lse = tl.zeros([QUERY_TILES, KEY_TILES], tl.float32)
+    sums = tl.zeros([QUERY_TILES, KEY_TILES], tl.float32), tl.full([QUERY_TILES, KEY_TILES], 1, tl.float32)
     wholes = length // TILE
     for tile in range(first, tl.minimum(first + KEY_TILES, wholes)):
         keys = tl.load(channels_at(k, place, tl.arange(0, TILE)[:, None] + tile * TILE, DIM))
-        lse = tl.where(columns[None, :] == tile, _tile_score(queries, keys, None), lse)
+        sums = _note_sums(sums, columns[None, :] == tile, queries, keys, None)
     if wholes < tiles and wholes // KEY_TILES == first // KEY_TILES:  # only the last tile needs a mask
         tokens = run_of_tokens(wholes * TILE, length)
         padding = tl.broadcast_to(hiding_bias(tokens[None, :] >= 0), QUERY_TILES, TILE)
-        score = _tile_score(queries, gather(k, place, tokens, DIM), padding)
-        lse = tl.where(columns[None, :] == wholes, score, lse)
+        sums = _note_sums(sums, columns[None, :] == wholes, queries, gather(k, place, tokens, DIM), padding)
+    lse = (sums[0] + tl.log2(sums[1])) * (1 / LOG2_E)
     mean_logits = tl.dot(queries, gather(k_mean, place, tl.minimum(columns, tiles - 1), DIM).T) * scale
     inside = rows[:, None] < query_tiles
     tl.store(

@@ -31,7 +31,7 @@ from vsa_backend.problem import Attended, SparseProblem
 from vsa_backend.tiles import Tiling
 
 
-@triton.jit(do_not_specialize=[*SIZES, "tries_direct"])
+@triton.jit(do_not_specialize=SIZES)
 def _forward(
     x: Operands,
     out: Strided,
@@ -48,11 +48,11 @@ def _forward(
     key_video_tiles: tl.tensor,
     frame_pitch: tl.tensor,
     row_pitch: tl.tensor,
-    tries_direct: tl.tensor,
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     DIRECT_LIMIT: tl.constexpr,
     TRUNCATES: tl.constexpr,
+    TRIES_DIRECT: tl.constexpr,
     DOUBLES: tl.constexpr,
     RETURNS_LSE: tl.constexpr,
 ) -> None:
@@ -67,7 +67,7 @@ def _forward(
         row_max, row_sum, acc, kept_lse = softmax_sums(x.q, x.order, keys, bundle, DIM, CAUSAL, DIRECT_LIMIT)
     else:
         row_max, row_sum, acc, kept_lse = int8_sums(
-            x.q, x.order, keys, x.quantised, bundle, tries_direct, DIM, TRUNCATES, DOUBLES
+            x.q, x.order, keys, x.quantised, bundle, DIM, TRUNCATES, TRIES_DIRECT, DOUBLES
         )
 
     tokens = tokens_again(bundle, x.query_table)
@@ -106,8 +106,8 @@ def launch_forward(
     launch(
         _forward, (schedule.queries.tiles, heads, batch), q.device, **shared_arguments(x, schedule),
         out=strided(out), lse=lse, term_weight=term_weight, DIRECT_LIMIT=limit, TRUNCATES=truncates,
-        DOUBLES=doubles, RETURNS_LSE=returns_lse,
-        tries_direct=int(schedule.tries_direct_int8), **HOPPER_INT8 if truncates else {},
+        TRIES_DIRECT=truncates and schedule.tries_direct_int8, DOUBLES=doubles, RETURNS_LSE=returns_lse,
+        **HOPPER_INT8 if truncates else {},
     )  # fmt: skip
     return Attended(out, lse, term_weight)
 

@@ -25,6 +25,7 @@ from vsa_backend.kernels.attention.loop import (
 )
 from vsa_backend.kernels.attention.schedule import MEMBER_BITS, read_span
 from vsa_backend.kernels.tiling.quantise import (
+    FP8_MAX,
     ROUNDER,
     Quantised,
     as_int8,
@@ -260,9 +261,9 @@ def int8_sums(
     keys: Keys,
     copy: Quantised,
     bundle: Bundle,
-    tries_direct: tl.tensor,
     DIM: tl.constexpr,
     TRUNCATES: tl.constexpr,
+    TRIES_DIRECT: tl.constexpr,
     DOUBLES: tl.constexpr,
 ) -> tl.tuple:
     """As `softmax_sums`. Keys are centred, so the row max and the log of the denominator are shifted by q.k_centre."""
@@ -272,20 +273,19 @@ def int8_sums(
     )
     integers, scale = as_int8(rotated_q, tl.max(tl.abs(rotated_q), 1, keep_dims=True))
     queries = integers, scale * (LOG2_E * DIM**-1.5)  # the two rotations multiply a product by DIM
-    if TRUNCATES:
-        row_max, row_sum, acc, kept_lse = _no_sums(DIM)
-        if tries_direct:
-            least, largest = _own_range(queries, keys, bundle, DIM)
-            if tl.sum(largest - least) < WIDEST_SPAN * TILE:
-                offset = _find_offset(queries, largest, keys, bundle, DIM)
-                row_max, row_sum, acc, kept_lse = _direct_int8_sums(queries, offset, keys, bundle, DIM)
-        # The sum is 0 if the direct softmax was not tried, and small if a dropped key made the offset too high.
-        if _any_outside(row_sum, 1.0, float("inf")):
-            row_max, row_sum, acc, kept_lse = _online_sums(_truncating_step, queries, keys, bundle, DIM, 0)
-    else:
-        DOUBLE_STEP: tl.constexpr = _double_int8_step if DOUBLES else None
-        row_max, row_sum, acc, kept_lse = _online_sums(_int8_step, queries, keys, bundle, DIM, 0, DOUBLE_STEP)
-    acc = acc * head_channels(copy.v_scale, place, DIM) + row_sum * head_channels(copy.v_centre, place, DIM)
+    STEP: tl.constexpr = _truncating_step if TRUNCATES else _int8_step
+    DOUBLE_STEP: tl.constexpr = _double_int8_step if DOUBLES else None
+    row_max, row_sum, acc, kept_lse = _no_sums(DIM)
+    if TRIES_DIRECT:
+        least, largest = _own_range(queries, keys, bundle, DIM)
+        if tl.sum(largest - least) < WIDEST_SPAN * TILE:
+            offset = _find_offset(queries, largest, keys, bundle, DIM)
+            row_max, row_sum, acc, kept_lse = _direct_int8_sums(queries, offset, keys, bundle, DIM)
+    # The sum is 0 if the logits' span was too wide, and small if a dropped key made the offset too high.
+    if not TRIES_DIRECT or _any_outside(row_sum, 1.0, float("inf")):
+        row_max, row_sum, acc, kept_lse = _online_sums(STEP, queries, keys, bundle, DIM, 0, DOUBLE_STEP)
+    v_scale = head_channels(copy.v_range, place, DIM) * (1 / FP8_MAX)
+    acc = acc * v_scale + row_sum * head_channels(copy.v_centre, place, DIM)
     return row_max, row_sum, acc, kept_lse
 
 

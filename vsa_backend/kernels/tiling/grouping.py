@@ -26,6 +26,7 @@ SUBSPACE_ROUNDS = tl.constexpr(sizes.SUBSPACE_ROUNDS)
 CUT_SAMPLES = tl.constexpr(sizes.CUT_SAMPLES)
 SQUARINGS = tl.constexpr(sizes.SQUARINGS)
 TWO_MEANS_ROUNDS = tl.constexpr(sizes.TWO_MEANS_ROUNDS)
+FULL_GPU = 128  # programs. A level with fewer groups than this shares each group's scoring among several
 
 
 @triton.jit
@@ -120,7 +121,7 @@ def _cut_direction(samples: tl.tensor, first_half: tl.tensor) -> tl.tensor:
     )
     for _ in range(TWO_MEANS_ROUNDS):
         scores = tl.sum(samples * direction, 1)
-        rank = tl.sum((scores[None, :] > scores[:, None]).to(tl.int32), 1, keep_dims=True)
+        rank = tl.sum(tl.where(scores[None, :] > scores[:, None], 1.0, 0.0), 1, keep_dims=True)
         # The samples sum to zero, so one half's sum points along the difference of the halves' means.
         direction = tl.sum(tl.where(rank < first_half, samples, 0.0), 0, keep_dims=True)
     return direction
@@ -132,31 +133,44 @@ def _half_start(half: tl.tensor, length: tl.tensor) -> tl.tensor:
     return tl.minimum(tile.to(tl.int32) * TILE, length)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit
+def _is_last(arrivals: tl.tensor, group: tl.tensor, shares: tl.tensor) -> tl.tensor:
+    """Whether the group's other programs have got this far. What they stored can then be read."""
+    groups = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2) // shares
+    return tl.atomic_add(arrivals + groups + group, 1) == shares - 1  # each level has twice the groups
+
+
+@triton.jit(do_not_specialize=["length", "shares"])
 def _halve(
     features: tl.tensor,
     order: tl.tensor,
     scores: tl.tensor,
     earlier_order: tl.tensor,
+    arrivals: tl.tensor,
     length: tl.tensor,
+    shares: tl.tensor,
     FEATURES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Move the tokens of one group that score highest to its first half. The last two tensors are scratch space."""
+    """Move the tokens of one group that score highest to its first half. `scores` and `earlier_order` are scratch.
+
+    Each of `shares` programs finds the same direction and scores its share of the tokens. The last to finish goes on.
+    """
     half = 2 * tl.program_id(0)
     start = _half_start(half, length)
     first_half, size = _half_start(half + 1, length) - start, _half_start(half + 2, length) - start
     if first_half == 0 or first_half == size:  # a single tile
         return
-    head = head_start(Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1), length)
+    place = Place(tl.program_id(2) // shares, tl.program_id(1))
+    head = head_start(place, tl.num_programs(1), length)
     features += head * FEATURES
     order, scores, earlier_order = order + head + start, scores + head + start, earlier_order + head + start
 
     samples = _read_features(features, tl.load(order + sample_places(size, CUT_SAMPLES)), FEATURES)
     direction = _cut_direction(samples, (first_half.to(tl.int64) * CUT_SAMPLES // size).to(tl.int32))
-    for first_row in tl.range(0, size, ROWS, num_stages=STAGES):
+    for first_row in tl.range(tl.program_id(2) % shares * ROWS, size, shares * ROWS, num_stages=STAGES):
         row = first_row + tl.arange(0, ROWS)
         token = tl.load(order + row, mask=row < size, other=0)
         tl.store(
@@ -164,6 +178,10 @@ def _halve(
         )
         tl.store(earlier_order + row, token, mask=row < size)
     tl.debug_barrier()
+    group = head_start(place, tl.num_programs(1), tl.num_programs(0)) + tl.program_id(0)
+    if shares > 1:  # noqa: SIM102 (Triton would evaluate both sides of an `and`)
+        if not _is_last(arrivals, group, shares):
+            return
 
     threshold, ties = find_threshold(scores, size, first_half, BLOCK)
     moved = 0
@@ -187,18 +205,12 @@ def group_tokens(q: Tensor, k: Tensor, side: str) -> Tensor:
         _project, (tiles * heads, batch), q.device, *inputs, bases, features, order, heads, length, dim,
         FIRST_SIDE=int(side == "queries"), SIDES=sides,
     )  # fmt: skip
-    scratch = torch.empty_like(order, dtype=torch.float32), torch.empty_like(order)
+    scratch = torch.empty_like(order, dtype=torch.float32), torch.empty_like(order), order.new_zeros(FULL_GPU)
     for level in sizes.halving_levels(tiles):
-        options = LARGE if length >> level > LARGE_GROUP else SMALL
+        is_large = length >> level > LARGE_GROUP
+        shares = max(FULL_GPU // (batch * heads << level), 1) if is_large else 1
         launch(
-            _halve,
-            (1 << level, heads, batch),
-            q.device,
-            features,
-            order,
-            *scratch,
-            length,
-            features.shape[3],
-            **options,
-        )
+            _halve, (1 << level, heads, batch * shares), q.device,
+            features, order, *scratch, length, shares, features.shape[3], **LARGE if is_large else SMALL,
+        )  # fmt: skip
     return order

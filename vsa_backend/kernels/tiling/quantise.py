@@ -26,8 +26,10 @@ from vsa_backend.kernels.launch import has_fp8, has_tma, launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
 from vsa_backend.tiles import TILE_TOKENS, Tiling, ceil_div
 
-INT8_MAX, V_SCALED_MAX = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.V_SCALED_MAX)
+INT8_MAX, FP8_MAX = tl.constexpr(precision.INT8_MAX), tl.constexpr(precision.FP8_MAX)
 SMALLEST_RANGE, MEAN_SAMPLES = tl.constexpr(precision.SMALLEST_RANGE), tl.constexpr(precision.MEAN_SAMPLES)
+# A channel of v is first given this many times the range of its sample. That leaves FP8 ten octaves below the sample's.
+ROOM = tl.constexpr(32)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # added in fp32, it leaves the nearest integer in the low bits
 
 
@@ -39,7 +41,7 @@ class Quantised(NamedTuple):
     k_scale: Tensor  # [batch, heads, tiles]
     k_centre: Tensor  # [batch, heads, dim], as are the next two. A centre is the mean of sampled tokens
     v_centre: Tensor
-    v_scale: Tensor
+    v_range: Tensor  # the distance from the centre that is stored as the largest FP8 number
     rotation: Tensor  # [dim, dim]: a Hadamard matrix of 1 and -1
 
 
@@ -128,17 +130,21 @@ def _begin_copy(
     k: Strided,
     v: Strided,
     copy: Quantised,
+    outgrown: tl.tensor,
     video_start: tl.tensor,
     video_tokens: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """Takes a head's centres, and starts v's scales at their minimum. The first program also writes the rotation."""
+    """Takes a head's centres, and guesses v's ranges. The first program also writes the rotation."""
     place = Place(tl.program_id(2), tl.program_id(1))
     tokens = video_start + tl.arange(0, MEAN_SAMPLES).to(tl.int64) * video_tokens // MEAN_SAMPLES
     for which in tl.static_range(2):
-        total = tl.sum(gather((k, v)[which], place, tokens, DIM).to(tl.float32), 0, keep_dims=True)
-        tl.store(_head_pointers((copy.k_centre, copy.v_centre)[which], place, DIM), total / MEAN_SAMPLES)
-    tl.store(_head_pointers(copy.v_scale, place, DIM), SMALLEST_RANGE / V_SCALED_MAX)
+        rows = gather((k, v)[which], place, tokens, DIM).to(tl.float32)
+        centre = tl.sum(rows, 0, keep_dims=True) / MEAN_SAMPLES
+        tl.store(_head_pointers((copy.k_centre, copy.v_centre)[which], place, DIM), centre)
+    guess = tl.max(tl.abs(rows - centre), 0, keep_dims=True) * ROOM
+    tl.store(_head_pointers(copy.v_range, place, DIM), tl.maximum(guess, SMALLEST_RANGE))
+    tl.store(outgrown + head_start(place, tl.num_programs(1), 1), 0)
     if place.batch + place.head == 0:
         bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]  # their parity is the sign
         for halving in tl.static_range(3):
@@ -146,58 +152,76 @@ def _begin_copy(
         tl.store(square_at(copy.rotation, 0, DIM), 1.0 - 2 * (bits & 1))
 
 
-@triton.jit
-def _write_keys(k: Strided, tokens: tl.tensor, copy: Quantised, tile: tl.tensor, DIM: tl.constexpr) -> None:
-    place = Place(tl.program_id(2), tl.program_id(1))
-    head = first_tile(place, tl.num_programs(0))
-    keys = gather(k, place, tokens, DIM) - head_channels(copy.k_centre, place, DIM)
-    keys = rotated(tl.where(tokens[:, None] >= 0, keys, 0.0), copy)
-    integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
-    tl.store(_slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)[0], integers)
-    tl.store(copy.k_scale + head + tile, scale)
+class Source(NamedTuple):
+    """k or v, with its pooled rows if there are any."""
+
+    tokens: Strided
+    pooled: Strided | None
+    table: TileTable
 
 
 @triton.jit
-def _write_values(v: Strided, tokens: tl.tensor, copy: Quantised, tile: tl.tensor, DIM: tl.constexpr) -> None:
-    place = Place(tl.program_id(2), tl.program_id(1))
-    head = first_tile(place, tl.num_programs(0))
-    values = gather(v, place, tokens, DIM).to(tl.float32) - head_channels(copy.v_centre, place, DIM)
-    values *= 1 / head_channels(copy.v_scale, place, DIM)
-    pointers = _slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)[1]
-    tl.store(pointers, operand_order(values.T, pointers.dtype.element_ty))
+def _centred_tile(
+    x: Source, centres: tl.tensor, tiles: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """This program's tile of the copy, less the centre and in its dtype. Padding is zero."""
+    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
+    if x.pooled is None or tile < tiles:
+        tokens = tile_tokens(x.table, place.batch, tile)
+        rows = gather(x.tokens, place, tokens, DIM)
+    else:
+        tokens = run_of_tokens((tile - tiles) * TILE, video_tiles)
+        rows = gather(x.pooled, place, tokens, DIM)
+    return tl.where(tokens[:, None] >= 0, rows - head_channels(centres, place, DIM), 0.0)
 
 
-@triton.jit(do_not_specialize=["video_tiles"])
-def _quantise_keys(
-    k: Strided,
-    v: Strided,
-    pooled: Strided,
-    table: TileTable,
+@triton.jit
+def _own_pointers(copy: Quantised, tiles: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """To this program's tile of k and of v, and to its scale."""
+    tile, head = tl.program_id(0), first_tile(Place(tl.program_id(2), tl.program_id(1)), tiles)
+    k, v = _slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)
+    return k, v, copy.k_scale + head + tile
+
+
+@triton.jit(do_not_specialize=["tiles", "video_tiles"])
+def _quantise_values(
+    v: Source,
     copy: Quantised,
+    outgrown: tl.tensor,
+    tiles: tl.tensor,
     video_tiles: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """Also raises the scale of each channel of v to what this tile needs."""
-    tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
-    tokens = tile_tokens(table, place.batch, tile)
-    needed = tl.max(tl.abs(gather(v, place, tokens, DIM)), 0, keep_dims=True).to(tl.float32) * (
-        1 / V_SCALED_MAX
-    )
-    scales = _head_pointers(copy.v_scale, place, DIM)
-    tl.atomic_max(scales, needed, mask=needed > tl.load(scales), sem="relaxed")
-    _write_keys(k, tokens, copy, tile, DIM)
-    if pooled is not None and tile * TILE < video_tiles:
-        _write_keys(pooled, run_of_tokens(tile * TILE, video_tiles), copy, tl.num_programs(0) + tile, DIM)
+    """Given `outgrown`, a value beyond its channel's range widens that range, and marks the head there."""
+    place, pointers = Place(tl.program_id(2), tl.program_id(1)), _own_pointers(copy, tiles, DIM)[1]
+    values = _centred_tile(v, copy.v_centre, tiles, video_tiles, DIM)
+    ranges = head_channels(copy.v_range, place, DIM)
+    if outgrown is not None and tl.max(tl.abs(values) - ranges) > 0:
+        needed = tl.max(tl.abs(values), 0, keep_dims=True)
+        tl.atomic_max(_head_pointers(copy.v_range, place, DIM), needed, sem="relaxed")
+        tl.store(outgrown + head_start(place, tl.num_programs(1), 1), 1)
+    tl.store(pointers, operand_order((values * (FP8_MAX / ranges)).T, pointers.dtype.element_ty))
 
 
-@triton.jit(do_not_specialize=["video_tiles"])
-def _quantise_values(
-    v: Strided, pooled: Strided, table: TileTable, copy: Quantised, video_tiles: tl.tensor, DIM: tl.constexpr
+@triton.jit(do_not_specialize=["tiles", "video_tiles"])
+def _quantise_keys(
+    k: Source,
+    v: Source,
+    copy: Quantised,
+    outgrown: tl.tensor,
+    tiles: tl.tensor,
+    video_tiles: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
-    _write_values(v, tile_tokens(table, tl.program_id(2), tile), copy, tile, DIM)
-    if pooled is not None and tile * TILE < video_tiles:
-        _write_values(pooled, run_of_tokens(tile * TILE, video_tiles), copy, tl.num_programs(0) + tile, DIM)
+    """Also writes v again in the heads that have outgrown their ranges. The others need only one pass over it."""
+    place, pointers = Place(tl.program_id(2), tl.program_id(1)), _own_pointers(copy, tiles, DIM)
+    is_outgrown = tl.load(outgrown + head_start(place, tl.num_programs(1), 1)) != 0
+    keys = rotated(_centred_tile(k, copy.k_centre, tiles, video_tiles, DIM), copy)
+    integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
+    tl.store(pointers[0], integers)
+    tl.store(pointers[2], scale)
+    if is_outgrown:
+        _quantise_values(v, copy, None, tiles, video_tiles, DIM)
 
 
 def quantise(k: Tensor, v: Tensor, pooled: Sequence[Strided], table: TileTable, tiling: Tiling) -> Quantised:
@@ -213,11 +237,16 @@ def quantise(k: Tensor, v: Tensor, pooled: Sequence[Strided], table: TileTable, 
         v.new_empty((batch, heads, dim), dtype=torch.float32),
         k.new_empty((dim, dim)),
     )
-    keys, values, video = strided(k), strided(v), (tiling.video.start, tiling.video_tokens)
-    launch(_begin_copy, (1, heads, batch), k.device, keys, values, copy, *video, dim)
-    (pooled_k, pooled_v), programs = pooled or (None, None), (tiling.tiles, heads, batch)
-    launch(_quantise_keys, programs, k.device, keys, values, pooled_k, table, copy, tiling.video_tiles, dim)
-    launch(_quantise_values, programs, k.device, values, pooled_v, table, copy, tiling.video_tiles, dim)
+    (pooled_k, pooled_v), outgrown = pooled or (None, None), k.new_empty((batch, heads), dtype=torch.int32)
+    keys, values = Source(strided(k), pooled_k, table), Source(strided(v), pooled_v, table)
+    launch(
+        _begin_copy, (1, heads, batch), k.device,
+        keys.tokens, values.tokens, copy, outgrown, tiling.video.start, tiling.video_tokens, dim,
+    )  # fmt: skip
+    programs = tiling.tiles + (ceil_div(tiling.video_tiles, TILE_TOKENS) if pooled else 0), heads, batch
+    shared = values, copy, outgrown, tiling.tiles, tiling.video_tiles, dim
+    launch(_quantise_values, programs, k.device, *shared)
+    launch(_quantise_keys, programs, k.device, keys, *shared)
     return copy
 
 
