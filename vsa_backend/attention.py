@@ -10,7 +10,7 @@ from torch import Tensor
 from vsa_backend.ops.attention import dense_int8
 from vsa_backend.ops.backend import check_backend, choose_backend, padded_head_dim, quantises_dense
 from vsa_backend.ops.checks import check_operands, checked_k, checked_tiling, flat_shape, refuse_gradients
-from vsa_backend.ops.coarse import coarse_term
+from vsa_backend.ops.coarse import coarse_term, spread
 from vsa_backend.ops.grouping import order_of
 from vsa_backend.ops.mean import block_mean
 from vsa_backend.ops.stages import Inputs, run_stages
@@ -19,7 +19,6 @@ from vsa_backend.precision import read_precision
 from vsa_backend.selection import DEFAULT_SPARSITY, Selection, in_millionths, kept_tiles
 from vsa_backend.tiles import Shape, Tiling, as_grid, as_integer
 from vsa_backend.torch_backend.attention import sdpa
-from vsa_backend.torch_backend.mean import spread
 
 MODES = ("vsa", "grouped", "pooled")
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from torch._dynamo.testing import CompileCounter
 
 from tests import FIXTURES, oracle
 from tests.ops.compare import assert_within, errors, kept_mask
@@ -56,6 +57,20 @@ def test_segments_compile_to_one_graph():
     op = partial(video_sparse_attention, top_k=2, gate=gate, text_tokens=75, coarse_segments=(66, 9))
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(q, k, v, GRID), op(q, k, v, GRID))
+
+
+def test_a_segment_of_one_tile_needs_no_graph_of_its_own():
+    def op(q, k, v, gate):
+        text = q.shape[1] - TOKENS
+        return video_sparse_attention(
+            q, k, v, GRID, top_k=2, gate=gate, text_tokens=text, coarse_segments=(text,)
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(op, fullgraph=True, backend=(counter := CompileCounter()))
+    for text in 75, 140, 9:
+        compiled(*(torch.randn(1, TOKENS + text, 1, 8) for _ in range(4)))
+    assert counter.frame_count == 2  # one for the first length, and one for all others
 
 
 @pytest.mark.parametrize(

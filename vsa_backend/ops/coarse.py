@@ -1,16 +1,17 @@
 """The coarse term as ops of its own, where the stages do not make it: with every tile kept, and with text segments."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.attention import flash_attention
 from vsa_backend.ops.mean import block_mean
 from vsa_backend.ops.stages import Inputs
 from vsa_backend.tiles import Tiling
-from vsa_backend.torch_backend.mean import spread
+from vsa_backend.torch_backend import mean
 
 
 class CoarseTerm(NamedTuple):
@@ -34,3 +35,30 @@ def coarse_term(x: Inputs, segments: Sequence[int]) -> CoarseTerm:
         return CoarseTerm(term, None)
     video, *text = term.split([tiling.video_tiles, *(run.tiles for run in runs)], 1)
     return CoarseTerm(video, torch.cat([spread(rows, run) for rows, run in zip(text, runs, strict=True)], 1))
+
+
+def spread(rows: Tensor, tiling: Tiling) -> Tensor:
+    """Each video token gets its tile's row, and text zeros."""
+    return F.pad(
+        _spread(rows, tiling.grid), (0, 0, 0, 0, tiling.video.start, tiling.tokens - tiling.video.stop)
+    )
+
+
+@torch.library.custom_op("vsa::spread", mutates_args=())
+def _spread(rows: Tensor, grid: Sequence[int]) -> Tensor:
+    """An op, as its reshapes would cost torch.compile a graph whenever an axis has a single tile."""
+    return mean.spread(rows, Tiling(tuple(grid))).contiguous()
+
+
+@_spread.register_fake
+def _(rows: Tensor, grid: Sequence[int]) -> Tensor:
+    return rows.new_empty((rows.shape[0], Tiling(tuple(grid)).video_tokens, *rows.shape[2:]))
+
+
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.tiling = Tiling(tuple(inputs[1]))
+
+
+_spread.register_autograd(
+    lambda ctx, grad: (mean.tile_sums(grad, ctx.tiling).to(grad.dtype), None), setup_context=_save
+)
