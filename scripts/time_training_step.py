@@ -7,7 +7,6 @@ and less, and `stock` in diffusers and peft alone. Without a GPU all run at a ti
 
 import argparse
 import copy
-import statistics
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,7 +36,7 @@ from vsa_pipelines.speedups.speedup import attention_width
 
 HEIGHT, WIDTH, FRAMES = SIZES["480p"]
 LATENTS, TEXT_TOKENS = (16, FRAMES // 4 + 1, HEIGHT // 8, WIDTH // 8), 512
-FAMILY, TIMED_STEPS = WanTraining(), 2
+FAMILY = WanTraining()
 OPTIONS = Options(Path(), mixed_precision="bf16", offload="auto" if IS_GPU else "group")
 WHOLE_CARD = 1000  # GiB
 
@@ -105,22 +104,20 @@ def stock_step(transformer: Any, offloads: bool) -> Callable[[Any], torch.Tensor
 
 
 def measure(name: str, load: Callable[[], Any], prepare: Callable[[Any], Any], free_gib: float) -> bool:
-    """Whether it ran. The first step warms up."""
+    """Whether it ran. The second step is timed, and has the optimiser's state."""
     transformer = load()
     with leaving_free(free_gib), tempfile.TemporaryDirectory() as folder:
         try:
             held = torch.cuda.memory_allocated()
             step, batches = prepare(transformer), batches_for(transformer, Path(folder))
-            costs = [cost(partial(step, next(batches))) for _ in range(1 + TIMED_STEPS)]
+            costs = [cost(partial(step, next(batches))) for _ in range(2)]
         except RuntimeError as error:  # such as running out of memory
             say(f"{name}: {str(error).partition('. ')[0]}")
             return False
         if not all(each.result.isfinite() for each in costs):
             raise SystemExit(f"{name}: the loss is not finite")
         peak = (torch.cuda.max_memory_allocated() - held) / GIB if IS_GPU else 0
-        say(
-            f"{name}: {statistics.median(each.seconds for each in costs[1:]):.3f} s, {peak:.1f} GiB allocated"
-        )
+        say(f"{name}: {costs[1].seconds:.3f} s, {peak:.1f} GiB allocated")
     return True
 
 
@@ -135,9 +132,8 @@ def modes() -> None:
 
 
 def small_card() -> None:
-    for mode in "grouped", "vsa":
-        for free in WHOLE_CARD, 24:
-            measure(f"14B, {mode}, at most {free} GiB", users_model, partial(our_step, mode=mode), free)
+    for free in WHOLE_CARD, 24:
+        measure(f"14B, grouped, at most {free} GiB", users_model, partial(our_step, mode="grouped"), free)
 
 
 def least() -> None:

@@ -35,6 +35,7 @@ from vsa_pipelines.speedups.applying import apply_preset
 Size = tuple[int, int, int]  # height, width, frames
 
 _PROMPT, _STEPS, _SHIFT, _RANK = "a fox runs through snow", 4, 5.0, 64
+_DENSE = {"sparsity": 0, "precision": "native"}  # takes the attention out of the preset, to show its part
 _ALLOWED = 0.1  # the frames' relative error, as for `fast` in the video suite
 
 
@@ -45,9 +46,6 @@ class WarmBenchmark:
     name: str
     model: RandomWan
     size: Size
-    with_dense: bool = (
-        False  # also the preset without its attention, which shows what part of the gain that is
-    )
 
     def cases(self, device: torch.device) -> Iterator[Run]:
         stock_pixels: list[Tensor] = []
@@ -62,10 +60,10 @@ class WarmBenchmark:
             stock_pixels.append(pixels)
             return costs
 
-        def fast(name: str, **settings: Any) -> Measurement:
+        def fast(name: str, warm_up_steps: int, **settings: Any) -> Measurement:
             pipe = self._pipeline(device)
             applied = apply_preset(pipe, device=device, **settings)
-            self._call(pipe, device)
+            self._call(pipe, device, warm_up_steps)
             pixels, costs = self._call(pipe, device)
             notes = check(name, [relative_error(pixels, want) for want in stock_pixels], _ALLOWED)
             return costs | notes | {"speedups": ", ".join(applied.in_call(_STEPS))}
@@ -73,9 +71,8 @@ class WarmBenchmark:
         yield Run("stock", stock)
         if not stock_pixels:  # there is nothing to check the others against
             return
-        yield Run("fast", partial(fast, "fast"))
-        if self.with_dense:
-            yield Run("fast, dense", partial(fast, "fast, dense", sparsity=0, precision="native"))
+        yield Run("fast", partial(fast, "fast", _STEPS))
+        yield Run("fast, dense", partial(fast, "fast, dense", 1, **_DENSE))  # its steps are all alike
 
     def _pipeline(self, device: torch.device) -> Any:
         _free_gpu_memory()
@@ -85,13 +82,13 @@ class WarmBenchmark:
         pipe.set_progress_bar_config(disable=True)
         return pipe
 
-    def _call(self, pipe: Any, device: torch.device) -> tuple[Tensor, Measurement]:
+    def _call(self, pipe: Any, device: torch.device, steps: int = _STEPS) -> tuple[Tensor, Measurement]:
         """A sample of every frame's pixels, from -1 to 1, and what the call cost."""
         height, width, num_frames = self.size
         is_gpu, costs = device.type == "cuda", {}
 
         def after_step(pipe: Any, step: int, timestep: Tensor, tensors: Arguments) -> Arguments:
-            if step == _STEPS - 1:
+            if step == steps - 1:
                 if is_gpu:
                     torch.cuda.synchronize()
                 costs["denoising_ms"] = _milliseconds_since(start)
@@ -105,7 +102,7 @@ class WarmBenchmark:
             height=height,
             width=width,
             num_frames=num_frames,
-            num_inference_steps=_STEPS,
+            num_inference_steps=steps,
             guidance_scale=1.0,
             generator=torch.Generator().manual_seed(2),
             callback_on_step_end=after_step,
@@ -134,10 +131,11 @@ class CommandBenchmark:
             # Without -P, the files beside the script could be imported in place of libraries.
             yield Run("stock", partial(run, ["-P", stock_script.__file__, _PROMPT, json.dumps(options)], {}))
             command = ["-m", "vsa_pipelines", "generate", _PROMPT, "--preset=fast", "--sampler=euler"]
-            command += [f"--{name}={value}" for name, value in options.items()]
+            command += _as_options(options)
             caches = {name: f"{temporary}/{name}" for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
             yield Run("fast, first run", partial(run, command, caches))
             yield Run("fast", partial(run, command, caches))
+            yield Run("fast, dense", partial(run, command + _as_options(_DENSE), caches))
 
     def _options(self, folder: Path, device: torch.device) -> Arguments:
         """For the stock script and `vsa generate` alike."""
@@ -177,6 +175,10 @@ class CommandBenchmark:
         return {"forward_ms": milliseconds}
 
 
+def _as_options(options: Arguments) -> list[str]:
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
 def _milliseconds_since(start: float) -> float:
     return round(1000 * (time.perf_counter() - start), 1)
 
@@ -188,7 +190,7 @@ def _free_gpu_memory() -> None:
 
 
 WORKLOADS = (
-    WarmBenchmark("Wan-1.3B", WAN_1_3B, (480, 832, 81), with_dense=True),
+    WarmBenchmark("Wan-1.3B", WAN_1_3B, (480, 832, 81)),
     CommandBenchmark("Wan-1.3B-command", WAN_1_3B, (480, 832, 81)),
     WarmBenchmark("Wan-14B", WAN_14B, (720, 1280, 81)),
 )

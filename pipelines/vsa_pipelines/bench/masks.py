@@ -59,27 +59,47 @@ class MaskBenchmark:
         inputs = list(torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16))
         torch.compiler.reset()  # or an earlier workload's graphs would count towards Dynamo's limit
         flex = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+        for block in BLOCKS:
+            _tune(flex, block, inputs)
         for block, name in product(BLOCKS, masks_of(1, 1)):
             mask = masks_of(workload.heads, tokens // block)[name].to(device)
             yield from _on_mask(f"{name} of {block}", mask, block, inputs, flex)
 
 
+def _heads_as_samples(inputs: list[Tensor]) -> list[Tensor]:
+    """FlexAttention's own layout, [heads, 1, tokens, dim]."""
+    return [x.permute(2, 0, 1, 3).clone(memory_format=torch.contiguous_format) for x in inputs]
+
+
+def _tune(flex: Callable[..., Tensor], block: int, inputs: list[Tensor]) -> None:
+    """Compile for any number of samples, on two. Inductor tunes on a full mask: with all heads that takes minutes."""
+    few, tiles = _heads_as_samples([x[:, :, :2] for x in inputs]), inputs[0].shape[1] // TILE_TOKENS
+    kept = few[0].new_ones((2, 1, tiles, tiles), dtype=torch.bool)
+    mask = flex_mask(kept, block)
+    for x in filter(torch.is_tensor, (*few, kept, *mask.as_tuple())):
+        torch._dynamo.mark_dynamic(x, 0)
+    with torch.no_grad():
+        flex(*few, block_mask=mask)
+    if kept.is_cuda:  # it has no backward on a CPU
+        flex(*(x.requires_grad_() for x in few), block_mask=mask).backward(torch.ones_like(few[0]))
+
+
 def _on_mask(
     name: str, mask: Tensor, block: int, inputs: list[Tensor], flex: Callable[..., Tensor]
 ) -> Iterator[Case]:
-    """Each is checked against our result in bf16. FlexAttention gets its own layout, with the heads first."""
+    """Each is checked against our result in bf16."""
     ours = partial(block_sparse_attention, grid=None, selection=Selection.from_mask(mask, block))
     want, int8 = ours(*inputs), partial(ours, precision="int8")
     yield Case(name, ours, inputs, backward=True, notes={"share_kept": round(mask.float().mean().item(), 3)})
     yield Case(f"{name}, int8", int8, inputs, notes=check(name, [relative_error(int8(*inputs), want)], 8e-2))
     yield Case(f"{name}, from_mask", partial(Selection.from_mask, mask, block))
 
-    side, heads_first = block // TILE_TOKENS, [x.transpose(1, 2).contiguous() for x in inputs]
-    tiles = repeat(
-        mask.expand(want.shape[2], -1, -1), "h i j -> 1 h (i m) (j n)", m=side, n=side
-    ).contiguous()
+    side, own_inputs = block // TILE_TOKENS, _heads_as_samples(inputs)
+    tiles = repeat(mask.expand(want.shape[2], -1, -1), "h i j -> h 1 (i m) (j n)", m=side, n=side)
     for own_block in BLOCKS:
-        peer = partial(flex, block_mask=flex_mask(tiles, own_block))
+        peer = partial(flex, block_mask=flex_mask(tiles.contiguous(), own_block))
         with torch.no_grad():
-            notes = check("FlexAttention", [relative_error(peer(*heads_first).transpose(1, 2), want)], 1e-2)
-        yield Case(f"{name}, Flex {own_block}", peer, heads_first, backward=True, notes=notes)
+            notes = check(
+                "FlexAttention", [relative_error(peer(*own_inputs).permute(1, 2, 0, 3), want)], 1e-2
+            )
+        yield Case(f"{name}, Flex {own_block}", peer, own_inputs, backward=True, notes=notes)

@@ -42,7 +42,7 @@ def test_warm_rows_have_their_settings_and_are_checked_against_stock(monkeypatch
         return apply_preset(pipe, **settings)
 
     monkeypatch.setattr(few_steps, "apply_preset", spoiling_the_first)
-    rows = rows_of(few_steps.WarmBenchmark("toy", TOY, SIZE, with_dense=True))
+    rows = rows_of(few_steps.WarmBenchmark("toy", TOY, SIZE))
     assert "fast gave a wrong result" in rows["fast"]["failed"]
     assert rows["fast, dense"]["error"] < 0.02
     assert "of which denoising is" in report.format_row(rows["stock"])
@@ -64,7 +64,7 @@ def test_commands_share_a_fresh_cache_and_their_videos_are_checked(monkeypatch):
             return subprocess.CompletedProcess(command, 0)
         caches.append(Path(env["TRITON_CACHE_DIR"]))
         assert not caches[-1].exists()
-        too_short = ["--num-frames=1"] if len(caches) == 2 else []
+        too_short = ["--num-frames=1"] if len(caches) > 1 else []
         return subprocess.CompletedProcess(command, cli.main([*command[3:], *too_short]), stderr=b"")
 
     monkeypatch.setattr(few_steps.subprocess, "run", in_this_process)
@@ -72,6 +72,7 @@ def test_commands_share_a_fresh_cache_and_their_videos_are_checked(monkeypatch):
     rows = rows_of(few_steps.CommandBenchmark("toy", TOY, SIZE))
     assert [name for name, row in rows.items() if "forward_ms" in row] == ["stock", "fast, first run"]
     assert "the mp4 has 1 frames" in rows["fast"]["failed"]
+    assert "the mp4 has 1 frames" in rows["fast, dense"]["failed"]
     assert caches[0] == caches[1] and not caches[0].parent.exists()
 
 
