@@ -55,7 +55,8 @@ class WeightFile:
     def __str__(self) -> str:
         experts = " and ".join(f"{expert}-noise" for expert in self.experts)
         where = f" in the {experts} expert{'s' if len(self.experts) > 1 else ''}" if experts else ""
-        return f"{self.name}{where} at scale {self.scale:g}"
+        scale = f" at scale {self.scale:g}" if self.states_scale else ""
+        return f"{self.name}{where}{scale}"
 
 
 def find_file(text: str, source: ModelSource, suffixes: tuple[str, ...]) -> WeightFile:
