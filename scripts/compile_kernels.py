@@ -1,5 +1,7 @@
 """Compile every kernel for some GPUs, with no GPU, and check that each fits the GPU's shared memory.
 
+For Hopper it also looks for a fault of ptxas, which can lose the address of a matrix product's operand.
+
 python scripts/compile_kernels.py 80 90
 """
 
@@ -117,14 +119,25 @@ def launched_in_source() -> set[str]:
     return names
 
 
-def registers(kernel: Any) -> str:
+def dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
-    return " ".join(re.findall(r"(?:REG|STACK):\d+", usage))
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def adds_to_unset_register(sass: str) -> bool:
+    """Whether an addition reads a uniform register that no earlier instruction names."""
+    named: set[int] = set()
+    for operation, operands in re.findall(r"\*/ +(?:@\S+ )?(\S+) (.*);", sass):
+        numbers = [int(number) for number in re.findall(r"UR(\d+)", operands)]
+        if operation.startswith("UIADD3") and not named.issuperset(numbers[1:]):
+            return True
+        named.update(numbers)
+        if numbers and (".64" in operation or ".WIDE" in operation):  # writes a pair
+            named.add(numbers[0] + 1)
+    return False
 
 
 def main() -> None:
@@ -139,7 +152,10 @@ def main() -> None:
         print(f"sm_{architecture}, Triton {triton.__version__}, head_dim {args.head_dim}")
         for kernel in compiled:
             shared = kernel.metadata.shared / 1024
-            print(f"  {kernel.name:22} {shared:6.1f} KiB  {registers(kernel)}", flush=True)
+            registers = re.findall(r"(?:REG|STACK):\d+", dump(kernel, "-res-usage"))
+            print(f"  {kernel.name:22} {shared:6.1f} KiB ", *registers, flush=True)
+            if architecture == 90 and adds_to_unset_register(dump(kernel, "-sass")):
+                faults.append(f"ptxas made wrong code for {kernel.name}: see Kernels in docs/design.md")
             if shared > SHARED_MEMORY[architecture]:
                 faults.append(f"{kernel.name} needs {shared:.0f} KiB of shared memory on sm_{architecture}")
         missed = set() if args.only_int8 else launched_in_source() - {kernel.name for kernel in compiled}

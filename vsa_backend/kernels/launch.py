@@ -40,7 +40,6 @@ EVERY_GPU = {
     "_halve": LaunchOptions(4, 1),
     "_sum_outer_products": LaunchOptions(8, 2),
     "_score_and_bias": LaunchOptions(8, 3),
-    "_quantise_values": LaunchOptions(8),
     "_tile": LaunchOptions(2),
     "_attend_by_tile": LaunchOptions(4, 2),
     "_mean": LaunchOptions(2),
