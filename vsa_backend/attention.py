@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -117,16 +118,15 @@ def attend(
         segments: the lengths, all above 0, of the parts of the text that join the coarse term.
         dense: runs a call that keeps every tile, unless the INT8 kernel does.
     """
-    x = x._replace(q=autocast(x.q), k=autocast(x.k), v=autocast(x.v))
-    x = x if x.gate is None else x._replace(gate=autocast(x.gate))
+    if torch.is_autocast_enabled(x.q.device.type):
+        x = x._replace(q=autocast(x.q), k=autocast(x.k), v=autocast(x.v))
+        x = x if x.gate is None else x._replace(gate=autocast(x.gate))
     if x.int8:
         refuse_gradients(x.q, x.k, x.v, x.gate)
     is_dense, lengths = x.top_k == x.keys.video_tiles, None
     term = coarse_term(x, segments) if x.gate is not None and (is_dense or segments) else None
     if not is_dense:
-        out, _, lengths = run_stages(
-            prepared(x._replace(coarse=None if term is None else term.video), selector)
-        )
+        out, _, lengths = run_stages(prepared(x if term is None else x._replace(coarse=term.video), selector))
     elif x.int8 and quantises_dense(x.q.device):
         y = _on_a_backend(x)
         out = dense_int8(y.q, y.k, y.v, y.text_mask, y.text_tokens, y.text_first, y.backend)

@@ -1,6 +1,5 @@
 """Launch options for every kernel and GPU, in one table."""
 
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -88,18 +87,21 @@ def has_fp8(device: torch.device) -> bool:
 @cache
 def _options(name: str, capability: int, dim: int | None) -> dict[str, Any]:
     table = OTHER_GPUS if capability != 90 else HOPPER_NARROW if dim == 64 else HOPPER
-    return (table.get(name) or EVERY_GPU.get(name, LaunchOptions()))._asdict()
+    options = table.get(name) or EVERY_GPU.get(name, LaunchOptions())
+    return {key: value for key, value in options._asdict().items() if value is not None}
 
 
 def launch(
     kernel: JITFunction, programs: tuple[int, ...], device: torch.device, *args: Any, **kw: Any
 ) -> None:
     """Run `kernel` on `device`, which need not be the current one, with its options from the table."""
-    options = _options(kernel.fn.__name__, architecture(device), kw.get("DIM"))
+    keywords = _options(kernel.fn.__name__, architecture(device), kw.get("DIM")) | kw
     if device.type == "meta":
-        current_rehearsal.get().launches.append(Launch(kernel, args, options | kw))
+        current_rehearsal.get().launches.append(Launch(kernel, args, keywords))
         return
     wait_for(kernel)
-    elsewhere = device.type == "cuda" and device.index != torch.accelerator.current_device_index()
-    with torch.cuda.device(device) if elsewhere else nullcontext():
-        kernel.run(*args, grid=programs, warmup=False, **options | kw)
+    if device.index is None or device.index == torch.accelerator.current_device_index():
+        kernel.run(*args, grid=programs, warmup=False, **keywords)
+        return
+    with torch.cuda.device(device):
+        kernel.run(*args, grid=programs, warmup=False, **keywords)

@@ -23,7 +23,8 @@ def best_cubes(
     """The indices of `select_tiles`, for use inside another op."""
     stages, keys = implementation(backend), Tiling(tuple(grid))
     # The scores of this many query tiles take at most the memory of the output, which does not exist yet.
-    chunks = q_mean.split(16 * q_mean.shape[-1], 1)
+    most = 16 * q_mean.shape[-1]
+    chunks = q_mean.split(most, 1) if q_mean.shape[1] > most else [q_mean]
     with without_autocast(q_mean.device):
         parts = [stages.top_k(stages.tile_scores(chunk, k_mean, keys, by_size), top_k) for chunk in chunks]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 2)

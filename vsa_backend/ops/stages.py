@@ -94,7 +94,8 @@ def _makes_coarse(x: Inputs) -> bool:
 
 def _tile(x: Inputs) -> _Tiles:
     """Cubes are read where they lie. `grouped` copies k and v into their order, so that a key tile is one load."""
-    stages, queries, keys = implementation(x.backend), x.queries, x.keys
+    stages, queries = implementation(x.backend), x.queries
+    keys = queries if x.k.shape[1] == x.q.shape[1] else x.keys
     if x.order is not None:
         q_means, q_spreads, _ = stages.tile_in_order(
             [x.q], x.order, queries, keys.video_of(x.k), are_queries=True
@@ -229,7 +230,7 @@ TILES_A_PASS = 10_000
 def _passes(x: Inputs) -> list[slice]:
     """The heads of each pass."""
     batch, _, heads, _ = x.q.shape
-    count = ceil_div(heads, max(TILES_A_PASS // (batch * x.keys.tiles), 1)) if x.mode == "grouped" else 1
+    count = ceil_div(heads, max(TILES_A_PASS // (batch * x.keys.tiles), 1))
     return [slice(number * heads // count, (number + 1) * heads // count) for number in range(count)]
 
 
@@ -240,7 +241,7 @@ def _only(x: Inputs, heads: slice) -> Inputs:
 
 
 def _forward(x: Inputs) -> _Outputs:
-    if len(passes := _passes(x)) == 1:
+    if x.mode != "grouped" or len(passes := _passes(x)) == 1:
         return _forward_pass(x, None)
     out = x.q.new_empty(x.q.shape)
     by_head = [_forward_pass(_only(x, heads), out[:, :, heads])[1:] for heads in passes]

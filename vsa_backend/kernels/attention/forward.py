@@ -26,7 +26,7 @@ from vsa_backend.kernels.attention.operands import (
 from vsa_backend.kernels.attention.schedule import Schedule, dense_schedule, forward_schedule, full_schedule
 from vsa_backend.kernels.attention.softmax import DIRECT_LIMIT, int8_sums, softmax_sums
 from vsa_backend.kernels.launch import HOPPER_INT8, is_hopper, launch
-from vsa_backend.kernels.tiling.quantise import first_tile, head_channels, quantise
+from vsa_backend.kernels.tiling.quantise import K_CENTRE, first_tile, head_channels, quantise
 from vsa_backend.problem import Attended, SparseProblem
 from vsa_backend.tiles import Tiling
 
@@ -85,7 +85,7 @@ def _forward(
         result += dropped_weight * term
     scatter(out, place, sources, result)
     if RETURNS_LSE and x.quantised is not None:  # its keys are centred
-        q, centre = gather(x.q, place, sources, DIM), head_channels(x.quantised.k_centre, place, DIM)
+        q, centre = gather(x.q, place, sources, DIM), head_channels(x.quantised, K_CENTRE, DIM)
         row_lse += tl.sum(q.to(tl.float32) * centre, 1, keep_dims=True) * (LOG2_E * DIM**-0.5)
     tl.store(lse + at, row_lse, mask=tokens[:, None] >= 0)
 
@@ -123,10 +123,8 @@ def dense_int8(
     queries, keys = (Tiling((x.shape[1] - text_tokens,), text_tokens, text_first) for x in (q, k))
     schedule = full_schedule(queries, keys, q, text_mask)
     assert schedule.key_table is not None
-    quantised = quantise(k, v, (), schedule.key_table, keys)
-    operands = Operands(
-        strided(q), strided(k), strided(v), schedule.query_table, schedule.plan, quantised=quantised
-    )
+    operands = Operands(strided(q), strided(k), strided(v), schedule.query_table, schedule.plan)
+    operands = operands._replace(quantised=quantise(operands.k, operands.v, (), schedule.key_table, keys))
     return launch_forward(operands, schedule).out
 
 

@@ -38,15 +38,14 @@ class Operands(NamedTuple):
 
 
 def sparse_operands(problem: SparseProblem, schedule: Schedule) -> Operands:
+    k, v = strided(problem.k), strided(problem.v)
     gated, pooled, quantised = None, pooled_keys(schedule, problem), None
     if problem.gate is not None and problem.coarse is not None:
         gated = Gated(strided(problem.gate), strided(problem.coarse))
     if problem.int8 and schedule.key_table is not None:
-        quantised = quantise(
-            problem.k, problem.v, (pooled.k, pooled.v) if pooled else (), schedule.key_table, problem.keys
-        )
+        quantised = quantise(k, v, (pooled.k, pooled.v) if pooled else (), schedule.key_table, problem.keys)
     return Operands(
-        q=strided(problem.q), k=strided(problem.k), v=strided(problem.v), query_table=schedule.query_table,
+        q=strided(problem.q), k=k, v=v, query_table=schedule.query_table,
         plan=schedule.plan, kept=schedule.kept, order=problem.order, gated=gated, pooled=pooled,
         first_order=FirstOrder.of(problem), quantised=quantised,
     )  # fmt: skip

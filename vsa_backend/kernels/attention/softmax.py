@@ -27,6 +27,8 @@ from vsa_backend.kernels.attention.schedule import MEMBER_BITS, read_span
 from vsa_backend.kernels.tiling.quantise import (
     FP8_MAX,
     ROUNDER,
+    V_CENTRE,
+    V_RANGE,
     Quantised,
     as_int8,
     head_channels,
@@ -285,8 +287,8 @@ def int8_sums(
     # The sum is 0 if the logits' span was too wide, and small if a dropped key made the offset too high.
     if not TRIES_DIRECT or _any_outside(row_sum, 1.0, float("inf")):
         row_max, row_sum, acc, kept_lse = _online_sums(STEP, queries, keys, bundle, DIM, 0, DOUBLE_STEP)
-    v_scale = head_channels(copy.v_range, place, DIM) * (1 / FP8_MAX)
-    acc = acc * v_scale + row_sum * head_channels(copy.v_centre, place, DIM)
+    v_scale = head_channels(copy, V_RANGE, DIM) * (1 / FP8_MAX)
+    acc = acc * v_scale + row_sum * head_channels(copy, V_CENTRE, DIM)
     return row_max, row_sum, acc, kept_lse
 
 

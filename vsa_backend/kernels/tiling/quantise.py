@@ -20,7 +20,6 @@ from vsa_backend.kernels.addressing import (
     head_start,
     run_of_tokens,
     square_at,
-    strided,
 )
 from vsa_backend.kernels.launch import has_fp8, has_tma, launch
 from vsa_backend.kernels.tiling.table import TileTable, tile_tokens
@@ -39,10 +38,13 @@ class Quantised(NamedTuple):
     k: Tensor  # int8 [batch, heads, tiles, 64, dim]: less its centre and rotated, with channels in `operand_order`
     v: Tensor  # fp8 or 16 bits [batch, heads, tiles, dim, 64]: less its centre, with slots in `operand_order`
     k_scale: Tensor  # [batch, heads, tiles]
-    k_centre: Tensor  # [batch, heads, dim], as are the next two. A centre is the mean of sampled tokens
-    v_centre: Tensor
-    v_range: Tensor  # the distance from the centre that is stored as the largest FP8 number
+    channels: Tensor  # fp32 [batch, heads, 4, dim], with the rows below
     rotation: Tensor  # [dim, dim]: a Hadamard matrix of 1 and -1
+
+
+# A centre is the mean of sampled tokens. The range is the distance from it that is stored as the largest FP8 number.
+# The last row has only a flag, set if a range had to be widened. They share a tensor, as each one costs the host time.
+K_CENTRE, V_CENTRE, V_RANGE, OUTGROWN = map(tl.constexpr, range(4))
 
 
 @triton.jit
@@ -71,14 +73,22 @@ def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _head_pointers(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
-    return x + head_start(place, tl.num_programs(1), DIM) + tl.arange(0, DIM)[None, :]
+def _row_start(copy: Quantised, ROW: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """Of `channels`, for a grid of (tiles, heads, batch)."""
+    return (
+        copy.channels
+        + (head_start(Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1), 4) + ROW) * DIM
+    )
 
 
 @triton.jit
-def head_channels(x: tl.tensor, place: Place, DIM: tl.constexpr) -> tl.tensor:
-    """[1, DIM] of a [batch, heads, dim] tensor."""
-    return tl.load(_head_pointers(x, place, DIM))
+def _row_pointers(copy: Quantised, ROW: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    return _row_start(copy, ROW, DIM) + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
+def head_channels(copy: Quantised, ROW: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    return tl.load(_row_pointers(copy, ROW, DIM))
 
 
 @triton.jit
@@ -130,7 +140,6 @@ def _begin_copy(
     k: Strided,
     v: Strided,
     copy: Quantised,
-    outgrown: tl.tensor,
     video_start: tl.tensor,
     video_tokens: tl.tensor,
     DIM: tl.constexpr,
@@ -138,13 +147,15 @@ def _begin_copy(
     """Takes a head's centres, and guesses v's ranges. The first program also writes the rotation."""
     place = Place(tl.program_id(2), tl.program_id(1))
     tokens = video_start + tl.arange(0, MEAN_SAMPLES).to(tl.int64) * video_tokens // MEAN_SAMPLES
-    for which in tl.static_range(2):
-        rows = gather((k, v)[which], place, tokens, DIM).to(tl.float32)
-        centre = tl.sum(rows, 0, keep_dims=True) / MEAN_SAMPLES
-        tl.store(_head_pointers((copy.k_centre, copy.v_centre)[which], place, DIM), centre)
-    guess = tl.max(tl.abs(rows - centre), 0, keep_dims=True) * ROOM
-    tl.store(_head_pointers(copy.v_range, place, DIM), tl.maximum(guess, SMALLEST_RANGE))
-    tl.store(outgrown + head_start(place, tl.num_programs(1), 1), 0)
+    keys = gather(k, place, tokens, DIM)
+    k_centre = tl.sum(keys.to(tl.float32), 0, keep_dims=True) / MEAN_SAMPLES
+    tl.store(_row_pointers(copy, K_CENTRE, DIM), k_centre.to(keys.dtype))  # it is subtracted in that dtype
+    values = gather(v, place, tokens, DIM).to(tl.float32)
+    v_centre = tl.sum(values, 0, keep_dims=True) / MEAN_SAMPLES
+    tl.store(_row_pointers(copy, V_CENTRE, DIM), v_centre)
+    guess = tl.max(tl.abs(values - v_centre), 0, keep_dims=True) * ROOM
+    tl.store(_row_pointers(copy, V_RANGE, DIM), tl.maximum(guess, SMALLEST_RANGE))
+    tl.store(_row_start(copy, OUTGROWN, DIM), 0.0)
     if place.batch + place.head == 0:
         bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]  # their parity is the sign
         for halving in tl.static_range(3):
@@ -152,27 +163,19 @@ def _begin_copy(
         tl.store(square_at(copy.rotation, 0, DIM), 1.0 - 2 * (bits & 1))
 
 
-class Source(NamedTuple):
-    """k or v, with its pooled rows if there are any."""
-
-    tokens: Strided
-    pooled: Strided | None
-    table: TileTable
-
-
 @triton.jit
-def _centred_tile(
-    x: Source, centres: tl.tensor, tiles: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
-) -> tl.tensor:
-    """This program's tile of the copy, less the centre and in its dtype. Padding is zero."""
+def _read_source(
+    x: Strided, pooled: Strided, table: TileTable, tiles: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
+) -> tl.tuple:
+    """This program's tile of tokens or, past those, of pooled rows. Then which of its rows are not padding."""
     tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
-    if x.pooled is None or tile < tiles:
-        tokens = tile_tokens(x.table, place.batch, tile)
-        rows = gather(x.tokens, place, tokens, DIM)
+    if pooled is None or tile < tiles:
+        tokens = tile_tokens(table, place.batch, tile)
+        rows = gather(x, place, tokens, DIM)
     else:
         tokens = run_of_tokens((tile - tiles) * TILE, video_tiles)
-        rows = gather(x.pooled, place, tokens, DIM)
-    return tl.where(tokens[:, None] >= 0, rows - head_channels(centres, place, DIM), 0.0)
+        rows = gather(pooled, place, tokens, DIM)
+    return rows, tokens[:, None] >= 0
 
 
 @triton.jit
@@ -185,71 +188,73 @@ def _own_pointers(copy: Quantised, tiles: tl.tensor, DIM: tl.constexpr) -> tl.tu
 
 @triton.jit(do_not_specialize=["tiles", "video_tiles"])
 def _quantise_values(
-    v: Source,
+    v: Strided,
+    pooled_v: Strided,
+    table: TileTable,
     copy: Quantised,
-    outgrown: tl.tensor,
     tiles: tl.tensor,
     video_tiles: tl.tensor,
     DIM: tl.constexpr,
+    WIDENS: tl.constexpr,
 ) -> None:
-    """Given `outgrown`, a value beyond its channel's range widens that range, and marks the head there."""
-    place, pointers = Place(tl.program_id(2), tl.program_id(1)), _own_pointers(copy, tiles, DIM)[1]
-    values = _centred_tile(v, copy.v_centre, tiles, video_tiles, DIM)
-    ranges = head_channels(copy.v_range, place, DIM)
-    if outgrown is not None and tl.max(tl.abs(values) - ranges) > 0:
+    """If it WIDENS, a value beyond its channel's range widens that range, and flags the head."""
+    values, is_filled = _read_source(v, pooled_v, table, tiles, video_tiles, DIM)
+    values = tl.where(is_filled, values - head_channels(copy, V_CENTRE, DIM), 0.0)
+    ranges, pointers = head_channels(copy, V_RANGE, DIM), _own_pointers(copy, tiles, DIM)[1]
+    if WIDENS and tl.max(tl.abs(values) - ranges) > 0:
         needed = tl.max(tl.abs(values), 0, keep_dims=True)
-        tl.atomic_max(_head_pointers(copy.v_range, place, DIM), needed, sem="relaxed")
-        tl.store(outgrown + head_start(place, tl.num_programs(1), 1), 1)
+        tl.atomic_max(_row_pointers(copy, V_RANGE, DIM), needed, sem="relaxed")
+        tl.store(_row_start(copy, OUTGROWN, DIM), 1.0)
     tl.store(pointers, operand_order((values * (FP8_MAX / ranges)).T, pointers.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["tiles", "video_tiles"])
 def _quantise_keys(
-    k: Source,
-    v: Source,
+    k: Strided,
+    pooled_k: Strided,
+    v: Strided,
+    pooled_v: Strided,
+    table: TileTable,
     copy: Quantised,
-    outgrown: tl.tensor,
     tiles: tl.tensor,
     video_tiles: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
     """Also writes v again in the heads that have outgrown their ranges. The others need only one pass over it."""
-    place, pointers = Place(tl.program_id(2), tl.program_id(1)), _own_pointers(copy, tiles, DIM)
-    is_outgrown = tl.load(outgrown + head_start(place, tl.num_programs(1), 1)) != 0
-    keys = rotated(_centred_tile(k, copy.k_centre, tiles, video_tiles, DIM), copy)
+    is_outgrown, pointers = tl.load(_row_start(copy, OUTGROWN, DIM)) != 0, _own_pointers(copy, tiles, DIM)
+    keys, is_filled = _read_source(k, pooled_k, table, tiles, video_tiles, DIM)
+    keys = rotated(tl.where(is_filled, keys - head_channels(copy, K_CENTRE, DIM).to(keys.dtype), 0.0), copy)
     integers, scale = as_int8(keys, tl.max(tl.abs(keys)))
     tl.store(pointers[0], integers)
     tl.store(pointers[2], scale)
     if is_outgrown:
-        _quantise_values(v, copy, None, tiles, video_tiles, DIM)
+        _quantise_values(v, pooled_v, table, copy, tiles, video_tiles, DIM, WIDENS=False)
 
 
-def quantise(k: Tensor, v: Tensor, pooled: Sequence[Strided], table: TileTable, tiling: Tiling) -> Quantised:
+def quantise(
+    k: Strided, v: Strided, pooled: Sequence[Strided], table: TileTable, tiling: Tiling
+) -> Quantised:
     """`pooled` is empty, or holds the pooled keys and values."""
-    batch, _, heads, dim = k.shape
+    (batch, _, heads, dim), device, empty = k.base.shape, k.base.device, k.base.new_empty
     tiles = batch, heads, tiling.tiles + ceil_div(tiling.tiles, TILE_TOKENS)
     copy = Quantised(
-        k.new_empty((*tiles, TILE_TOKENS, dim), dtype=torch.int8),
-        v.new_empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(v.device) else v.dtype),
-        k.new_empty(tiles, dtype=torch.float32),
-        k.new_empty((batch, heads, dim)),
-        v.new_empty((batch, heads, dim), dtype=torch.float32),
-        v.new_empty((batch, heads, dim), dtype=torch.float32),
-        k.new_empty((dim, dim)),
+        empty((*tiles, TILE_TOKENS, dim), dtype=torch.int8),
+        empty((*tiles, dim, TILE_TOKENS), dtype=torch.float8_e4m3fn if has_fp8(device) else None),
+        empty(tiles, dtype=torch.float32),
+        empty((batch, heads, 4, dim), dtype=torch.float32),
+        empty((dim, dim)),
     )
-    (pooled_k, pooled_v), outgrown = pooled or (None, None), k.new_empty((batch, heads), dtype=torch.int32)
-    keys, values = Source(strided(k), pooled_k, table), Source(strided(v), pooled_v, table)
-    launch(
-        _begin_copy, (1, heads, batch), k.device,
-        keys.tokens, values.tokens, copy, outgrown, tiling.video.start, tiling.video_tokens, dim,
-    )  # fmt: skip
+    launch(_begin_copy, (1, heads, batch), device, k, v, copy, tiling.video.start, tiling.video_tokens, dim)
+    pooled_k, pooled_v = pooled or (None, None)
     programs = tiling.tiles + (ceil_div(tiling.video_tiles, TILE_TOKENS) if pooled else 0), heads, batch
-    shared = values, copy, outgrown, tiling.tiles, tiling.video_tiles, dim
-    launch(_quantise_values, programs, k.device, *shared)
-    launch(_quantise_keys, programs, k.device, keys, *shared)
+    shared = v, pooled_v, table, copy, tiling.tiles, tiling.video_tiles, dim
+    launch(_quantise_values, programs, device, *shared, True)
+    launch(_quantise_keys, programs, device, k, pooled_k, *shared)
     return copy
 
 
 def tile_descriptor(x: Tensor) -> TensorDescriptor | None:
     """For `Quantised.k` or `v`. None on GPUs that use pointers."""
-    return TensorDescriptor.from_tensor(x.flatten(0, 3), list(x.shape[3:])) if has_tma(x.device) else None
+    rows, columns = x.shape[3:]
+    shape = [x.numel() // columns, columns]
+    return TensorDescriptor(x, shape, [columns, 1], [rows, columns]) if has_tma(x.device) else None

@@ -93,8 +93,8 @@ def _tile(
 
 def _empty_copy(x: Tensor) -> Tensor:
     """Heads come first in memory, so that a tile is one contiguous block."""
-    batch, tokens, heads, dim = x.shape
-    return x.new_empty((batch, heads, tokens, dim)).transpose(1, 2)
+    _, tokens, heads, dim = x.shape
+    return x.new_empty_strided(x.shape, (heads * tokens * dim, dim, tokens * dim, 1))
 
 
 def tile_in_order(
@@ -110,7 +110,9 @@ def tile_in_order(
         tuple(map(strided, xs)), tuple(map(strided, copies)) or None, strided(means), spreads, each_query, order,
         strided(other), other.shape[1], *_spans(tiling), dim,
     )  # fmt: skip
-    return means.chunk(len(xs)), spreads.unbind() if each_query is None else (each_query, spreads[0]), copies
+    if each_query is not None:
+        return [means], (each_query, spreads[0]), copies
+    return means.chunk(len(xs)), spreads.unbind(), copies
 
 
 @triton.jit(do_not_specialize=SPANS)
