@@ -1,7 +1,7 @@
 """Draw the README's chart and fill the performance page's tables from the JSON of `vsa bench`.
 
     vsa bench --suite op block compiled families scaling grids stages -o docs/bench.json
-    vsa bench --suite op video few-steps -o docs/bench-fast.json
+    vsa bench --suite op video few-steps masks -o docs/bench-fast.json
     python scripts/publish_bench.py docs
 
 A table stands between the lines `<!-- NAME -->` and `<!-- /NAME -->`.
@@ -149,6 +149,20 @@ def grouped_size_table(suite: Suite) -> str:
     return markdown(["grid", *columns, "MiB"], rows)
 
 
+def mask_table(suite: Suite) -> str:
+    """FlexAttention's figure is that of its better block size."""
+    rows = []
+    for workload, cases in suite.items():
+        for mask in (name for name in cases if "," not in name):
+            peers = [case for name, case in cases.items() if name.startswith(f"{mask}, Flex")]
+            forward, backward = (min(peer[f"{part}_ms"] for peer in peers) for part in PASSES)
+            ours, int8 = cases[mask], cases[f"{mask}, int8"]
+            cells = [number(forward), *(with_speedup(case["forward_ms"], forward) for case in (ours, int8))]
+            cells += [number(backward), with_speedup(ours["with_backward_ms"], backward)]
+            rows.append([f"{workload}: {mask}", *cells])
+    return markdown(["ms", "Flex", "ours", "ours, int8", "Flex, with backward", "ours, with backward"], rows)
+
+
 def stage_table(suite: Suite) -> str:
     (cases,) = suite.values()
     kernels = [name for name in cases if not name.endswith(", torch")]
@@ -170,6 +184,7 @@ def tables_of(suites: dict[str, Suite], fast: dict[str, Suite]) -> dict[str, str
         "scaling": size_table(suites["scaling"]),
         "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),
+        "masks": mask_table(fast["masks"]),
         "stages": stage_table(suites["stages"]),
     }
 

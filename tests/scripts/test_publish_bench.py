@@ -36,8 +36,8 @@ def test_the_readmes_speeds_come_from_the_published_run():
     want = []
     for workload in fast["few-steps"]:
         times = seconds(fast["few-steps"], workload)
-        for name in filter(times.get, ("fast", "fast, first run")):
-            want += row(times["stock"], times[name], times.get("fast, dense"))
+        want += row(times["stock"], times["fast"], times["fast, dense"])
+        want += row(times["stock"], times["fast, first run"]) if "fast, first run" in times else []
     wan, large = (seconds(fast["video"], workload) for workload in ("Wan-1.3B", "Wan-14B"))
     want += row(wan["stock"], wan["grouped"], wan["stock"])
     for times in wan, large:
@@ -94,4 +94,17 @@ def test_few_steps_have_their_parts_and_a_command_only_its_total():
         "| warm: fast | 2.40 (2.50x) | 1.30 | 1.10 | 5.00 |",
         "| command: stock | 20.0 |  |  |  |",
         "| command: fast, first run | 25.0 (0.80x) |  |  |  |",
+    ]
+
+
+def test_a_mask_stands_beside_flex_attentions_best_in_each_pass():
+    rows = [
+        {"case": "window", "forward_ms": 2, "with_backward_ms": 8},
+        {"case": "window, int8", "forward_ms": 1},
+        {"case": "window, Flex 64", "forward_ms": 4, "with_backward_ms": 10},
+        {"case": "window, Flex 128", "forward_ms": 3, "with_backward_ms": 12},
+    ]
+    suites = publish_bench.suites_of(row | {"suite": "masks", "workload": "toy"} for row in rows)
+    assert publish_bench.mask_table(suites["masks"]).splitlines()[2:] == [
+        "| toy: window | 3.00 | 2.00 (1.50x) | 1.00 (3.00x) | 10.0 | 8.00 (1.25x) |"
     ]
