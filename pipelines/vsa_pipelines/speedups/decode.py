@@ -190,7 +190,8 @@ class _Decoding:
     def advance(self, latent: Tensor, is_first: bool) -> Tensor:
         """The frames of the next latent frame."""
         decoder, middle = self._decoder, self._decoder.mid_block
-        window = _window_for(latent.to(self._dtype))
+        latent = latent.to(self._dtype)
+        window = _window_for(latent)
         window[_PAST:] = latent
         state = _Sum(self._causal(decoder.conv_in, window), self._vectors[decoder.conv_in])
         state = self._residual_block(middle.resnets[0], state)
