@@ -72,11 +72,8 @@ def test_extreme_logits_run_online(triton, key, logit, is_direct):
     q, (k, v) = triton.randn(1, 64, 1, 64), triton.randn(1, 384, 1, 64, count=2)
     q[..., 0], k[..., 0] = 0, 0
     q[0, 0, 0, 0], k[0, key, 0, 0] = logit, 8
-    if logit == -100:
-        q[0, :48, 0, 0], k[0, key, 0, 0] = (
-            logit / 4,
-            32,
-        )  # a larger channel would leave q little of INT8's range
+    if logit == -100:  # k takes more of it, or this channel would leave q's others little of INT8's range
+        q[0, :48, 0, 0], k[0, key, 0, 0] = logit / 4, 32
     got, want = on_six_tiles(triton, q, k, v), sdpa(q.double(), k[:, 64:].double(), v[:, 64:].double())
     assert relative_error(got[:, :1], want[:, :1]) < 2 * WITH_E5M2
     least, most = (WITH_FP8, WITH_E5M2) if is_direct else (0, WITH_FP8)

@@ -57,7 +57,7 @@ class Patch:
         self.stepped = False  # whether a pipeline reports its steps
         self.recipe: Recipe | None = None
         self.rule: Rule | None = None  # the user's selector
-        self.is_trained_for_every_step = False  # whether the adapter that it has loaded is
+        self.is_trained_for_every_step = False  # its adapter was trained with no dense step
         self.adapting: tuple[str, ...] = ()  # the settings that each call may adapt
         self.thread = PerThread()
         self._replaced: dict[int, Any] = {}

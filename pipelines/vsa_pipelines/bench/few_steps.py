@@ -35,7 +35,7 @@ from vsa_pipelines.speedups.applying import apply_preset
 Size = tuple[int, int, int]  # height, width, frames
 
 _PROMPT, _STEPS, _SHIFT, _RANK = "a fox runs through snow", 4, 5.0, 64
-_DENSE = {"sparsity": 0, "precision": "native"}  # takes the attention out of the preset, to show its part
+_DENSE = {"sparsity": 0, "precision": "native"}  # stock attention, to show what ours adds to the preset
 _ALLOWED = 0.1  # the frames' relative error, as for `fast` in the video suite
 
 

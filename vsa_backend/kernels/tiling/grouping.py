@@ -26,7 +26,8 @@ SUBSPACE_ROUNDS = tl.constexpr(sizes.SUBSPACE_ROUNDS)
 CUT_SAMPLES = tl.constexpr(sizes.CUT_SAMPLES)
 SQUARINGS = tl.constexpr(sizes.SQUARINGS)
 TWO_MEANS_ROUNDS = tl.constexpr(sizes.TWO_MEANS_ROUNDS)
-FULL_GPU = 128  # programs. A level with fewer groups than this shares each group's scoring among several
+# Programs that keep a GPU busy. A level with fewer groups than this splits each group's scoring among several.
+FULL_GPU = 128
 
 
 @triton.jit
@@ -121,6 +122,7 @@ def _cut_direction(samples: tl.tensor, first_half: tl.tensor) -> tl.tensor:
     )
     for _ in range(TWO_MEANS_ROUNDS):
         scores = tl.sum(samples * direction, 1)
+        # Counted in floats, which takes a GPU fewer instructions than in integers.
         rank = tl.sum(tl.where(scores[None, :] > scores[:, None], 1.0, 0.0), 1, keep_dims=True)
         # The samples sum to zero, so one half's sum points along the difference of the halves' means.
         direction = tl.sum(tl.where(rank < first_half, samples, 0.0), 0, keep_dims=True)
@@ -135,9 +137,12 @@ def _half_start(half: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _is_last(arrivals: tl.tensor, group: tl.tensor, shares: tl.tensor) -> tl.tensor:
-    """Whether the group's other programs have got this far. What they stored can then be read."""
+    """Whether the group's other programs have got this far. What they stored can then be read.
+
+    `arrivals` has a counter for each group. A level of n groups uses those from n to 2n, so no two levels share one.
+    """
     groups = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2) // shares
-    return tl.atomic_add(arrivals + groups + group, 1) == shares - 1  # each level has twice the groups
+    return tl.atomic_add(arrivals + groups + group, 1) == shares - 1
 
 
 @triton.jit(do_not_specialize=["length", "shares"])

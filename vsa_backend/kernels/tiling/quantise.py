@@ -43,7 +43,7 @@ class Quantised(NamedTuple):
 
 
 # A centre is the mean of sampled tokens. The range is the distance from it that is stored as the largest FP8 number.
-# The last row has only a flag, set if a range had to be widened. They share a tensor, as each one costs the host time.
+# The last row has only a flag, set if a range had to be widened. They share a tensor to save allocations.
 K_CENTRE, V_CENTRE, V_RANGE, OUTGROWN = map(tl.constexpr, range(4))
 
 
@@ -74,7 +74,7 @@ def operand_order(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _row_start(copy: Quantised, ROW: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """Of `channels`, for a grid of (tiles, heads, batch)."""
+    """A pointer to this head's ROW of `copy.channels`, in a grid of (tiles, heads, batch)."""
     return (
         copy.channels
         + (head_start(Place(tl.program_id(2), tl.program_id(1)), tl.num_programs(1), 4) + ROW) * DIM
@@ -167,7 +167,7 @@ def _begin_copy(
 def _read_source(
     x: Strided, pooled: Strided, table: TileTable, tiles: tl.tensor, video_tiles: tl.tensor, DIM: tl.constexpr
 ) -> tl.tuple:
-    """This program's tile of tokens or, past those, of pooled rows. Then which of its rows are not padding."""
+    """This program's 64 rows, and a mask that is false for padding. Programs from `tiles` on read `pooled`."""
     tile, place = tl.program_id(0), Place(tl.program_id(2), tl.program_id(1))
     if pooled is None or tile < tiles:
         tokens = tile_tokens(table, place.batch, tile)
@@ -180,7 +180,7 @@ def _read_source(
 
 @triton.jit
 def _own_pointers(copy: Quantised, tiles: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """To this program's tile of k and of v, and to its scale."""
+    """Where this program writes in the copy: its tile of k, its tile of v, and k's scale."""
     tile, head = tl.program_id(0), first_tile(Place(tl.program_id(2), tl.program_id(1)), tiles)
     k, v = _slot_pointers(copy, head, tile * TILE + tl.arange(0, TILE), DIM)
     return k, v, copy.k_scale + head + tile
