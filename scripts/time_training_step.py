@@ -132,8 +132,9 @@ def modes() -> None:
 
 
 def small_card() -> None:
-    for free in WHOLE_CARD, 24:
-        measure(f"14B, grouped, at most {free} GiB", users_model, partial(our_step, mode="grouped"), free)
+    for mode in "grouped", "vsa":
+        for free in WHOLE_CARD, 24:
+            measure(f"14B, {mode}, at most {free} GiB", users_model, partial(our_step, mode=mode), free)
 
 
 def least() -> None:

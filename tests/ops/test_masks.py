@@ -70,8 +70,10 @@ def test_values_and_gradients_are_those_of_masked_attention(run):
         }
         ours = partial(block_sparse_attention, grid=None, return_lse=True, **options)
         exact = partial(oracle.masked_attention, mask=for_tokens(mask, block, tokens), scale=scale)
-        # Logits of size 1. Where one of two keys takes nearly all the weight, the output's rounding sets the gradients.
-        inputs = run.randn(*q_shape) / (8 * scale if scale else 1), *run.randn(*k_shape, count=2)
+        inputs = run.randn(*q_shape), *run.randn(*k_shape, count=2)
+        if scale and run.dtype == torch.bfloat16:
+            # Logits of size 1. If one of two keys takes most of the weight, the output's rounding sets the gradients.
+            inputs[0].div_(8 * scale)
         grad = run.randn(*q_shape[:3], 65)
         assert_within(
             errors(lambda *x: joined(*ours(*x)), lambda *x: joined(*exact(*x)), inputs, grad), run.tolerance
