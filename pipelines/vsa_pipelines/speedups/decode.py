@@ -6,6 +6,7 @@ The VAE's own weights stay as they are: each decode makes its copies, and drops 
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -93,7 +94,8 @@ def _fused_decode(vae: Any, early_copy: EarlyCopy, latents: Tensor, return_dict:
     if reason := obstacle(vae):
         warnings.warn(f"decoding without the fused decoder: {reason}.", stacklevel=1)
         return decode(return_dict)
-    with replaced(vae.decoder, "forward", partial(_forward, vae.decoder, _prepared_weights(vae.decoder))):
+    start = partial(_Decoding, vae.decoder, _prepared_weights(vae.decoder), remembers=latents.shape[2] > 1)
+    with replaced(vae.decoder, "forward", partial(_forward, start)):
         video = early_copy.during(lambda: decode().sample, vae, latents)
     return wan.DecoderOutput(sample=video) if return_dict else (video,)
 
@@ -146,8 +148,7 @@ def _by_frame_offset(weight: Tensor) -> Tensor:
 
 
 def _forward(
-    decoder: Any,
-    weights: _Weights,
+    start: Callable[[], "_Decoding"],
     x: Tensor,
     feat_cache: list[Any],
     feat_idx: Any,
@@ -155,9 +156,9 @@ def _forward(
 ) -> Tensor:
     """As `WanDecoder3d.forward`. diffusers empties `feat_cache` after each video and tile, so our state lives there."""
     if first_chunk:
-        feat_cache[0] = [_Decoding(decoder, weights) for _ in x]
+        feat_cache[0] = [start() for _ in x]
     with torch.autocast(x.device.type, enabled=False):
-        videos = zip(feat_cache[0], x.movedim(1, -1).to(weights.dtype), strict=True)
+        videos = zip(feat_cache[0], x.movedim(1, -1), strict=True)
         frames = [decoding.advance(latent, first_chunk) for decoding, latent in videos]
     return torch.stack([video.movedim(-1, 0) for video in frames]).to(x.dtype).contiguous()
 
@@ -180,13 +181,16 @@ class _Sum:
 class _Decoding:
     """Of one video, or one tile of it. Remembers the frames that each causal convolution will read again."""
 
-    def __init__(self, decoder: Any, weights: _Weights) -> None:
+    def __init__(self, decoder: Any, weights: _Weights, remembers: bool) -> None:
+        """A single frame needs nothing remembered, which would be most of its memory."""
         self._decoder, self._filters, self._vectors = decoder, weights.filters, weights.vectors
+        self._dtype, self._remembers = weights.dtype, remembers
         self._past: dict[nn.Module, Tensor] = {}
 
     def advance(self, latent: Tensor, is_first: bool) -> Tensor:
         """The frames of the next latent frame."""
         decoder, middle = self._decoder, self._decoder.mid_block
+        latent = latent.to(self._dtype)
         window = _window_for(latent)
         window[_PAST:] = latent
         state = _Sum(self._causal(decoder.conv_in, window), self._vectors[decoder.conv_in])
@@ -272,7 +276,8 @@ class _Decoding:
             self._past[layer].copy_(window[-_PAST:])
         else:
             window[:_PAST] = 0
-            self._past[layer] = window[-_PAST:].clone()
+            if self._remembers:
+                self._past[layer] = window[-_PAST:].clone()
 
     def _linear(self, layer: nn.Module, x: Tensor) -> Tensor:
         """A convolution of size one."""

@@ -34,6 +34,17 @@ def test_in_float64_it_is_diffusers_decoder(kind, size):
     assert relative_error(fused, stock) < 1e-5  # diffusers upsamples in fp32
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+def test_earlier_frames_are_kept_only_if_more_will_come(frames):
+    pipe, kept = decoding_pipeline(), []
+    fuse_decoder(pipe)
+    pipe.vae.decoder.register_forward_hook(
+        lambda _, args, keywords, out: kept.extend(keywords["feat_cache"][0][0]._past), with_kwargs=True
+    )
+    pipe.vae.decode(latents(frames))
+    assert bool(kept) == (frames > 1)
+
+
 @pytest.mark.parametrize("slices", [False, True])
 def test_tiles_and_slices_are_diffusers_too(slices):
     pipe = decoding_pipeline(dtype=torch.float64)
