@@ -1,5 +1,6 @@
 """Launch options for every kernel and GPU, in one table."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -100,8 +101,6 @@ def launch(
         current_rehearsal.get().launches.append(Launch(kernel, args, keywords))
         return
     wait_for(kernel)
-    if device.index is None or device.index == torch.accelerator.current_device_index():
-        kernel.run(*args, grid=programs, warmup=False, **keywords)
-        return
-    with torch.cuda.device(device):
+    is_current = device.index is None or device.index == torch.accelerator.current_device_index()
+    with nullcontext() if is_current else torch.cuda.device(device):
         kernel.run(*args, grid=programs, warmup=False, **keywords)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vsa_backend.ops.attention import flash_attention
@@ -39,26 +38,27 @@ def coarse_term(x: Inputs, segments: Sequence[int]) -> CoarseTerm:
 
 def spread(rows: Tensor, tiling: Tiling) -> Tensor:
     """Each video token gets its tile's row, and text zeros."""
-    return F.pad(
-        _spread(rows, tiling.grid), (0, 0, 0, 0, tiling.video.start, tiling.tokens - tiling.video.stop)
-    )
+    return _spread(rows, tiling.grid, tiling.text_tokens, tiling.text_first)
 
 
 @torch.library.custom_op("vsa::spread", mutates_args=())
-def _spread(rows: Tensor, grid: Sequence[int]) -> Tensor:
+def _spread(rows: Tensor, grid: Sequence[int], text_tokens: int, text_first: bool) -> Tensor:
     """An op, as its reshapes would cost torch.compile a graph whenever an axis has a single tile."""
-    return mean.spread(rows, Tiling(tuple(grid))).contiguous()
+    return mean.spread(rows, Tiling(tuple(grid), text_tokens, text_first)).contiguous()
 
 
 @_spread.register_fake
-def _(rows: Tensor, grid: Sequence[int]) -> Tensor:
-    return rows.new_empty((rows.shape[0], Tiling(tuple(grid)).video_tokens, *rows.shape[2:]))
+def _(rows: Tensor, grid: Sequence[int], text_tokens: int, text_first: bool) -> Tensor:
+    return rows.new_empty((rows.shape[0], Tiling(tuple(grid), text_tokens).tokens, *rows.shape[2:]))
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.tiling = Tiling(tuple(inputs[1]))
+    _, grid, text_tokens, text_first = inputs
+    ctx.tiling = Tiling(tuple(grid), text_tokens, text_first)
 
 
-_spread.register_autograd(
-    lambda ctx, grad: (mean.tile_sums(grad, ctx.tiling).to(grad.dtype), None), setup_context=_save
-)
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    return mean.tile_sums(ctx.tiling.video_of(grad), ctx.tiling).to(grad.dtype), None, None, None
+
+
+_spread.register_autograd(_differentiate, setup_context=_save)

@@ -94,8 +94,7 @@ def _makes_coarse(x: Inputs) -> bool:
 
 def _tile(x: Inputs) -> _Tiles:
     """Cubes are read where they lie. `grouped` copies k and v into their order, so that a key tile is one load."""
-    stages, queries = implementation(x.backend), x.queries
-    keys = queries if x.k.shape[1] == x.q.shape[1] else x.keys
+    stages, queries, keys = implementation(x.backend), x.queries, x.keys
     if x.order is not None:
         q_means, q_spreads, _ = stages.tile_in_order(
             [x.q], x.order, queries, keys.video_of(x.k), are_queries=True
