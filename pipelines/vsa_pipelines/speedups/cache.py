@@ -35,6 +35,7 @@ _ALWAYS_NOISY = re.compile(
     "Ancestral|SDE|Stochastic|LCM|TCD|SCM|DDPM|SASolver|CogVideoXDPM|CosineDPM|FastWan|DMD"
 )
 _HOOK = "vsa_cache"
+_PREDICTED = object()  # stands for a tensor
 _hooks = HookRegistry.check_if_exists_or_initialize
 _HAS_A_CACHE = "the pipeline has one of diffusers' caches already"
 _uncompiled = torch.compiler.disable(
@@ -159,7 +160,7 @@ class _Video:
     step: Step | None = None
     branch: int = 0  # which pass of the step: guidance takes two or more, and each has its own history
     histories: dict[Any, TaylorSeerState] = field(default_factory=dict)  # by expert, branch and input shapes
-    outputs: dict[Any, Any] = field(default_factory=dict)  # the latest, flattened, by the same
+    forms: dict[Any, Any] = field(default_factory=dict)  # the latest output less its tensors, by the same
     key: Any = None  # of the pass in hand
     begun: set[Any] = field(default_factory=set)  # the experts that have run
     reached_last_block: bool = False
@@ -188,7 +189,8 @@ class _Skipper(threading.local):
         if not (video := self.video).acts:
             return
         if self.cache.value == "taylor":
-            leaves, _ = video.outputs[video.key] = tree_flatten(output)
+            leaves, layout = tree_flatten(output)
+            video.forms[video.key] = [_PREDICTED if torch.is_tensor(x) else x for x in leaves], layout
             video.histories[video.key].update(tuple(filter(torch.is_tensor, leaves)))
         elif not video.reached_last_block:
             video.call.skipped += 1
@@ -230,8 +232,8 @@ class _Skipper(threading.local):
         if not has_slope or is_next_loop or taylor_runs(step, self.cache.limit):
             return None
         video.call.skipped += 1
-        predicted, (leaves, layout) = iter(history.predict()), video.outputs[video.key]
-        return tree_unflatten([next(predicted) if torch.is_tensor(each) else each for each in leaves], layout)
+        predicted, (leaves, layout) = iter(history.predict()), video.forms[video.key]
+        return tree_unflatten([next(predicted) if each is _PREDICTED else each for each in leaves], layout)
 
     def _threshold_context(self, transformer: Any) -> AbstractContextManager[Any]:
         """These caches run the first pass that they see. So one that must not act is reset before every pass."""
