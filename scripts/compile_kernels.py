@@ -45,7 +45,8 @@ def launch_rows() -> None:
     with mock.patch.object(fused, "has_kernels", lambda x: True):
         fused.add_and_norm(fused.Sum(x, x, 2, x), vectors, fused.Norm(forms, 1e-6, shift=3))
         fused.gelu(hidden, forms)
-        fused.scale_product(x[0], torch.ones(2, 1), table[0, :1].T, x[0, 0])
+        for update in None, fused.Update(x[0, :, :64], x.new_zeros(x.shape[-1], 64), 0.5):
+            fused.scale_product(x[0], torch.ones(2, 1), table[0, :1].T, x[0, 0], update)
 
 
 def launch_everything(dim: int, only_int8: bool) -> None:

@@ -180,23 +180,31 @@ def scales() -> None:
     for rows, inputs, outputs in shapes:
         with DEVICE:
             x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-        want = torch.nn.functional.linear(x[:256].double(), weight.double(), bias.double())
+            lora = fused.Update(
+                torch.randn(rows, RANK).bfloat16(), torch.randn(outputs, RANK).bfloat16(), 1.0
+            )
         multiply = partial(quantize.product, *fused.rounded(x), *fused.rounded(weight), bias.bfloat16())
-        forms = [partial(multiply, unit_scales) for unit_scales in (False, True)]
-        errors = [(form()[:256] - want).norm() / want.norm() for form in forms]
-        # In turns, and with the first ones left out, since a GPU slows down under its power limit.
-        turns = [[cost(partial(_repeat, form, 50)).seconds / 50 for form in forms] for _ in range(7)]
-        by_rows, unit = (statistics.median(times) * 1e3 for times in zip(*turns[2:], strict=True))
-        say(
-            f"{inputs} to {outputs}: by rows {by_rows:.2f} ms, error {errors[0]:.5f}; "
-            f"unit scales {unit:.2f} ms, error {errors[1]:.5f}"
-        )
+        want = torch.nn.functional.linear(x[:256].double(), weight.double(), bias.double())
+        say(f"{inputs} to {outputs}: {_both_forms(partial(multiply, None), want)}")
+        want += lora.low_rank[:256].double() @ lora.up.double().T
+        say(f"    with a LoRA: {_both_forms(partial(multiply, lora), want)}")
     pipe = fast(few_blocks())
     before = warm_cost(partial(denoise, pipe, "480p"))
     for layer in pipe.transformer.modules():
         if isinstance(layer, quantize.Fp8ProductLinear):
             layer.unit_scales = True
     say(f"Four steps: by rows {before}; unit scales {warm_cost(partial(denoise, pipe, '480p'))}")
+
+
+def _both_forms(multiply: Callable[[bool], torch.Tensor], want: torch.Tensor) -> str:
+    forms = [partial(multiply, unit_scales) for unit_scales in (False, True)]
+    errors = [(form()[: len(want)] - want).norm() / want.norm() for form in forms]
+    # In turns, and with the first ones left out, since a GPU slows down under its power limit.
+    turns = [[cost(partial(_repeat, form, 50)).seconds / 50 for form in forms] for _ in range(7)]
+    by_rows, unit = (statistics.median(times) * 1e3 for times in zip(*turns[2:], strict=True))
+    return (
+        f"by rows {by_rows:.2f} ms, error {errors[0]:.5f}; unit scales {unit:.2f} ms, error {errors[1]:.5f}"
+    )
 
 
 def _repeat(work: Callable[[], Any], times: int) -> None:

@@ -35,12 +35,20 @@ def assert_rows(rows, want, forms, run):
     assert ((rows.rounded.double() * rows.scales - want).abs() <= 1.01 * half_step).all()
 
 
-@pytest.mark.parametrize(("rows", "columns", "has_bias"), [(9, 48, True), (1, 1040, False)])
-def test_scale_product(run, rows, columns, has_bias):
+@pytest.mark.parametrize(
+    ("rows", "columns", "has_bias", "rank"),
+    [(17, 48, True, 0), (1, 1040, False, 0), (130, 144, True, 40), (3, 16, False, 1)],
+)
+def test_scale_product(run, rows, columns, has_bias, rank):
     x, bias = run.randn(rows, columns), run.randn(columns) if has_bias else None
     row_scales, column_scales = run.randn(rows, 1).float(), run.randn(columns, 1).float()
     want = row_scales.double() * x.double() * column_scales.double().T + (bias.double() if has_bias else 0)
-    assert relative_error(fused.scale_product(x, row_scales, column_scales, bias), want) < run.tolerance
+    update = None
+    if rank:
+        update = fused.Update(run.randn(rows, 3 + rank)[:, 3:], run.randn(rank, columns).T, 0.25)
+        want += update.low_rank.double() @ update.up.double().T / 4
+    got = fused.scale_product(x, row_scales, column_scales, bias, update)
+    assert relative_error(got, want) < run.tolerance
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ EVERY_GPU = {
     "_score_and_bias": LaunchOptions(8, 3),
     "_tile": LaunchOptions(2),
     "_attend_by_tile": LaunchOptions(4, 2),
+    "_scale_product": LaunchOptions(8, 2),
     "_mean": LaunchOptions(2),
     "_score": LaunchOptions(4, 1),
     "_top_k": LaunchOptions(1),

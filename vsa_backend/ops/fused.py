@@ -56,6 +56,14 @@ class Norm(NamedTuple):
     shift: int | None  # the modulation that shifts, which the scale follows. None takes the weight and bias
 
 
+class Update(NamedTuple):
+    """What LoRAs add to a product: low_rank @ up.T * scale."""
+
+    low_rank: Tensor  # [rows, rank]
+    up: Tensor  # [columns, rank]
+    scale: float
+
+
 WIDE, ROUNDED = Forms(wide=True), Forms(rounded=True)
 _NO_NORM = Norm(Forms(), 0.0, None)
 
@@ -135,15 +143,27 @@ def as_rows(x: Tensor, forms: Forms) -> Rows:
     return out
 
 
-def scale_product(x: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None) -> Tensor:
+def add_update(x: Tensor, update: Update | None) -> Tensor:
+    """In the memory of x, if that has the update's dtype."""
+    if update is None:
+        return x
+    return x.to(update.up.dtype).addmm_(update.low_rank, update.up.T, alpha=update.scale)
+
+
+def scale_product(
+    x: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None, update: Update | None = None
+) -> Tensor:
     """Finishes a product [rows, columns] that was taken with unit scales, in its own memory if it can.
 
-    The scales are [rows, 1] and [columns, 1].
+    The scales are [rows, 1] and [columns, 1]. An update needs a pass anyway, and shares it with them.
     """
     if torch.compiler.is_compiling() or x.requires_grad or not has_kernels(x):
         scaled = (x * row_scales).mul_(column_scales.T)
-        return (scaled if bias is None else scaled.add_(bias)).to(x.dtype)
-    _kernels().scale_product(x, row_scales.contiguous(), column_scales.contiguous(), bias)
+        return add_update((scaled if bias is None else scaled.add_(bias)).to(x.dtype), update)
+    from vsa_backend.kernels.fused import product
+
+    update = update and update._replace(up=update.up.contiguous())
+    product.scale_product(x, (row_scales.contiguous(), column_scales.contiguous()), bias, update)
     return x
 
 

@@ -1,5 +1,7 @@
 """The linear layers of a fused block, with their LoRAs, multiplied straight from the rows that its kernels write."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -83,22 +85,27 @@ class Linears:
     def __call__(self, rows: fused.Rows) -> list[Tensor]:
         if self.calls_modules:
             return [module(rows.wide) for module in self.modules]
-        outputs = [_base_product(rows, layer) for layer in self.layers]
-        if downs := [each.down for layer in self.layers for each in layer.loras]:
-            # The first product of all the LoRAs at once, so that the rows are read once.
-            down = downs[0] if len(downs) == 1 else torch.cat(downs)
-            low_rank = nn.functional.linear(rows.wide.flatten(0, -2), down)
-            start = 0
-            for output, layer in zip(outputs, self.layers, strict=True):
-                if layer.loras:
-                    up, scale = _joined_up(layer.loras)
-                    output.addmm_(low_rank[:, start : start + up.shape[1]], up.T, alpha=scale)
-                    start += up.shape[1]
+        outputs = map(partial(_output, rows), self.layers, self._updates(rows.wide))
         return [output.view(*rows.wide.shape[:-1], output.shape[1]) for output in outputs]
 
+    def _updates(self, x: Tensor) -> Iterator[fused.Update | None]:
+        """For each layer. The first product of all the LoRAs is taken at once, so that x is read once."""
+        if downs := [each.down for layer in self.layers for each in layer.loras]:
+            low_rank = nn.functional.linear(
+                x.flatten(0, -2), downs[0] if len(downs) == 1 else torch.cat(downs)
+            )
+        start = 0
+        for layer in self.layers:
+            if not layer.loras:
+                yield None
+                continue
+            up, scale = _joined_up(layer.loras)
+            yield fused.Update(low_rank[:, start : start + up.shape[1]], up, scale)
+            start += up.shape[1]
 
-def _base_product(rows: fused.Rows, layer: _Layer) -> Tensor:
-    """[rows, outputs], with the LoRAs' biases."""
+
+def _output(rows: fused.Rows, layer: _Layer, update: fused.Update | None) -> Tensor:
+    """[rows, outputs]"""
     base, dtype = layer.base, rows.wide.dtype
     weight, bias = base.weight, base.bias
     for each in layer.loras:
@@ -106,10 +113,10 @@ def _base_product(rows: fused.Rows, layer: _Layer) -> Tensor:
             bias = each.bias * each.scale if bias is None else bias.add(each.bias, alpha=each.scale)
     if type(base) is quantize.Fp8ProductLinear:
         factors = rows.rounded, rows.scales, weight, base.weight_scale
-        return quantize.product(*factors, bias, base.unit_scales).to(dtype)
+        return quantize.product(*factors, bias, update, base.unit_scales).to(dtype)
     if type(base) is quantize.Fp8Linear:
         weight = quantize.widened(weight, base.weight_scale, dtype)
-    return nn.functional.linear(rows.wide.flatten(0, -2), weight, bias)
+    return fused.add_update(nn.functional.linear(rows.wide.flatten(0, -2), weight, bias), update)
 
 
 def _joined_up(loras: list[_Lora]) -> tuple[Tensor, float]:

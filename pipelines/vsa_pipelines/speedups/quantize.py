@@ -89,19 +89,26 @@ def widened(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def product(
-    rows: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, unit_scales: bool
+    rows: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    update: fused.Update | None,
+    unit_scales: bool,
 ) -> Tensor:
     """A linear layer on rounded rows, in bf16. A CPU simulates it in fp32.
 
-    With `unit_scales`, the tensor cores multiply the FP8 values as they are, and a second pass scales the result.
+    With `unit_scales`, the tensor cores multiply the FP8 values as they are, and the next pass scales the result.
     """
     if unit_scales:
         unscaled = _unscaled(rows, weight) if rows.is_cuda else rows.float() @ weight.float().T
-        return fused.scale_product(unscaled, scale, weight_scale, bias)
+        return fused.scale_product(unscaled, scale, weight_scale, bias, update)
     if rows.is_cuda:
-        return _row_scaled(rows, scale, weight, weight_scale, bias)
+        return fused.add_update(_row_scaled(rows, scale, weight, weight_scale, bias), update)
     weight = widened(weight, weight_scale, torch.float32)
-    return nn.functional.linear(rows.float() * scale, weight, None if bias is None else bias.float())
+    output = nn.functional.linear(rows.float() * scale, weight, None if bias is None else bias.float())
+    return fused.add_update(output, update)
 
 
 def _unscaled(rows: Tensor, weight: Tensor) -> Tensor:
@@ -219,7 +226,7 @@ class Fp8ProductLinear(Fp8Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         rows, scale = self.rounding.of(input, self.keeps_rounding)
-        output = product(rows, scale, self.weight, self.weight_scale, self.bias, self.unit_scales)
+        output = product(rows, scale, self.weight, self.weight_scale, self.bias, None, self.unit_scales)
         return output.to(input.dtype).view(*input.shape[:-1], self.out_features)
 
 

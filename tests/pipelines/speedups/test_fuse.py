@@ -113,11 +113,12 @@ def test_in_fp8_it_is_nearer_to_float64_than_the_unfused_block(with_lora):
     assert ours < unfused
 
 
-def test_strong_loras_of_any_rank_act_beside_fp8_layers():
+@pytest.mark.parametrize("unit_scales", [False, True])
+def test_strong_loras_of_any_rank_act_beside_fp8_layers(unit_scales):
     ours, stock, inputs = pair(case="wan-vace")
     for model in ours, stock:
         add_lora(model, r=3, lora_bias=True)
-        quantize.multiply_in_fp8(model, DEVICE)
+        quantize.multiply_in_fp8(model, DEVICE, unit_scales=unit_scales)
     want = cases.run(stock, inputs)
     stock.disable_adapters()
     assert relative_error(cases.run(ours, inputs), want) < 0.1 * relative_error(

@@ -23,7 +23,6 @@ GELU_CUBIC = tl.constexpr(0.044715 * GELU_LINEAR.value)
 NORM_WARP_CHANNELS = 1024
 ROUND_WARP_CHANNELS = 2048
 NORM_REGISTERS = 128  # so that two programs of 8 warps fit a multiprocessor
-SCALE_CHANNELS, SCALE_ROWS = 1024, 8  # of a program of `_scale_product`
 
 
 @triton.jit
@@ -148,29 +147,6 @@ def _activate_and_round(
                 tl.store(rounded + offsets + i * PIECE, piece, mask=channels < WIDTH - i * PIECE)
 
 
-@triton.jit(do_not_specialize=["rows", "has_bias"])
-def _scale_product(
-    x: tl.tensor,
-    row_scales: tl.tensor,
-    column_scales: tl.tensor,
-    bias: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    has_bias: tl.tensor,
-    ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-) -> None:
-    """A program takes several rows, since a column's scale and bias are three times the bytes of its value."""
-    across = tl.cdiv(width, CHANNELS)
-    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    pointers, inside = x + row * width + column, (row < rows) & (column < width)
-    values = _read(pointers, inside) * _read(row_scales + row, row < rows)
-    values *= _read(column_scales + column, column < width)
-    values += _read(bias + column, (column < width) & (has_bias != 0))
-    tl.store(pointers, values, mask=inside)
-
-
 def _power_of_two(least: int) -> int:
     """Triton's own is made for use in kernels too, and is slow on the host."""
     return 1 << (least - 1).bit_length()
@@ -220,15 +196,4 @@ def activate_and_round(x: Tensor, activates: bool, out: tuple[Tensor, Tensor, Te
         int(activates), int(activates and wide.numel() > 0), int(rounded.numel() > 0),
         width, piece, math.ceil(width / piece),
         num_warps=warps,
-    )  # fmt: skip
-
-
-def scale_product(x: Tensor, row_scales: Tensor, column_scales: Tensor, bias: Tensor | None) -> None:
-    """In place. All must be contiguous."""
-    rows, width = x.shape
-    launch(
-        _scale_product, (math.ceil(rows / SCALE_ROWS) * math.ceil(width / SCALE_CHANNELS),), x.device,
-        x, row_scales, column_scales, x if bias is None else bias, rows, width, int(bias is not None),
-        SCALE_ROWS, SCALE_CHANNELS,
-        num_warps=4,
     )  # fmt: skip
