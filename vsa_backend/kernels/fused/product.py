@@ -7,7 +7,7 @@ from torch import Tensor
 from vsa_backend.kernels.launch import launch
 from vsa_backend.tiles import ceil_div
 
-# A program's rows and columns. It reads as many of each factor of an update, so there a square reads least.
+# A program's rows and columns. It reads that many rows of an update's two factors, so there it is nearer a square.
 BLOCK, BLOCK_WITH_UPDATE = (16, 512), (64, 128)
 RANKS_A_STEP = tl.constexpr(32)
 
