@@ -1,7 +1,8 @@
 """Draw the README's chart and fill the performance page's tables from the JSON of `vsa bench`.
 
     vsa bench --suite op block compiled families scaling grids stages -o docs/bench.json
-    vsa bench --suite op video few-steps masks -o docs/bench-fast.json
+    vsa bench --suite op video few-steps -o docs/bench-fast.json
+    vsa bench --suite masks -o docs/bench-masks.json
     python scripts/publish_bench.py docs
 
 A table stands between the lines `<!-- NAME -->` and `<!-- /NAME -->`.
@@ -21,8 +22,8 @@ from vsa_pipelines.files import atomic_path
 Cases = dict[str, dict[str, Any]]
 Suite = dict[str, Cases]  # by workload
 
-REPORTS = ("bench.json", "bench-fast.json")
-IN_FAST_REPORT = re.compile("int8|tolerance|its share")  # of the op suite's cases
+REPORTS = ("bench.json", "bench-fast.json", "bench-masks.json")
+IN_FAST_REPORT = re.compile("int8|tolerance|its share|Sol")  # of the op suite's cases
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
 GAINS = {
     "fast over stock with its cache, FP8 and compiling": (["stock, cache, FP8, compiled"], ["fast"]),
@@ -172,7 +173,7 @@ def stage_table(suite: Suite) -> str:
     return markdown(["stage", "`triton`", "`torch`"], rows)
 
 
-def tables_of(suites: dict[str, Suite], fast: dict[str, Suite]) -> dict[str, str]:
+def tables_of(suites: dict[str, Suite], fast: dict[str, Suite], masks: dict[str, Suite]) -> dict[str, str]:
     keys = [f"{part}_{unit}" for part in PASSES for unit in ("ms", "mib")]
     native = {key: op_table(suites["op"], key, lambda name: not IN_FAST_REPORT.search(name)) for key in keys}
     int8 = op_table(fast["op"], "forward_ms", lambda name: name == "dense" or IN_FAST_REPORT.search(name))
@@ -184,7 +185,7 @@ def tables_of(suites: dict[str, Suite], fast: dict[str, Suite]) -> dict[str, str
         "scaling": size_table(suites["scaling"]),
         "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),
-        "masks": mask_table(fast["masks"]),
+        "masks": mask_table(masks["masks"]),
         "stages": stage_table(suites["stages"]),
     }
 
@@ -213,16 +214,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("docs", type=Path, help="the folder with the JSON files and performance.md")
     docs = parser.parse_args().docs
-    layers, fast = read_reports(docs)
-    suites, page = suites_of(layers["rows"]), (docs / "performance.md").read_text(encoding="utf-8")
-    for name, table in tables_of(suites, suites_of(fast["rows"])).items():
+    reports, page = read_reports(docs), (docs / "performance.md").read_text(encoding="utf-8")
+    suites, fast, masks = (suites_of(report["rows"]) for report in reports)
+    for name, table in tables_of(suites, fast, masks).items():
         page = re.sub(
             rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", rf"\g<1>{table}\n\2", page, flags=re.DOTALL
         )
     with atomic_path(docs / "performance.md") as partial:
         partial.write_text(page, encoding="utf-8")
     with atomic_path(docs / "speed.png") as partial:
-        draw(suites["op"], layers["card"]).savefig(partial, dpi=120)
+        draw(suites["op"], reports[0]["card"]).savefig(partial, dpi=120)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def test_the_published_tables_come_from_the_published_run(tmp_path, monkeypatch)
 
 def test_the_readmes_speeds_come_from_the_published_run():
     """Every number of seconds and every multiple in its section on speed, in their order."""
-    native, fast = (publish_bench.suites_of(report["rows"]) for report in publish_bench.read_reports(DOCS))
+    native, fast, _ = (publish_bench.suites_of(report["rows"]) for report in publish_bench.read_reports(DOCS))
 
     def seconds(suite, workload):
         return {name: case["forward_ms"] / 1000 for name, case in suite[workload].items()}
