@@ -124,7 +124,7 @@ class VSAAttnProcessor(Processor):
             gate = getattr(attn, GATES.attribute)(_join(family, inputs.video, inputs.text))
             tensors.append(gate.unflatten(2, (attn.heads, -1)))
         out = self._attention(family, attn, forward, ulysses, text_mask, tensors)
-        del tensors  # held through the last projection, they would be the peak of Wan 14B's block
+        del tensors  # or q, k and v would still be held in the output projection, and raise peak memory
         return _project_out(family, attn, out, tokens)
 
     def _only_attends(self, sent: Forward | None) -> bool:

@@ -144,7 +144,7 @@ def as_rows(x: Tensor, forms: Forms) -> Rows:
 
 
 def add_update(x: Tensor, update: Update | None) -> Tensor:
-    """In the memory of x, if that has the update's dtype."""
+    """x plus the LoRAs' update. It adds in place if x has the update's dtype."""
     if update is None:
         return x
     return x.to(update.up.dtype).addmm_(update.low_rank, update.up.T, alpha=update.scale)
@@ -155,7 +155,7 @@ def scale_product(
 ) -> Tensor:
     """Finishes a product [rows, columns] that was taken with unit scales, in its own memory if it can.
 
-    The scales are [rows, 1] and [columns, 1]. An update needs a pass anyway, and shares it with them.
+    The scales are [rows, 1] and [columns, 1]. A LoRA update is added in the same pass over x.
     """
     if torch.compiler.is_compiling() or x.requires_grad or not has_kernels(x):
         scaled = (x * row_scales).mul_(column_scales.T)

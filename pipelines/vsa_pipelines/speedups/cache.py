@@ -35,7 +35,7 @@ _ALWAYS_NOISY = re.compile(
     "Ancestral|SDE|Stochastic|LCM|TCD|SCM|DDPM|SASolver|CogVideoXDPM|CosineDPM|FastWan|DMD"
 )
 _HOOK = "vsa_cache"
-_PREDICTED = object()  # stands for a tensor
+_PREDICTED = object()  # marks each place in a flattened output where a predicted tensor goes
 _hooks = HookRegistry.check_if_exists_or_initialize
 _HAS_A_CACHE = "the pipeline has one of diffusers' caches already"
 _uncompiled = torch.compiler.disable(
@@ -160,7 +160,7 @@ class _Video:
     step: Step | None = None
     branch: int = 0  # which pass of the step: guidance takes two or more, and each has its own history
     histories: dict[Any, TaylorSeerState] = field(default_factory=dict)  # by expert, branch and input shapes
-    forms: dict[Any, Any] = field(default_factory=dict)  # the latest output less its tensors, by the same
+    forms: dict[Any, Any] = field(default_factory=dict)  # each history's output, without its tensors
     key: Any = None  # of the pass in hand
     begun: set[Any] = field(default_factory=set)  # the experts that have run
     reached_last_block: bool = False

@@ -182,7 +182,7 @@ class _Decoding:
     """Of one video, or one tile of it. Remembers the frames that each causal convolution will read again."""
 
     def __init__(self, decoder: Any, weights: _Weights, remembers: bool) -> None:
-        """A single frame needs nothing remembered, which would be most of its memory."""
+        """`remembers` is false for a video of one frame, where the unread copies would be most of the memory."""
         self._decoder, self._filters, self._vectors = decoder, weights.filters, weights.vectors
         self._dtype, self._remembers = weights.dtype, remembers
         self._past: dict[nn.Module, Tensor] = {}

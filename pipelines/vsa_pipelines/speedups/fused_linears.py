@@ -89,7 +89,7 @@ class Linears:
         return [output.view(*rows.wide.shape[:-1], output.shape[1]) for output in outputs]
 
     def _updates(self, x: Tensor) -> Iterator[fused.Update | None]:
-        """For each layer. The first product of all the LoRAs is taken at once, so that x is read once."""
+        """Each layer's LoRA update, or None. All the down projections are one product, so that x is read once."""
         if downs := [each.down for layer in self.layers for each in layer.loras]:
             low_rank = nn.functional.linear(
                 x.flatten(0, -2), downs[0] if len(downs) == 1 else torch.cat(downs)
@@ -105,7 +105,7 @@ class Linears:
 
 
 def _output(rows: fused.Rows, layer: _Layer, update: fused.Update | None) -> Tensor:
-    """[rows, outputs]"""
+    """The layer's output [rows, outputs], with its LoRAs' update and biases."""
     base, dtype = layer.base, rows.wide.dtype
     weight, bias = base.weight, base.bias
     for each in layer.loras:

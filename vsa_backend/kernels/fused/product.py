@@ -7,7 +7,7 @@ from torch import Tensor
 from vsa_backend.kernels.launch import launch
 from vsa_backend.tiles import ceil_div
 
-# A program's rows and columns. It reads that many rows of an update's two factors, so there it is nearer a square.
+# A program's rows and columns. With a LoRA update, a squarer block reads less of the two low-rank factors.
 BLOCK, BLOCK_WITH_UPDATE = (16, 512), (64, 128)
 RANKS_A_STEP = tl.constexpr(32)
 
