@@ -35,7 +35,6 @@ _ALWAYS_NOISY = re.compile(
     "Ancestral|SDE|Stochastic|LCM|TCD|SCM|DDPM|SASolver|CogVideoXDPM|CosineDPM|FastWan|DMD"
 )
 _HOOK = "vsa_cache"
-_PREDICTED = object()  # marks each place in a flattened output where a predicted tensor goes
 _hooks = HookRegistry.check_if_exists_or_initialize
 _HAS_A_CACHE = "the pipeline has one of diffusers' caches already"
 _uncompiled = torch.compiler.disable(
@@ -160,7 +159,7 @@ class _Video:
     step: Step | None = None
     branch: int = 0  # which pass of the step: guidance takes two or more, and each has its own history
     histories: dict[Any, TaylorSeerState] = field(default_factory=dict)  # by expert, branch and input shapes
-    forms: dict[Any, Any] = field(default_factory=dict)  # each history's output, without its tensors
+    outputs: dict[Any, Any] = field(default_factory=dict)  # each history's latest, flattened
     key: Any = None  # of the pass in hand
     begun: set[Any] = field(default_factory=set)  # the experts that have run
     reached_last_block: bool = False
@@ -189,8 +188,7 @@ class _Skipper(threading.local):
         if not (video := self.video).acts:
             return
         if self.cache.value == "taylor":
-            leaves, layout = tree_flatten(output)
-            video.forms[video.key] = [_PREDICTED if torch.is_tensor(x) else x for x in leaves], layout
+            leaves, _ = video.outputs[video.key] = tree_flatten(output)
             video.histories[video.key].update(tuple(filter(torch.is_tensor, leaves)))
         elif not video.reached_last_block:
             video.call.skipped += 1
@@ -232,8 +230,8 @@ class _Skipper(threading.local):
         if not has_slope or is_next_loop or taylor_runs(step, self.cache.limit):
             return None
         video.call.skipped += 1
-        predicted, (leaves, layout) = iter(history.predict()), video.forms[video.key]
-        return tree_unflatten([next(predicted) if each is _PREDICTED else each for each in leaves], layout)
+        predicted, (leaves, layout) = iter(history.predict()), video.outputs[video.key]
+        return tree_unflatten([next(predicted) if torch.is_tensor(each) else each for each in leaves], layout)
 
     def _threshold_context(self, transformer: Any) -> AbstractContextManager[Any]:
         """These caches run the first pass that they see. So one that must not act is reset before every pass."""

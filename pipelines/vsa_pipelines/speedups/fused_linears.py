@@ -1,6 +1,5 @@
 """The linear layers of a fused block, with their LoRAs, multiplied straight from the rows that its kernels write."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,20 +87,17 @@ class Linears:
         outputs = map(partial(_output, rows), self.layers, self._updates(rows.wide))
         return [output.view(*rows.wide.shape[:-1], output.shape[1]) for output in outputs]
 
-    def _updates(self, x: Tensor) -> Iterator[fused.Update | None]:
+    def _updates(self, x: Tensor) -> list[fused.Update | None]:
         """Each layer's LoRA update, or None. All the down projections are one product, so that x is read once."""
-        if downs := [each.down for layer in self.layers for each in layer.loras]:
-            low_rank = nn.functional.linear(
-                x.flatten(0, -2), downs[0] if len(downs) == 1 else torch.cat(downs)
-            )
-        start = 0
-        for layer in self.layers:
-            if not layer.loras:
-                yield None
-                continue
-            up, scale = _joined_up(layer.loras)
-            yield fused.Update(low_rank[:, start : start + up.shape[1]], up, scale)
-            start += up.shape[1]
+        downs = [each.down for layer in self.layers for each in layer.loras]
+        if not downs:
+            return [None] * len(self.layers)
+        low_rank = nn.functional.linear(x.flatten(0, -2), downs[0] if len(downs) == 1 else torch.cat(downs))
+        ranks = [sum(len(each.down) for each in layer.loras) for layer in self.layers]
+        return [
+            fused.Update(own, *_joined_up(layer.loras)) if layer.loras else None
+            for layer, own in zip(self.layers, low_rank.split(ranks, 1), strict=True)
+        ]
 
 
 def _output(rows: fused.Rows, layer: _Layer, update: fused.Update | None) -> Tensor:

@@ -105,9 +105,10 @@ def product(
         unscaled = _unscaled(rows, weight) if rows.is_cuda else rows.float() @ weight.float().T
         return fused.scale_product(unscaled, scale, weight_scale, bias, update)
     if rows.is_cuda:
-        return fused.add_update(_row_scaled(rows, scale, weight, weight_scale, bias), update)
-    weight = widened(weight, weight_scale, torch.float32)
-    output = nn.functional.linear(rows.float() * scale, weight, None if bias is None else bias.float())
+        output = _row_scaled(rows, scale, weight, weight_scale, bias)
+    else:
+        weight = widened(weight, weight_scale, torch.float32)
+        output = nn.functional.linear(rows.float() * scale, weight, None if bias is None else bias.float())
     return fused.add_update(output, update)
 
 
