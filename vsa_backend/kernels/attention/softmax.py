@@ -187,8 +187,8 @@ def _logit_range(
 def _own_range(queries: tl.tuple, keys: Keys, bundle: Bundle, DIM: tl.constexpr) -> tl.tuple:
     """`_logit_range` on the key tiles that have the bundle's own numbers. A query's best keys are often there."""
     least, largest = tl.full([TILE, 1], 1e30, tl.float32), tl.full([TILE, 1], -1e30, tl.float32)
-    # With one stage the keys have a fixed address, which ptxas 12.8 loses at head_dim 64. Likewise in `_find_offset`.
-    for tile in tl.range(bundle.tile, bundle.tile + bundle.size, num_stages=2):
+    # Keep this loop and `_find_offset`'s pipelined: with one stage, ptxas 12.8 loses the keys' address at head_dim 64.
+    for tile in range(bundle.tile, bundle.tile + bundle.size):
         low, high = _logit_range(queries, keys, bundle, tl.minimum(tile, keys.extent.tiles - 1), DIM)
         least, largest = tl.minimum(least, low), tl.maximum(largest, high)
     return least, largest
@@ -200,7 +200,7 @@ def _find_offset(
 ) -> tl.tensor:
     """From each query's `largest` logit so far, and those on a few of the kept tiles."""
     entries, wholes = read_span(keys.plan, bundle.row, 0)
-    for sample in tl.range(tl.minimum(wholes, SAMPLED_TILES), num_stages=2):
+    for sample in range(tl.minimum(wholes, SAMPLED_TILES)):
         tile = tl.load(entries + sample * wholes // SAMPLED_TILES) >> MEMBER_BITS
         largest = tl.maximum(largest, _logit_range(queries, keys, bundle, tile, DIM)[1])
     return largest - DIRECT_HEADROOM
