@@ -59,8 +59,9 @@ def test_values_and_gradients_are_those_of_masked_attention(run):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(calls(), st.sampled_from([None, 0.05, 0.25]))
-    def check(call, scale):
+    @given(calls(), st.sampled_from([None, 0.05, 0.25]), st.integers(0, 999))
+    def check(call, scale, seed):
+        torch.manual_seed(seed)
         q_shape, k_shape, block, mask = call
         tokens, mask = (q_shape[1], k_shape[1]), mask.to(run.device)
         options = {
@@ -71,13 +72,13 @@ def test_values_and_gradients_are_those_of_masked_attention(run):
         ours = partial(block_sparse_attention, grid=None, return_lse=True, **options)
         exact = partial(oracle.masked_attention, mask=for_tokens(mask, block, tokens), scale=scale)
         inputs = run.randn(*q_shape), *run.randn(*k_shape, count=2)
-        if scale and run.dtype == torch.bfloat16:
-            # Logits of size 1. If one of two keys takes most of the weight, the output's rounding sets the gradients.
-            inputs[0].div_(8 * scale)
-        grad = run.randn(*q_shape[:3], 65)
-        assert_within(
-            errors(lambda *x: joined(*ours(*x)), lambda *x: joined(*exact(*x)), inputs, grad), run.tolerance
-        )
+        grad = run.randn(*q_shape[:3], 65).double()
+        got = with_grads(lambda *x: joined(*ours(*x)), inputs, grad)
+        # The backward starts from the rounded output, which is as if the log-sum-exp had another gradient.
+        # Among two or three keys, that alone would take even float64 past the tolerance.
+        grad[..., -1] -= (grad * (got[0] - joined(*exact(*inputs))))[..., :-1].sum(-1)
+        want = with_grads(lambda *x: joined(*exact(*x)), [x.double() for x in inputs], grad)
+        assert_within(list(map(oracle.relative_error, got, want)), run.tolerance)
 
     check()
 
