@@ -1,7 +1,7 @@
 """Draw the README's chart and fill the performance page's tables from the JSON of `vsa bench`.
 
     vsa bench --suite op block compiled families scaling grids stages -o docs/bench.json
-    vsa bench --suite op video few-steps -o docs/bench-fast.json
+    vsa bench --suite video few-steps -o docs/bench-fast.json
     vsa bench --suite masks -o docs/bench-masks.json
     python scripts/publish_bench.py docs
 
@@ -23,7 +23,8 @@ Cases = dict[str, dict[str, Any]]
 Suite = dict[str, Cases]  # by workload
 
 REPORTS = ("bench.json", "bench-fast.json", "bench-masks.json")
-IN_FAST_REPORT = re.compile("int8|tolerance|its share|Sol")  # of the op suite's cases
+IN_INT8_TABLE = re.compile("int8|tolerance|its share|Sol")  # of the op suite's cases
+WAN_SIZES = ("480p", "720p")
 PASSES = {"forward": "forward", "with_backward": "forward + backward"}
 GAINS = {
     "fast over stock with its cache, FP8 and compiling": (["stock, cache, FP8, compiled"], ["fast"]),
@@ -175,10 +176,10 @@ def stage_table(suite: Suite) -> str:
 
 def tables_of(suites: dict[str, Suite], fast: dict[str, Suite], masks: dict[str, Suite]) -> dict[str, str]:
     keys = [f"{part}_{unit}" for part in PASSES for unit in ("ms", "mib")]
-    native = {key: op_table(suites["op"], key, lambda name: not IN_FAST_REPORT.search(name)) for key in keys}
-    int8 = op_table(fast["op"], "forward_ms", lambda name: name == "dense" or IN_FAST_REPORT.search(name))
+    native = {key: op_table(suites["op"], key, lambda name: not IN_INT8_TABLE.search(name)) for key in keys}
+    wan = {workload: suites["op"][workload] for workload in WAN_SIZES}
     return native | {
-        "int8": int8,
+        "int8": op_table(wan, "forward_ms", lambda name: name == "dense" or IN_INT8_TABLE.search(name)),
         "blocks": block_table(suites),
         "video": video_table(fast["video"]),
         "few_steps": few_steps_table(fast["few-steps"]),
@@ -193,7 +194,7 @@ def tables_of(suites: dict[str, Suite], fast: dict[str, Suite], masks: dict[str,
 def draw(suite: Suite, gpu: str) -> Figure:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     figure.suptitle(f"Attention of one Wan layer, in ms ({gpu}, bf16)")
-    panels = [(workload, part) for workload in ("480p", "720p") for part in PASSES]
+    panels = [(workload, part) for workload in WAN_SIZES for part in PASSES]
     for axes, (workload, part) in zip(figure.subplots(2, 2).flat, panels, strict=True):
         names = [name for name in COLOURS if name in suite[workload]]
         times = [suite[workload][name][f"{part}_ms"] for name in names]

@@ -42,10 +42,9 @@ def test_the_readmes_speeds_come_from_the_published_run():
     want += row(wan["stock"], wan["grouped"], wan["stock"])
     for times in wan, large:
         want += row(times["stock"], times["fast"], times["fast, stock attention"])
+    layers = [seconds(native["op"], size) for size in publish_bench.WAN_SIZES]
     for name in "grouped", "grouped, int8", "vsa", "vsa, int8":
-        layers = [seconds((fast if "int8" in name else native)["op"], size) for size in ("480p", "720p")]
         want += [f"{layer['dense'] / layer[name]:.1f}x" for layer in layers]
-    layers = [seconds(native["op"], size) for size in ("480p", "720p")]
     want += [f"{layer['FastVideo'] / layer['vsa']:.1f}x" for layer in layers]
 
     sections = (DOCS.parent / "README.md").read_text(encoding="utf-8").split("\n## ")
