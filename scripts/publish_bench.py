@@ -174,19 +174,19 @@ def stage_table(suite: Suite) -> str:
     return markdown(["stage", "`triton`", "`torch`"], rows)
 
 
-def tables_of(suites: dict[str, Suite], fast: dict[str, Suite], masks: dict[str, Suite]) -> dict[str, str]:
+def tables_of(suites: dict[str, Suite]) -> dict[str, str]:
     keys = [f"{part}_{unit}" for part in PASSES for unit in ("ms", "mib")]
     native = {key: op_table(suites["op"], key, lambda name: not IN_INT8_TABLE.search(name)) for key in keys}
     wan = {workload: suites["op"][workload] for workload in WAN_SIZES}
     return native | {
         "int8": op_table(wan, "forward_ms", lambda name: name == "dense" or IN_INT8_TABLE.search(name)),
         "blocks": block_table(suites),
-        "video": video_table(fast["video"]),
-        "few_steps": few_steps_table(fast["few-steps"]),
+        "video": video_table(suites["video"]),
+        "few_steps": few_steps_table(suites["few-steps"]),
         "scaling": size_table(suites["scaling"]),
         "grouped_scaling": grouped_size_table(suites["scaling"]),
         "grids": size_table(suites["grids"]),
-        "masks": mask_table(masks["masks"]),
+        "masks": mask_table(suites["masks"]),
         "stages": stage_table(suites["stages"]),
     }
 
@@ -216,8 +216,8 @@ def main() -> None:
     parser.add_argument("docs", type=Path, help="the folder with the JSON files and performance.md")
     docs = parser.parse_args().docs
     reports, page = read_reports(docs), (docs / "performance.md").read_text(encoding="utf-8")
-    suites, fast, masks = (suites_of(report["rows"]) for report in reports)
-    for name, table in tables_of(suites, fast, masks).items():
+    suites = suites_of(row for report in reports for row in report["rows"])
+    for name, table in tables_of(suites).items():
         page = re.sub(
             rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", rf"\g<1>{table}\n\2", page, flags=re.DOTALL
         )

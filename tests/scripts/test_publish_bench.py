@@ -24,7 +24,8 @@ def test_the_published_tables_come_from_the_published_run(tmp_path, monkeypatch)
 
 def test_the_readmes_speeds_come_from_the_published_run():
     """Every number of seconds and every multiple in its section on speed, in their order."""
-    native, fast, _ = (publish_bench.suites_of(report["rows"]) for report in publish_bench.read_reports(DOCS))
+    reports = publish_bench.read_reports(DOCS)
+    suites = publish_bench.suites_of(row for report in reports for row in report["rows"])
 
     def seconds(suite, workload):
         return {name: case["forward_ms"] / 1000 for name, case in suite[workload].items()}
@@ -34,15 +35,15 @@ def test_the_readmes_speeds_come_from_the_published_run():
         return [f"{stock:.1f}", f"{ours:.1f}", *(f"{gain:.2f}x" for gain in gains)]
 
     want = []
-    for workload in fast["few-steps"]:
-        times = seconds(fast["few-steps"], workload)
+    for workload in suites["few-steps"]:
+        times = seconds(suites["few-steps"], workload)
         want += row(times["stock"], times["fast"], times["fast, dense"])
         want += row(times["stock"], times["fast, first run"]) if "fast, first run" in times else []
-    wan, large = (seconds(fast["video"], workload) for workload in ("Wan-1.3B", "Wan-14B"))
+    wan, large = (seconds(suites["video"], workload) for workload in ("Wan-1.3B", "Wan-14B"))
     want += row(wan["stock"], wan["grouped"], wan["stock"])
     for times in wan, large:
         want += row(times["stock"], times["fast"], times["fast, stock attention"])
-    layers = [seconds(native["op"], size) for size in publish_bench.WAN_SIZES]
+    layers = [seconds(suites["op"], size) for size in publish_bench.WAN_SIZES]
     for name in "grouped", "grouped, int8", "vsa", "vsa, int8":
         want += [f"{layer['dense'] / layer[name]:.1f}x" for layer in layers]
     want += [f"{layer['FastVideo'] / layer['vsa']:.1f}x" for layer in layers]
