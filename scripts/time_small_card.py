@@ -193,7 +193,7 @@ def scales() -> None:
     for layer in pipe.transformer.modules():
         if isinstance(layer, quantize.Fp8ProductLinear):
             layer.unit_scales = True
-    say(f"Four steps: by rows {before}; unit scales {warm_cost(partial(denoise, pipe, '480p'))}")
+    say(f"Four steps: row-scaled {before}; unit scales {warm_cost(partial(denoise, pipe, '480p'))}")
 
 
 def _both_forms(multiply: Callable[[bool], torch.Tensor], want: torch.Tensor) -> str:
@@ -202,9 +202,7 @@ def _both_forms(multiply: Callable[[bool], torch.Tensor], want: torch.Tensor) ->
     # In turns, and with the first ones left out, since a GPU slows down under its power limit.
     turns = [[cost(partial(_repeat, form, 50)).seconds / 50 for form in forms] for _ in range(7)]
     by_rows, unit = (statistics.median(times) * 1e3 for times in zip(*turns[2:], strict=True))
-    return (
-        f"by rows {by_rows:.2f} ms, error {errors[0]:.5f}; unit scales {unit:.2f} ms, error {errors[1]:.5f}"
-    )
+    return f"row-scaled {by_rows:.2f} ms, error {errors[0]:.5f}; unit scales {unit:.2f} ms, error {errors[1]:.5f}"
 
 
 def _repeat(work: Callable[[], Any], times: int) -> None:

@@ -74,8 +74,9 @@ def test_values_and_gradients_are_those_of_masked_attention(run):
         inputs = run.randn(*q_shape), *run.randn(*k_shape, count=2)
         grad = run.randn(*q_shape[:3], 65).double()
         got = with_grads(lambda *x: joined(*ours(*x)), inputs, grad)
-        # The backward starts from the rounded output, which is as if the log-sum-exp had another gradient.
-        # Among two or three keys, that alone would take even float64 past the tolerance.
+        # As in FlashAttention, delta = rowsum(dO * O) is taken from the rounded O. With very few keys, that alone
+        # can take float64 past the tolerance. The log-sum-exp's gradient, the last channel, is subtracted from
+        # delta, so shifting it gives the reference our delta.
         grad[..., -1] -= (grad * (got[0] - joined(*exact(*inputs))))[..., :-1].sum(-1)
         want = with_grads(lambda *x: joined(*exact(*x)), [x.double() for x in inputs], grad)
         assert_within(list(map(oracle.relative_error, got, want)), run.tolerance)
